@@ -1,0 +1,90 @@
+"""Flax attention with a fast, static-shape KV cache, and generation for your own model."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from flax_cached_attn import testing
+from flax_cached_attn._version import __version__
+from flax_cached_attn.cache.allocation import init_cache
+from flax_cached_attn.cache.files import load_cache, save_cache
+from flax_cached_attn.cache.operations import (
+    cache_lengths,
+    check_cache,
+    insert_rows,
+    reset,
+    resize_cache,
+    rewind,
+    select_rows,
+    with_lengths,
+)
+from flax_cached_attn.errors import (
+    CacheError,
+    CacheOverflowError,
+    CheckpointError,
+    ModelContractError,
+)
+from flax_cached_attn.generation.beam import beam_search
+from flax_cached_attn.generation.drafts import Draft, PromptLookup
+from flax_cached_attn.generation.generate import generate, stream
+from flax_cached_attn.generation.prefix import PrefixCache
+from flax_cached_attn.generation.result import Beams, FinishReason, Generation
+from flax_cached_attn.layers.attention import CachedAttention
+from flax_cached_attn.layers.dense import Dense
+from flax_cached_attn.layers.drop_in import (
+    MultiHeadAttention,
+    MultiHeadDotProductAttention,
+    SelfAttention,
+)
+from flax_cached_attn.layers.positions import Positions
+from flax_cached_attn.layers.rotary import Llama3Scaling, Rotary, YarnScaling
+
+if TYPE_CHECKING:
+    from flax_cached_attn import models as models
+    from flax_cached_attn.text.model import TextModel as TextModel
+
+__all__ = [
+    "Beams",
+    "CacheError",
+    "CacheOverflowError",
+    "CachedAttention",
+    "CheckpointError",
+    "Dense",
+    "Draft",
+    "FinishReason",
+    "Generation",
+    "Llama3Scaling",
+    "ModelContractError",
+    "MultiHeadAttention",
+    "MultiHeadDotProductAttention",
+    "Positions",
+    "PrefixCache",
+    "PromptLookup",
+    "Rotary",
+    "SelfAttention",
+    "YarnScaling",
+    "__version__",
+    "beam_search",
+    "cache_lengths",
+    "check_cache",
+    "generate",
+    "init_cache",
+    "insert_rows",
+    "load_cache",
+    "reset",
+    "resize_cache",
+    "rewind",
+    "save_cache",
+    "select_rows",
+    "stream",
+    "testing",
+    "with_lengths",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # These two need the `text` extra, so they are imported on first use and not by `import *`.
+    if name == "models":
+        return importlib.import_module("flax_cached_attn.models")
+    if name == "TextModel":
+        return importlib.import_module("flax_cached_attn.text.model").TextModel
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,60 @@
+"""Small argument checks that every layer of the package shares."""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a tracer, whose value cannot be looked at."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def to_host(array: Any) -> np.ndarray:
+    """A concrete array as NumPy, gathered first if other processes hold parts of it."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+def as_array(value: Any) -> Any:
+    """NumPy if the value is concrete, so that it stays checkable inside a caller's `jit`."""
+    return jax.numpy.asarray(value) if is_traced(value) else to_host(value)
+
+
+def integers(name: str, value: Any) -> Any:
+    """`as_array`, for an argument that must hold integers."""
+    array = as_array(value)
+    if array.size and not np.issubdtype(array.dtype, np.integer):
+        raise TypeError(f"`{name}` must hold integers, but its dtype is {array.dtype}.")
+    if not is_traced(array) and array.size and np.abs(array).max() >= 2**31:
+        raise ValueError(f"`{name}` holds {np.abs(array).max()}, which does not fit in int32.")
+    return array.astype(np.int32)
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """Checks a size that has to be known when compiling."""
+    if is_traced(value):
+        raise TypeError(f"`{name}` sets a shape, so it must be a Python int: make it static.")
+    if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{name}` must be an int, got {value!r}.")
+    if int(value) < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, got {value}.")
+    return int(value)
+
+
+def per_row(name: str, array: Any, batch: tuple[int, ...]) -> Any:
+    """Broadcasts a scalar over the rows, and refuses any other shape than the batch's."""
+    if array.shape not in ((), batch):
+        raise ValueError(
+            f"`{name}` has shape {array.shape}; expected a scalar or one value per row, {batch}."
+        )
+    return (jax.numpy if is_traced(array) else np).broadcast_to(array, batch)

@@ -1,0 +1,163 @@
+"""How rows and heads are split over a mesh, and running attention on each device's share."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from flax_cached_attn._checks import is_traced
+
+Axes = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """The mesh axes for the rows and for the KV heads of a cache."""
+
+    mesh: Any
+    rows: Axes
+    heads: Axes
+
+    @classmethod
+    def of_keys(cls, key: Array) -> "Split | None":
+        """From the type of `[batch, time, kv_heads, dim]` keys, on a mesh with explicit axes."""
+        sharding = jax.typeof(key).sharding
+        if not sharding.mesh.explicit_axes:
+            return None
+        return cls(sharding.mesh, _axes(sharding.spec[0]), _axes(sharding.spec[2]))
+
+    @classmethod
+    def of_arguments(cls, weights: Any, inputs: Any) -> "Split | None":
+        """From where concrete arrays lie.
+
+        Rows go as the first input's do or, if it is on no mesh, over the axes that the weights
+        leave free. Heads go over the weights' other axes.
+        """
+        of_weights, of_inputs = _on_a_mesh(weights), _on_a_mesh(inputs)
+        if not (of_weights or of_inputs):
+            return None
+        mesh = (of_weights + of_inputs)[0].mesh
+        used = {axis for sharding in of_weights for part in sharding.spec for axis in _axes(part)}
+        if of_inputs:
+            rows = _axes((*of_inputs[0].spec, None)[0])
+        else:
+            rows = tuple(axis for axis in mesh.axis_names if axis not in used)
+        return cls(mesh, rows, tuple(a for a in mesh.axis_names if a in used and a not in rows))
+
+    def fitted(self, batch: int, kv_heads: int) -> "Split":
+        """Without the axes that do not divide these sizes."""
+
+        def dividing(axes: Axes, size: int) -> Axes:
+            return () if size % math.prod(self.mesh.shape[axis] for axis in axes) else axes
+
+        return Split(self.mesh, dividing(self.rows, batch), dividing(self.heads, kv_heads))
+
+    def spec(self, ndim: int) -> PartitionSpec:
+        """For an array whose axes are the first `ndim` of `[batch, time, heads, dim]`."""
+        return PartitionSpec(*(self.rows or None, None, self.heads or None, None)[:ndim])
+
+    def run(self, function: Callable[..., Any], result_like: Any, *args: Any) -> Any:
+        """Calls `function` on each device's share of arrays laid out as for `spec`."""
+
+        def spec_of(array: Array) -> PartitionSpec:
+            shared_by_heads = array.ndim > 2 and array.shape[2] == 1
+            return self.spec(2 if shared_by_heads else array.ndim)
+
+        specs = jax.tree.map(spec_of, args)
+        if self.mesh.explicit_axes:
+            args = jax.sharding.reshard(
+                args, jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
+            )
+        return jax.shard_map(
+            function,
+            mesh=self.mesh,
+            in_specs=specs,
+            out_specs=jax.tree.map(spec_of, result_like),
+            check_vma=False,
+        )(*args)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where a generation runs.
+
+    Its programs leave the layout of everything but the cache to the compiler, so arrays on a mesh
+    with explicit axes are viewed on one with automatic axes, and viewed back at the end.
+    """
+
+    mesh: Mesh | None = None
+    split: Split | None = None
+
+    @classmethod
+    def of(cls, weights: Any, prompts: Any) -> "Placement":
+        if is_traced(jax.numpy.zeros(())):
+            return cls()
+        split = Split.of_arguments(weights, prompts if hasattr(prompts, "shape") else None)
+        if split is None:
+            mesh = jax.sharding.get_mesh()
+            return cls(None if mesh.empty else mesh)
+        return cls(split.mesh, dataclasses.replace(split, mesh=_automatic(split.mesh)))
+
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.set_mesh(_automatic(self.mesh)) if self.mesh else contextlib.nullcontext()
+
+    def adopt(self, tree: Any) -> Any:
+        """The arrays as the programs take them: on the device, and with no gradient."""
+
+        def adopt(leaf: Any) -> Any:
+            if is_traced(leaf):
+                inexact = jax.numpy.issubdtype(leaf.dtype, np.inexact)
+                return jax.lax.stop_gradient(leaf) if inexact else leaf
+            if self.mesh is None:
+                return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
+            return _viewed_on(_automatic(self.mesh), leaf)
+
+        return jax.tree.map(adopt, tree)
+
+    def hand_back(self, tree: Any) -> Any:
+        mesh = self.mesh
+        return jax.tree.map(lambda leaf: _viewed_on(mesh, leaf), tree) if mesh else tree
+
+
+def under_automatic_axes(function: Callable[[Any], Any], arguments: Any) -> Any:
+    """`function(arguments)`. Traced on a mesh with explicit axes, it runs as on automatic ones."""
+    leaves, structure = jax.tree.flatten(arguments)
+    traced = [leaf for leaf in leaves if is_traced(leaf)]
+    meshes = [m for m in (jax.typeof(leaf).sharding.mesh for leaf in traced) if m.explicit_axes]
+    if not meshes:
+        return function(arguments)
+
+    def with_these(*viewed: Array) -> Any:
+        swapped = iter(viewed)
+        return function(structure.unflatten([next(swapped) if is_traced(x) else x for x in leaves]))
+
+    with jax.sharding.use_abstract_mesh(meshes[0]):
+        return jax.sharding.auto_axes(with_these, out_sharding=PartitionSpec())(*traced)
+
+
+def _automatic(mesh: Mesh) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def _viewed_on(mesh: Mesh, leaf: Any) -> Array:
+    sharding = getattr(leaf, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.shape != mesh.shape:
+        return jax.device_put(leaf, NamedSharding(mesh, PartitionSpec()))
+    return (
+        leaf if sharding.mesh == mesh else jax.device_put(leaf, NamedSharding(mesh, sharding.spec))
+    )
+
+
+def _axes(part: Any) -> Axes:
+    return (part,) if isinstance(part, str) else tuple(part or ())
+
+
+def _on_a_mesh(tree: Any) -> list[NamedSharding]:
+    found = (getattr(x, "sharding", None) for x in jax.tree.leaves(tree) if not is_traced(x))
+    return [s for s in found if isinstance(s, NamedSharding) and s.mesh.size > 1]

@@ -1,0 +1,139 @@
+"""Saves a cache as a safetensors file. `docs/cache.md` gives the format.
+
+The container is eight bytes of length, a JSON header and raw arrays, and is handled here so that
+saving a cache needs no more than the core dependencies.
+"""
+
+import json
+import math
+import os
+import secrets
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+from flax.core import unfreeze
+
+from flax_cached_attn._checks import is_traced, to_host
+from flax_cached_attn.cache.entry import Cache, entries
+from flax_cached_attn.errors import CacheError
+
+_FORMAT = "flax_cached_attn.cache"
+_VERSION = 1
+_DTYPES = {
+    "F64": np.dtype("float64"),
+    "F32": np.dtype("float32"),
+    "F16": np.dtype("float16"),
+    "BF16": np.dtype(jnp.bfloat16),
+    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
+    "F8_E5M2": np.dtype(jnp.float8_e5m2),
+    "I32": np.dtype("int32"),
+    "I8": np.dtype("int8"),
+}
+
+
+def save_cache(path: str | os.PathLike[str], cache: Cache) -> None:
+    """Writes a cache to `path`. If it fails or is killed, a file already there stays whole."""
+    if is_traced(cache):
+        raise TypeError("`save_cache` writes a file; call it outside `jit`.")
+    entries(cache)
+    flat = traverse_util.flatten_dict(unfreeze(cache))  # type: ignore[arg-type]
+    # Wide types first, which keeps every array aligned.
+    ordered = sorted(flat.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
+    arrays = {"/".join(map(_escape, names)): to_host(leaf) for names, leaf in ordered}
+
+    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    header: dict[str, Any] = {}
+    offset = checksum = 0
+    for name, array in arrays.items():
+        if array.dtype not in codes:
+            raise CacheError(f"Cannot save '{name}': safetensors has no {array.dtype}.")
+        span = [offset, offset := offset + array.nbytes]
+        header[name] = {"dtype": codes[array.dtype], "shape": array.shape, "data_offsets": span}
+        checksum = zlib.crc32(_bytes(array), checksum)
+    header["__metadata__"] = {"format": _FORMAT, "version": str(_VERSION), "crc32": str(checksum)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with open(partial, "xb") as file:
+            if target.is_file():
+                os.chmod(partial, target.stat().st_mode)
+            file.write(len(text).to_bytes(8, "little") + text)
+            for array in arrays.values():
+                file.write(_bytes(array))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    except OSError as error:
+        raise OSError(error.errno, f"Cannot save the cache: {error.strerror}", str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_cache(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Reads a cache that `save_cache` wrote, in this release or an earlier one.
+
+    Raises:
+        CacheError: The file is cut short, damaged, not a cache or from a newer release.
+    """
+    with open(path, "rb") as file:
+        try:
+            cache = _read(file, os.fstat(file.fileno()).st_size)
+            entries(cache)
+        except CacheError as error:
+            raise CacheError(f"Cannot load '{path}': {error}") from None
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CacheError(f"Cannot load '{path}': its header is damaged ({error!r}).") from None
+    return cache
+
+
+def _read(file: BinaryIO, size: int) -> dict[str, Any]:
+    length = int.from_bytes(file.read(8), "little")
+    if size > 8 and file.read(1) != b"{":
+        raise CacheError("it is not a safetensors file, so `save_cache` did not write it.")
+    if size < 9 or 8 + length > size:
+        raise CacheError(f"it is cut short, at {size} bytes. Save it again.")
+    header = json.loads(b"{" + file.read(max(length - 1, 0)))
+    metadata = header.pop("__metadata__", None) or {}
+    if metadata.get("format") != _FORMAT:
+        raise CacheError("it is a safetensors file, but not one that `save_cache` wrote.")
+    if int(metadata["version"]) > _VERSION:
+        raise CacheError(
+            f"it has format version {metadata['version']}, and this release reads up to "
+            f"{_VERSION}. Upgrade flax_cached_attn."
+        )
+    expected = 8 + length + max(item["data_offsets"][1] for item in header.values())
+    if size != expected:
+        problem = "it is cut short" if size < expected else "it is too long"
+        raise CacheError(f"{problem}, at {size} bytes of {expected}. Save it again.")
+
+    flat, checksum = {}, 0
+    for name, item in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
+        dtype = _DTYPES[item["dtype"]]
+        data = file.read(min(math.prod(item["shape"]) * dtype.itemsize, size))
+        checksum = zlib.crc32(data, checksum)
+        leaf = jnp.asarray(np.frombuffer(data, dtype).reshape(item["shape"]))
+        if leaf.dtype != dtype:
+            raise CacheError(f"'{name}' is {dtype}, which needs `jax_enable_x64`.")
+        flat[tuple(map(_unescape, name.split("/")))] = leaf
+    if checksum != int(metadata["crc32"]):
+        raise CacheError("its contents do not match their checksum. Save it again.")
+    return traverse_util.unflatten_dict(flat)
+
+
+def _bytes(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _escape(name: str) -> str:
+    return name.replace("%", "%25").replace("/", "%2F")
+
+
+def _unescape(name: str) -> str:
+    return name.replace("%2F", "/").replace("%25", "%")

@@ -1,0 +1,92 @@
+"""Stores keys and values. Encoding (float or int8) and placement (line or ring) are independent."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from flax_cached_attn.cache.entry import Entry
+from flax_cached_attn.kernels.call import Stored
+from flax_cached_attn.kernels.write import write
+
+
+def allocate(like: Float[Array, "*batch time kv_heads dim"], capacity: int, dtype: Any) -> Stored:
+    shape = (*like.shape[:-3], capacity, *like.shape[-2:])
+    dtype = jax.dtypes.canonicalize_dtype(like.dtype if dtype is None else dtype)
+    scale = jnp.zeros(shape[:-1], jnp.float32) if dtype == jnp.int8 else None
+    return Stored(jnp.zeros(shape, dtype), scale)
+
+
+def encode(tokens: Float[Array, "batch time kv_heads dim"], dtype: jnp.dtype) -> Stored:
+    """int8 is symmetric, so an element is off by at most 1/254 of its vector's largest."""
+    if dtype != jnp.int8:
+        return Stored(tokens.astype(dtype))
+    exact = lax.stop_gradient(tokens).astype(jnp.float32)
+    scale = jnp.abs(exact).max(-1, keepdims=True) / 127
+    codes = jnp.round(exact / jnp.where(scale == 0, 1, scale))
+    return Stored(codes.astype(jnp.int8), scale[..., 0], tokens - lax.stop_gradient(tokens))
+
+
+def append(
+    entry: Entry,
+    old: Stored,
+    tokens: Float[Array, "batch time kv_heads dim"],
+    lengths: Int[Array, " batch"],
+    backend: str,
+) -> tuple[Stored, Stored, Int[Array, " batch"]]:
+    """Writes each row's first `lengths` tokens after the `entry.index` that it holds.
+
+    Returns:
+        What the cache now holds; what this call's queries should read; and the position of the
+        first query in that.
+    """
+    new = encode(tokens, old.data.dtype)
+    window, time = entry.window, tokens.shape[1]
+
+    def written(buffers: Stored, offsets: Array, wrap: bool) -> Stored:
+        return jax.tree.map(
+            lambda buffer, part: write(buffer, part, offsets, lengths, wrap=wrap, backend=backend),
+            buffers,
+            Stored(new.data, new.scale),
+        )
+
+    kept = written(old, entry.index, wrap=window is not None)
+    if window is None or time + window - 1 <= entry.capacity:
+        return kept, Stored(kept.data, kept.scale, new.carrier), entry.index
+
+    # So long a chunk overwrites keys that its own first queries need. They read a straight copy
+    # of the last window followed by the chunk.
+    offsets = jnp.minimum(entry.index, window - 1)
+    slots = (
+        (entry.index - offsets)[:, None] + jnp.arange(window - 1 + time)[None]
+    ) % entry.capacity
+    line = jax.tree.map(lambda ring: jax.vmap(lambda row, at: row[at])(ring, slots), old)
+    line = written(line, offsets, wrap=False)
+    return kept, Stored(line.data, line.scale, new.carrier), offsets
+
+
+def slots_of(
+    entry: Entry, rows: Int[Array, " n"], slots: Int[Array, "n width"]
+) -> tuple[Stored, Stored]:
+    """The keys and values in these slots of these rows, as they are stored."""
+    at = (slice(None),) * entry.marker.ndim + (rows[:, None], slots)
+    return jax.tree.map(lambda leaf: leaf.at[at].get(mode="clip"), (entry.key, entry.value))
+
+
+def overwrite(
+    entry: Entry,
+    stored: tuple[Stored, Stored],
+    offsets: Int[Array, " batch"],
+    lengths: Int[Array, " batch"],
+) -> Entry:
+    """Puts what `slots_of` gave into a linear entry's slots. The counters stay as they are."""
+
+    def put(buffer: Array, tokens: Array) -> Array:
+        # Layers of a stack are written as further rows.
+        flat = (x.reshape(-1, *x.shape[entry.index.ndim :]) for x in (buffer, tokens))
+        counts = (jnp.broadcast_to(x, entry.index.shape).ravel() for x in (offsets, lengths))
+        return write(*flat, *counts, wrap=False).reshape(buffer.shape)
+
+    return entry.map_slots(put, entry.replace(key=stored[0], value=stored[1]))

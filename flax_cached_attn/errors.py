@@ -1,0 +1,25 @@
+"""The exceptions that callers may want to tell apart. All of them are `ValueError`s."""
+
+
+class CacheError(ValueError):
+    """A cache is damaged, foreign or does not fit the model that it was given to."""
+
+
+class CacheOverflowError(CacheError):
+    """More tokens than a cache or a position table has room for.
+
+    Attributes:
+        needed: The capacity that would have been enough.
+    """
+
+    def __init__(self, message: str, needed: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed
+
+
+class ModelContractError(ValueError):
+    """A model does something that generation cannot drive correctly."""
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is missing, damaged or uses a setting that is not implemented."""

@@ -1,0 +1,1 @@
+"""Generation from any model that keeps the contract in `docs/your-model.md`."""

@@ -1,0 +1,224 @@
+"""Beam search, with the scores of transformers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from flax_cached_attn._checks import as_array, count, is_traced
+from flax_cached_attn._sharding import Placement, under_automatic_axes
+from flax_cached_attn.cache.allocation import Method
+from flax_cached_attn.cache.entry import Cache, Entry, map_entries
+from flax_cached_attn.cache.operations import cache_lengths
+from flax_cached_attn.cache.storage import overwrite, slots_of
+from flax_cached_attn.generation.prefix import PrefixCache
+from flax_cached_attn.generation.prompts import Prompts
+from flax_cached_attn.generation.request import Request
+from flax_cached_attn.generation.result import Beams
+from flax_cached_attn.generation.sampling import Sampler
+from flax_cached_attn.generation.state import Job, placed, window
+
+# Slots moved at a time when beams change places.
+_BLOCK = 16
+
+
+def beam_search(
+    model: nn.Module,
+    variables: Mapping[str, Any],
+    prompts: Sequence[Sequence[int]] | Int[Array, "batch time"] | np.ndarray,
+    max_new_tokens: int,
+    *,
+    num_beams: int = 4,
+    length_penalty: float = 1.0,
+    prompt_lengths: Any = None,
+    attention_mask: Any = None,
+    repetition_penalty: Any = None,
+    processors: Sequence[Callable[..., Array]] = (),
+    eos_id: int | Sequence[int] | None = None,
+    pad_id: int = 0,
+    method: Method = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    row_kwargs: Mapping[str, Any] | None = None,
+    cache: Cache | None = None,
+    prefix_cache: PrefixCache | None = None,
+) -> Beams:
+    """The `num_beams` best continuations of each prompt that a beam of that width finds.
+
+    A score is the sum of log-probabilities over `length ** length_penalty`. The search stops only
+    when no live beam could still beat a finished one, which transformers calls
+    `early_stopping="never"`. The penalty and the processors act on log-probabilities. The other
+    arguments are as for `generate`.
+    """
+    return under_automatic_axes(lambda arguments: _begin(**arguments), dict(locals()))
+
+
+def _begin(
+    *,
+    model: nn.Module,
+    variables: Mapping[str, Any],
+    prompts: Any,
+    prompt_lengths: Any,
+    attention_mask: Any,
+    num_beams: int,
+    length_penalty: float,
+    eos_id: Any,
+    **options: Any,
+) -> Beams:
+    beams, new = count("num_beams", num_beams), count("max_new_tokens", options["max_new_tokens"])
+    penalty = as_array(length_penalty).astype(np.float32)
+    if penalty.ndim or not (is_traced(penalty) or np.isfinite(penalty)):
+        raise ValueError(f"`length_penalty` must be one finite number, got {length_penalty!r}.")
+    placement = Placement.of(variables, prompts)
+    prompts = Prompts.of(prompts, prompt_lengths, attention_mask)
+    scoring = {name: options.pop(name) for name in ("processors", "pad_id", "repetition_penalty")}
+    with placement.active():
+        request = Request(model, variables, prompts, placement, **options)
+        job = Job(
+            runner=request.runner.forked(beams),
+            sampler=placement.adopt(Sampler.of(request.batch, beams, **scoring)),
+            eos_ids=request.eos_ids(eos_id),
+            max_new_tokens=np.int32(new),
+            flush=np.bool_(False),
+        )
+        width = request.sizes.stage_widths()[-1]
+        cache, logits = request.prefill(width, beams)
+        tokens = prompts.padded(width)
+        found, _ = _search(job, cache, logits, tokens, prompts.lengths, penalty, beams)
+        return placement.hand_back(_trimmed(found, prompts.lengths, job.sampler.pad_id, new))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Search:
+    """Live beams with their summed log-probabilities, and the best finished ones."""
+
+    tokens: Int[Array, "batch beam width"]
+    sums: Float[Array, "batch beam"]
+    parents: Int[Array, "batch beam"]
+    finished: Beams
+    open: Bool[Array, " batch"]
+    step: Int[Array, ""]
+
+
+@functools.partial(jax.jit, static_argnums=6, donate_argnums=1)
+def _search(
+    job: Job,
+    cache: Cache,
+    logits: Float[Array, "batch vocab"],
+    prompts: Int[Array, "batch width"],
+    lengths: Int[Array, " batch"],
+    penalty: Float[Array, ""],
+    beams: int,
+) -> tuple[Beams, Any]:
+    batch, width = prompts.shape
+    tokens = jnp.repeat(prompts[:, None], beams, axis=1)
+    nothing, zeros = jnp.full((batch, beams), -jnp.inf, jnp.float32), jnp.zeros_like(tokens[..., 0])
+    search = _Search(
+        tokens=tokens,
+        sums=nothing.at[:, 0].set(0),  # at first, all beams are the same one
+        parents=zeros,
+        finished=Beams(tokens=tokens, lengths=zeros, scores=nothing),
+        open=jnp.ones(batch, bool),
+        step=jnp.int32(0),
+    )
+    extend = functools.partial(_extend, job, lengths, penalty)
+    shared = cache_lengths(cache)
+
+    def step(carry: tuple[_Search, Any]) -> tuple[_Search, Any]:
+        search, cache = carry
+        parents = (search.parents + beams * jnp.arange(batch, dtype=jnp.int32)[:, None]).ravel()
+        cache = _follow(cache, parents, shared, search.step - 1)
+        at = jnp.repeat(lengths, beams) + search.step - 1
+        last = window(search.tokens.reshape(-1, width), at, 1)
+        logits, cache = job.runner.feed(cache, last, jnp.ones_like(at))
+        return extend(search, logits[:, 0]), cache
+
+    first = extend(search, jnp.repeat(logits, beams, axis=0))
+    search, cache = lax.while_loop(lambda carry: carry[0].open.any(), step, (first, cache))
+    return search.finished, cache  # returned so that it can be updated in place
+
+
+def _extend(
+    job: Job, start: Array, penalty: Array, search: _Search, logits: Float[Array, "rows vocab"]
+) -> _Search:
+    batch, beams, width = search.tokens.shape
+    vocabulary, length = logits.shape[-1], search.step + 1
+    known = jnp.repeat(start, beams) + search.step
+    logprobs = job.sampler.process(
+        jax.nn.log_softmax(logits), search.tokens.reshape(-1, width), known
+    )
+    alive = search.sums[..., None] > -jnp.inf
+    sums = jnp.where(alive, search.sums[..., None] + logprobs.reshape(batch, beams, -1), -jnp.inf)
+    broken = search.open & ~(sums < jnp.inf).all((1, 2))
+
+    # Enough candidates that `beams` of them go on even if every EOS is among the best.
+    wanted = min((1 + len(job.eos_ids)) * beams, beams * vocabulary)
+    sums, choices = lax.top_k(sums.reshape(batch, -1), wanted)
+    parents, new = choices // vocabulary, choices % vocabulary
+    tokens = _take(search.tokens, parents).reshape(-1, width)
+    tokens = placed(tokens, jnp.repeat(start, wanted) + search.step, new.reshape(-1, 1))
+    tokens = tokens.reshape(batch, wanted, width)
+    ends = (new[..., None] == job.eos_ids[None, None]).any(-1) | (length == job.max_new_tokens)
+
+    counted = ends & (jnp.arange(wanted)[None] < beams) & search.open[:, None]
+    scores = jnp.where(counted, sums / length.astype(jnp.float32) ** penalty, -jnp.inf)
+    ended = Beams(tokens=tokens, lengths=jnp.full_like(new, length), scores=scores)
+    pool = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), search.finished, ended)
+    best = lax.top_k(pool.scores, beams)[1]
+    finished = jax.tree.map(lambda x: _take(x, best), pool)
+    scores = jnp.where(broken[:, None], jnp.nan, finished.scores)
+
+    sums, going = lax.top_k(jnp.where(ends, -jnp.inf, sums), beams)
+    # Sums only fall, so a live beam does best at the length that its penalty favours most.
+    favoured = jnp.where(penalty > 0, job.max_new_tokens, length).astype(jnp.float32)
+    return _Search(
+        tokens=_take(tokens, going),
+        sums=sums,
+        parents=_take(parents, going),
+        finished=dataclasses.replace(finished, scores=scores),
+        open=search.open & (sums[:, 0] / favoured**penalty > scores[:, -1]),
+        step=length,
+    )
+
+
+def _take(array: Array, beams: Int[Array, "batch n"]) -> Array:
+    return array[jnp.arange(len(array))[:, None], beams]
+
+
+def _follow(cache: Cache, parents: Array, shared: Array, generated: Array) -> Any:
+    """Makes each row its parent's. Beams share their prompt, so only later slots are moved."""
+
+    def move_block(number: Array, cache: Cache) -> Any:
+        offsets = shared + number * _BLOCK
+        counts = jnp.clip(cache_lengths(cache) - offsets, 0, _BLOCK)
+        slots = offsets[:, None] + jnp.arange(_BLOCK, dtype=jnp.int32)[None]
+
+        def move(path: str, entry: Entry) -> Entry:
+            if entry.kind != "linear":
+                return entry
+            return overwrite(entry, slots_of(entry, parents, slots), offsets, counts)
+
+        return map_entries(move, cache)
+
+    def move_ring(path: str, entry: Entry) -> Entry:
+        if entry.window is None:
+            return entry
+        return entry.map_slots(lambda leaf: jnp.take(leaf, parents, entry.marker.ndim, mode="clip"))
+
+    cache = lax.fori_loop(jnp.int32(0), (generated + _BLOCK - 1) // _BLOCK, move_block, cache)
+    return map_entries(move_ring, cache)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _trimmed(found: Beams, start: Array, pad_id: Array, max_new_tokens: int) -> Beams:
+    lengths = jnp.where(found.scores > -jnp.inf, found.lengths, 0)
+    tokens = jax.vmap(window, (1, None, None), 1)(found.tokens, start, max_new_tokens)
+    real = jnp.arange(max_new_tokens)[None, None] < lengths[..., None]
+    return Beams(tokens=jnp.where(real, tokens, pad_id), lengths=lengths, scores=found.scores)

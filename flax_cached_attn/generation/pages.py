@@ -1,0 +1,73 @@
+"""Copies a row's state out of a cache and back, for the prefix cache.
+
+Linear layers are copied in pages of a fixed number of slots, so that prompts which begin alike
+share their pages and one compiled program serves every length. A ring is copied whole.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from flax_cached_attn.cache.entry import Cache, Entry, entries, map_entries
+from flax_cached_attn.cache.storage import overwrite, slots_of
+
+PAGE = 64
+
+# By a layer's path: its keys and values, with one row.
+Page = dict[str, Any]
+
+
+@jax.jit
+def take_page(cache: Cache, row: Int[Array, ""], number: Int[Array, ""]) -> Page:
+    slots = number * PAGE + jnp.arange(PAGE, dtype=jnp.int32)
+    return {
+        path: slots_of(entry, row[None], slots[None])
+        for path, entry in entries(cache).items()
+        if entry.kind == "linear"
+    }
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def put_pages(
+    cache: Cache, pages: list[Page], number: Int[Array, ""], lengths: Int[Array, " batch"]
+) -> Any:
+    """Writes one page to each row, as much of it as lies within the row's first `lengths`."""
+    offsets = jnp.full_like(lengths, number * PAGE)
+    counts = jnp.clip(lengths - offsets, 0, PAGE)
+
+    def put(path: str, entry: Entry) -> Entry:
+        if entry.kind != "linear":
+            return entry
+        return overwrite(entry, _joined([page[path] for page in pages], entry), offsets, counts)
+
+    return map_entries(put, cache)
+
+
+@jax.jit
+def take_rings(cache: Cache, row: Int[Array, ""]) -> dict[str, Entry]:
+    def one_row(entry: Entry) -> Entry:
+        return entry.map_rows(lambda x: jax.lax.dynamic_slice_in_dim(x, row, 1, entry.marker.ndim))
+
+    return {path: one_row(entry) for path, entry in entries(cache).items() if entry.window}
+
+
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+def put_rings_and_lengths(
+    cache: Cache, rings: list[dict[str, Entry]], lengths: Int[Array, " batch"]
+) -> Any:
+    def put(path: str, entry: Entry) -> Entry:
+        index = jnp.broadcast_to(lengths, entry.index.shape)
+        if entry.window:
+            parts = [(r[path].key, r[path].value, r[path].oldest) for r in rings]
+            key, value, oldest = _joined(parts, entry)
+            entry = entry.replace(key=key, value=value, oldest=jnp.where(index > 0, oldest, 0))
+        return entry.replace(index=index)
+
+    return map_entries(put, cache)
+
+
+def _joined(rows: list[Any], entry: Entry) -> Any:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, entry.marker.ndim), *rows)

@@ -1,0 +1,62 @@
+"""What generation returns."""
+
+import dataclasses
+import enum
+from typing import Any
+
+import jax
+from jaxtyping import Array, Float, Int
+
+
+class FinishReason(enum.IntEnum):
+    """Why a row ended."""
+
+    LENGTH = 0
+    """It reached `max_new_tokens`."""
+    EOS = 1
+    """It gave an `eos_id`."""
+    NON_FINITE = 2
+    """Its logits held NaN or infinity, or a traced input was invalid. No token was drawn."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generation:
+    """The result of `generate`; a pytree.
+
+    Attributes:
+        tokens: New tokens only: the EOS is kept, and `pad_id` follows it.
+        lengths: How many, counting the EOS.
+        logprobs: Under the model's raw distribution; 0 after the end.
+        finish_reason: `FinishReason` codes.
+        reused: Prompt tokens that a prefix cache supplied.
+        drafted: Tokens that a draft proposed.
+        accepted: Those of them that are in `tokens`.
+        cache: With `return_cache`, one that holds the prompt and every returned token.
+    """
+
+    tokens: Int[Array, "batch max_new_tokens"]
+    lengths: Int[Array, " batch"]
+    logprobs: Float[Array, "batch max_new_tokens"]
+    finish_reason: Int[Array, " batch"]
+    reused: Int[Array, " batch"]
+    drafted: Int[Array, " batch"]
+    accepted: Int[Array, " batch"]
+    cache: Any = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Beams:
+    """The result of `beam_search`, best first; a pytree.
+
+    Attributes:
+        tokens: New tokens only: the EOS is kept, and `pad_id` follows it.
+        lengths: How many, counting the EOS.
+        scores: The sum of log-probabilities over `length ** length_penalty`. `-inf` where there
+            are fewer sequences than beams, and NaN for a prompt whose logits were not finite.
+    """
+
+    tokens: Int[Array, "batch beam max_new_tokens"]
+    lengths: Int[Array, "batch beam"]
+    scores: Float[Array, "batch beam"]

@@ -1,0 +1,136 @@
+"""Drives one generation from the host: the prefill, then the loop, stage by stage."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+
+from flax_cached_attn._checks import count
+from flax_cached_attn._sharding import Placement
+from flax_cached_attn.generation import loop
+from flax_cached_attn.generation.drafts import Draft, PromptLookup, check_pair
+from flax_cached_attn.generation.prompts import Prompts
+from flax_cached_attn.generation.request import Request
+from flax_cached_attn.generation.result import FinishReason, Generation
+from flax_cached_attn.generation.sampling import Sampler
+from flax_cached_attn.generation.state import Job, State
+
+_UNBOUNDED = np.iinfo(np.int32).max
+_OF_REQUEST = ("max_new_tokens", "method", "model_kwargs", "row_kwargs", "cache", "prefix_cache")
+
+
+class Run:
+    """Takes every argument of `generate`, and checks them all before any work is done."""
+
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        variables: Mapping[str, Any],
+        prompts: Any,
+        prompt_lengths: Any,
+        attention_mask: Any,
+        eos_id: Any,
+        return_cache: bool,
+        num_samples: int,
+        draft: Draft | PromptLookup | None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(draft, Draft | PromptLookup | None):
+            raise TypeError(f"`draft` must be a `Draft` or a `PromptLookup`, got {draft!r:.80}.")
+        self._placement = placement = Placement.of(variables, prompts)
+        self._copies = copies = count("num_samples", num_samples)
+        self._return_cache = bool(return_cache)
+        prompts = Prompts.of(prompts, prompt_lengths, attention_mask)
+        of_request = {name: options.pop(name) for name in _OF_REQUEST}
+
+        with placement.active():
+            sampler = Sampler.of(len(prompts.tokens), copies, num_samples=copies, **options)
+            self._target = Request(model, variables, prompts, placement, **of_request)
+            self._draft = None
+            if isinstance(draft, Draft):
+                self._draft = Request(
+                    draft.model,
+                    draft.variables,
+                    prompts,
+                    placement,
+                    max_new_tokens=self._target.sizes.new,
+                    method=draft.method,
+                    model_kwargs=draft.model_kwargs,
+                    row_kwargs=draft.row_kwargs,
+                    name="the draft model",
+                )
+            if draft is not None:
+                check_pair(
+                    self._target.layout, self._draft and self._draft.layout, draft.num_tokens
+                )
+            self._job = Job(
+                runner=self._target.runner.forked(copies),
+                sampler=placement.adopt(sampler),
+                eos_ids=self._target.eos_ids(eos_id),
+                max_new_tokens=np.int32(self._target.sizes.new),
+                flush=np.bool_(return_cache),
+                drafter=self._draft and self._draft.runner.forked(copies),
+                num_drafts=0 if draft is None else int(draft.num_tokens),
+            )
+        self.pad_id = sampler.pad_id
+        self.stage = 0
+        self._widths = self._target.sizes.stage_widths()
+        self._state: State
+
+    @property
+    def has_next_stage(self) -> bool:
+        return self.stage + 1 < len(self._widths)
+
+    def start(self) -> loop.Progress:
+        """Prefills, and draws the first token."""
+        width, prompts = self._widths[0], self._target.prompts
+        rows = np.arange(self._target.batch, dtype=np.int32).repeat(self._copies)
+        with self._placement.active():
+            cache, logits = self._target.prefill(width, self._copies)
+            job = dataclasses.replace(self._job, runner=None, drafter=None)  # type: ignore[arg-type]
+            state, progress = loop.begin(job, prompts.padded(width), prompts.lengths, logits, rows)
+            draft_cache = self._draft and self._draft.prefill(width, self._copies)[0]
+        self._state = state.replace(cache=cache, draft_cache=draft_cache)
+        return progress
+
+    def advance(self, steps: int = _UNBOUNDED) -> loop.Progress:
+        """Steps on, to the end of this stage at most."""
+        width = self._widths[self.stage]
+        room = width - self._target.sizes.held if self.has_next_stage else _UNBOUNDED
+        with self._placement.active():
+            self._state, progress = loop.decode(
+                self._job, self._state, np.int32(steps), np.int32(room)
+            )
+        return progress
+
+    def next_stage(self) -> None:
+        self.stage += 1
+        width = self._widths[self.stage]
+        capacities = (r.sizes.capacity(width) for r in (self._target, self._draft or self._target))
+        with self._placement.active():
+            self._state = loop.grow(self._state, width, *capacities)
+
+    def result(self, cut_short: bool = False) -> Generation:
+        if cut_short:
+            self._end_running_rows()
+        state, target = self._state, self._target
+        with self._placement.active():
+            target.remember(state.cache, state.tokens, state.fed)
+            small = state.replace(cache=None, draft_cache=None)
+            reused = target.reused.repeat(self._copies)
+            result = loop.conclude(small, reused, self.pad_id, target.sizes.new)
+            if self._return_cache:
+                cache = target.returned(state.cache, self._widths[self.stage])
+                result = dataclasses.replace(result, cache=cache)
+        return self._placement.hand_back(result)
+
+    def _end_running_rows(self) -> None:
+        with self._placement.active():
+            finish = jnp.where(self._state.running, int(FinishReason.LENGTH), self._state.finish)
+        self._state = self._state.replace(finish=finish)
+        while self._return_cache and not self.advance().done:
+            self.next_stage()

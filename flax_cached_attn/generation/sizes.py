@@ -1,0 +1,94 @@
+"""Chooses the static sizes of a request, from few enough that compilations stay bounded."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from flax_cached_attn._checks import is_traced
+from flax_cached_attn.errors import CacheOverflowError
+from flax_cached_attn.generation.prompts import Prompts
+from flax_cached_attn.generation.runner import Layout
+
+_LEAST_CAPACITY = 256
+_LEAST_CHUNK = 16
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def bucket(size: int, least: int = _LEAST_CAPACITY) -> int:
+    """The next power of two."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """How much room one model needs.
+
+    Attributes:
+        held: At least what any row of a continued cache holds, as far as that takes up capacity.
+        limit: The model's position table or `max_length`.
+    """
+
+    held: int
+    prompt: int
+    new: int
+    limit: int | None
+
+    @classmethod
+    def of(
+        cls, name: str, layout: Layout, prompts: Prompts, new: int, held: Any = None, most: int = 0
+    ) -> "Sizes":
+        """Raises if the request cannot fit.
+
+        Args:
+            name: What to call the model in an error.
+            layout: The model's.
+            prompts: The request's.
+            new: `max_new_tokens`.
+            held: The lengths of a continued cache, which may outgrow `max_length`.
+            most: That cache's capacity, which stands in for lengths that are traced.
+        """
+        limits = {"positions": layout.limit("positions")}
+        limits["cache slots (its `max_length`)"] = layout.limit("linear") if held is None else None
+        lengths = 1 if is_traced(prompts.lengths) else prompts.lengths
+        before = int(np.max(lengths + (0 if held is None or is_traced(held) else held)))
+        for what, limit in limits.items():
+            if limit is not None and before + new > limit:
+                fewer = (
+                    f"Ask for at most {limit - before} new tokens, or use"
+                    if limit > before
+                    else "Use"
+                )
+                raise CacheOverflowError(
+                    f"{before} tokens of input and {new} new ones need {before + new} {what}, but "
+                    f"{name} has {limit}. {fewer} a shorter input.",
+                    needed=before + new,
+                )
+        if held is not None and not is_traced(held):
+            most = min(most, int(held.max()))
+        limit = min(filter(None, limits.values()), default=None)
+        return cls(held=most, prompt=prompts.longest, new=new, limit=limit)
+
+    def capacity(self, width: int) -> int:
+        """For a stage of this width."""
+        return min(width, self.limit or width)
+
+    @property
+    def prefill_width(self) -> int:
+        return bucket(self.held + self.prompt)
+
+    def stage_widths(self) -> list[int]:
+        """On an accelerator a step costs its capacity, so that doubles as the rows fill it."""
+        last = bucket(self.held + self.prompt + self.new)
+        widths = [min(bucket(self.held + self.prompt + 1), last) if on_accelerator() else last]
+        while widths[-1] < last:
+            widths.append(2 * widths[-1])
+        return widths
+
+    def chunk(self, tokens: int) -> int:
+        """How many of so many prompt tokens to feed at a time."""
+        return self.capacity(min(bucket(tokens, _LEAST_CHUNK), 1024 if on_accelerator() else 256))

@@ -1,0 +1,48 @@
+"""A matrix product that reads its weights as they are stored."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from flax_cached_attn.kernels import native
+from flax_cached_attn.kernels.gradients import differentiated_as
+from flax_cached_attn.kernels.native.choice import native_or
+
+
+@functools.partial(jax.jit, static_argnames=("transposed", "precision"), inline=True)
+def matmul(
+    x: Float[Array, "*batch depth"],
+    weights: Float[Array, "_ _"],
+    *,
+    transposed: bool = False,
+    precision: Any = None,
+) -> Float[Array, "*batch columns"]:
+    """`x @ weights` in the dtype of `x`. `weights` is `[columns, depth]` if `transposed`."""
+    portable = functools.partial(_portable, transposed=transposed, precision=precision)
+    served = (
+        native.status().automatic
+        and x.dtype in (jnp.float32, jnp.bfloat16)
+        and weights.dtype in (jnp.bfloat16, x.dtype)
+        and x.size > 0
+        and not jax.typeof(x).sharding.mesh.explicit_axes
+        and not jax.typeof(weights).sharding.mesh.explicit_axes
+    )
+    if not served:
+        return portable(x, weights)
+    fast = functools.partial(native_or, portable, functools.partial(_native, transposed=transposed))
+    return differentiated_as(portable, fast)(x, weights)
+
+
+def _portable(x: Array, weights: Array, *, transposed: bool, precision: Any) -> Array:
+    contracted = (((x.ndim - 1,), (int(transposed),)), ((), ()))
+    return lax.dot_general(x, weights.astype(x.dtype), contracted, precision=precision)
+
+
+def _native(x: Array, weights: Array, *, transposed: bool) -> Array:
+    rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    product = native.matmul(rows, weights, transposed=transposed)
+    return product.reshape(*x.shape[:-1], -1).astype(x.dtype)

@@ -1,0 +1,60 @@
+"""The C++ kernels for CPUs, as JAX functions. Their source is in `src/`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, Shaped
+
+from flax_cached_attn.kernels.call import Call
+from flax_cached_attn.kernels.native.library import status
+
+
+def why_not(call: Call) -> str | None:
+    if status().instruction_set is None:
+        return status().reason
+    if call.mask is not None:
+        return "it takes lengths, not a mask"
+    if call.score_dtype != jnp.float32:
+        return f"it computes in float32, and the queries are {call.query.dtype}"
+    stored = {str(call.key.data.dtype), str(call.value.data.dtype)}
+    if stored not in ({"float32"}, {"bfloat16"}, {"int8"}):
+        return f"it reads float32, bfloat16 or int8 storage, not {' with '.join(sorted(stored))}"
+    return None
+
+
+def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
+    scales = [
+        jnp.zeros(0, jnp.float32) if stored.scale is None else stored.scale
+        for stored in (call.key, call.value)
+    ]
+    output = jax.ShapeDtypeStruct(call.output_shape, jnp.float32)
+    return jax.ffi.ffi_call("fca_attend", output, vmap_method="sequential")(
+        call.query.astype(jnp.float32),
+        call.key.data,
+        call.value.data,
+        *scales,
+        call.offsets,
+        call.lengths,
+        window=np.int64(call.window or 0),
+        scale=np.float32(call.scale),
+        softcap=np.float32(call.softcap or 0),
+    ).astype(call.query.dtype)
+
+
+def matmul(
+    x: Float[Array, "rows depth"], weights: Float[Array, "_ _"], *, transposed: bool
+) -> Float[Array, "rows columns"]:
+    output = jax.ShapeDtypeStruct((len(x), weights.shape[0 if transposed else 1]), jnp.float32)
+    return jax.ffi.ffi_call("fca_matmul", output)(x, weights, transposed=transposed)
+
+
+def write(
+    buffer: Shaped[Array, "batch capacity *rest"],
+    tokens: Shaped[Array, "batch time *rest"],
+    offsets: Int[Array, " batch"],
+    lengths: Int[Array, " batch"],
+) -> Shaped[Array, "batch capacity *rest"]:
+    output = jax.ShapeDtypeStruct(buffer.shape, buffer.dtype)
+    return jax.ffi.ffi_call("fca_write", output, input_output_aliases={0: 0})(
+        buffer, tokens, offsets, lengths
+    )

@@ -1,0 +1,65 @@
+"""Finds the compiled CPU kernels that this processor can run, and registers them with XLA."""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import platform
+from pathlib import Path
+
+import jax
+
+SWITCH = "FLAX_CACHED_ATTN_NATIVE"
+_INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+_HANDLERS = ("fca_attend", "fca_matmul", "fca_write")
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    """Which library is loaded, and why `"auto"` does not use it, if it does not."""
+
+    instruction_set: str | None
+    reason: str | None = None
+
+    @property
+    def automatic(self) -> bool:
+        return self.reason is None
+
+
+@functools.cache
+def status() -> Status:
+    wanted = os.environ.get(SWITCH, "")
+    if wanted not in ("", "off", *_INSTRUCTION_SETS):
+        raise ValueError(
+            f"{SWITCH} is {wanted!r}; unset it, or use one of off, {', '.join(_INSTRUCTION_SETS)}."
+        )
+    if wanted == "off":
+        return Status(None, f"{SWITCH}=off is set")
+    try:
+        runnable = _INSTRUCTION_SETS[: _open("baseline").fca_widest_supported() + 1]
+        if wanted and wanted not in runnable:
+            return Status(None, f"{SWITCH} asks for {wanted}, which this processor cannot run")
+        name = wanted or [name for name in runnable if _path(name)][-1]
+        library = _open(name)
+    except OSError as error:
+        return Status(None, str(error))
+    for handler in _HANDLERS:
+        jax.ffi.register_ffi_target(
+            handler, jax.ffi.pycapsule(getattr(library, handler)), platform="cpu"
+        )
+    if wanted or name != "baseline":
+        return Status(name)
+    why = "is slower than XLA" if platform.machine() == "x86_64" else "is untested on this hardware"
+    return Status(name, f"the baseline build {why}; set {SWITCH}=baseline to use it anyway")
+
+
+def _path(name: str) -> Path | None:
+    return next(Path(__file__).parent.glob(f"_{name}.*so"), None)
+
+
+def _open(name: str) -> ctypes.CDLL:
+    if (path := _path(name)) is None:
+        raise OSError(
+            "the native kernels were not built; install a C++17 compiler and reinstall the package"
+        )
+    return ctypes.CDLL(str(path))

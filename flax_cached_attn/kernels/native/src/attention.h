@@ -1,0 +1,226 @@
+// Causal attention over a cache, read in place, with an online softmax.
+//
+// Position p is in slot p % capacity. Only slots that some query can see are read, so stale
+// ones cost nothing and cannot reach a result.
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "parallel.h"
+#include "tiles.h"
+
+namespace fca {
+
+template <class T>
+struct Attention {
+  const float* query;                   // [batch, time, heads, key_dim]
+  const T *key, *value;                 // [batch, capacity, kv_heads, key_dim or value_dim]
+  const float *key_scale, *value_scale; // [batch, capacity, kv_heads]; read for int8 only
+  const int32_t *offsets, *lengths;     // [batch]
+  float* output;                        // [batch, time, heads, value_dim]
+  Index batch, time, heads, kv_heads, key_dim, value_dim, capacity;
+  Index window;   // 0: none
+  float scale, softcap;  // softcap 0: none
+
+  void Run(const Workers& workers) const {
+    Index work = 0;
+    for (Index b = 0; b < batch; ++b) work += Keys(Whole(b)) * time * heads * key_dim;
+    const Index threads = workers.For(work, 1 << 15);
+    time * Group() <= kFewRows ? SplitKeys(workers, threads) : SplitQueries(workers);
+  }
+
+ private:
+  static constexpr Index kBlock = 64, kFewRows = 24;
+  static constexpr bool kScaled = std::is_same_v<T, int8_t>;
+  static constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+  // Some queries of one batch row, and the range of positions that they attend to.
+  struct Span { Index b, offset, first_query, stop_query, first_key, stop_key; };
+
+  Index Group() const { return heads / kv_heads; }
+  static Index Keys(const Span& s) { return s.stop_key - s.first_key; }
+  Index RowCount(const Span& s) const { return (s.stop_query - s.first_query) * Group(); }
+
+  // A query's running softmax is its weighted sum of values, then its peak score and total weight.
+  Index StateSize() const { return Padded(value_dim + 2); }
+  float& Peak(float* state) const { return state[value_dim]; }
+  float& Weight(float* state) const { return state[value_dim + 1]; }
+
+  // Offsets and lengths are clamped here, and everything else is derived from the result.
+  Span Queries(Index b, Index first, Index stop) const {
+    const Index limit = window ? std::numeric_limits<int32_t>::max() : capacity;
+    const Index offset = std::clamp<Index>(offsets[b], 0, limit);
+    stop = std::min({stop, time, Index{lengths[b]}, limit - offset});
+    if (stop <= first) return {b, offset, first, first, 0, 0};
+    const Index oldest = window ? offset + first + 1 - std::min(window, capacity) : 0;
+    return {b, offset, first, stop, std::max<Index>(oldest, 0), offset + stop};
+  }
+  Span Whole(Index b) const { return Queries(b, 0, time); }
+
+  // Few queries are bound by memory. A task takes a run of keys for all heads, which is one
+  // stretch of the cache, and the runs' states are merged at the end.
+  void SplitKeys(const Workers& workers, Index threads) const {
+    const Index runs = threads / std::gcd(threads, batch);
+    const Index per_head = time * Group() * StateSize(), per_task = kv_heads * per_head;
+    static thread_local Scratch scratch;
+    float* const states = scratch.Take(batch * runs * per_task);
+
+    const auto task = [&](Index i) {
+      Span span = Whole(i / runs);
+      const Index first = span.first_key, keys = Keys(span);
+      span.first_key = first + keys * (i % runs) / runs;
+      span.stop_key = first + keys * (i % runs + 1) / runs;
+      Accumulate(span, 0, kv_heads, states + i * per_task, per_head);
+    };
+    if (threads > 1) {
+      workers.Run(batch * runs, task);
+    } else {
+      for (Index b = 0; b < batch; ++b) task(b);
+    }
+    for (Index b = 0; b < batch; ++b) {
+      for (Index h = 0; h < kv_heads; ++h) {
+        Finish(Whole(b), time, h, states + b * runs * per_task + h * per_head, runs, per_task);
+      }
+    }
+  }
+
+  // Many queries are bound by arithmetic. A task takes a block of them for one head.
+  void SplitQueries(const Workers& workers) const {
+    const Index size = EvenTile(time, CeilDiv(192, Group())), blocks = CeilDiv(time, size);
+    workers.Run(blocks * batch * kv_heads, [&](Index i) {
+      // Late queries see the most keys, so they go first.
+      const Index first = (blocks - 1 - i / (batch * kv_heads)) * size, h = i % kv_heads;
+      const Span span = Queries(i / kv_heads % batch, first, first + size);
+      static thread_local Scratch scratch;
+      float* const states = scratch.Take(size * Group() * StateSize());
+      Accumulate(span, h, h + 1, states, 0);
+      Finish(span, std::min(time, first + size), h, states, 1, 0);
+    });
+  }
+
+  void Accumulate(const Span& span, Index first_head, Index stop_head, float* states,
+                  Index per_head) const {
+    const Index rows = RowCount(span), head_count = stop_head - first_head;
+    const Index query_stride = Padded(key_dim), per_query = rows * query_stride;
+    static thread_local Scratch scratch;
+    float* const queries =
+        scratch.Take(head_count * per_query + kBlock * (rows + key_dim + Padded(value_dim)));
+    const Rows<float> scores{queries + head_count * per_query, kBlock};
+    const Rows<float> key_copy{scores[rows], kBlock};
+    const Rows<float> value_copy{key_copy[key_dim], Padded(value_dim)};
+
+    for (Index h = 0; h < head_count; ++h) {
+      for (Index r = 0; r < rows; ++r) {
+        const float* from = query + HeadIndex(span, first_head + h, r) * key_dim;
+        float* to = queries + h * per_query + r * query_stride;
+        for (Index d = 0; d < key_dim; ++d) to[d] = from[d] * scale;
+        float* state = states + h * per_head + r * StateSize();
+        std::fill_n(state, StateSize(), 0.f);
+        Peak(state) = kLowest;
+      }
+    }
+
+    const Index block = rows > kFewRows ? kBlock : kBlock / 2;
+    for (Index position = span.first_key, keys; position < span.stop_key; position += keys) {
+      const Index slot = position % capacity;
+      keys = std::min({block, span.stop_key - position, capacity - slot});
+      // Queries before this block's first key see none of it.
+      const Index skip = std::max<Index>(position - span.offset - span.first_query, 0) * Group();
+      const Index busy = rows - skip;
+
+      for (Index h = 0; h < head_count; ++h) {
+        const Index token = (span.b * capacity + slot) * kv_heads + first_head + h;
+        const Rows<const T> k{key + token * key_dim, kv_heads * key_dim, block * kv_heads * key_dim};
+        const Rows<const T> v{value + token * value_dim, kv_heads * value_dim,
+                              block * kv_heads * value_dim};
+        const Rows<const float> q{queries + h * per_query + skip * query_stride, query_stride};
+        const Rows<float> state{states + h * per_head + skip * StateSize(), StateSize()};
+        const Rows<const float> weights{scores.data, kBlock};
+
+        if (busy > kFewRows) {
+          Multiply(q, PackTransposed(k, key_copy, keys, key_dim), scores, busy, key_dim, Padded(keys), false);
+        } else {
+          MultiplyTransposed(q, k, scores, busy, key_dim, keys);
+        }
+        Softmax(span.offset + span.first_query + skip / Group() - position, token, scores, state, busy, keys);
+        if (busy > kFewRows) {
+          Multiply(weights, Pack(v, value_copy, keys, value_dim), state, busy, keys, value_dim, true);
+        } else {
+          Multiply(weights, v, state, busy, keys, value_dim, true);
+        }
+      }
+    }
+  }
+
+  // Turns a block of scores into weights. The first row's own key is number `diagonal` in it.
+  void Softmax(Index diagonal, Index token, Rows<float> scores, Rows<float> states, Index rows,
+               Index keys) const {
+    alignas(64) float key_scales[kBlock], value_scales[kBlock];
+    if constexpr (kScaled) {
+      for (Index j = 0; j < Padded(keys); ++j) {
+        key_scales[j] = j < keys ? key_scale[token + j * kv_heads] : 0;
+        value_scales[j] = j < keys ? value_scale[token + j * kv_heads] : 0;
+      }
+    }
+    const Index group = Group();
+    for (Index r = 0, member = 0; r < rows; ++r) {
+      float *const row = scores[r], *const state = states[r];
+      const int32_t stop = std::min(keys, diagonal + 1);
+      const int32_t first = window ? std::clamp<Index>(diagonal + 1 - window, 0, keys) : 0;
+      if (++member == group) member = 0, ++diagonal;
+
+      Vec peaks = Splat(Peak(state)), total{};
+      for (int32_t j = 0; j < keys; j += kLanes) {
+        Vec s = Load(row + j);
+        if constexpr (kScaled) s *= Load(key_scales + j);
+        if (softcap) s = softcap * Tanh(s / softcap);
+        if (j < first || j + kLanes > stop) {
+          const Bits from_first = (Bits)(LaneNumbers() + (j - first));
+          s = from_first < uint32_t(std::max(stop - first, 0)) ? s : Splat(-INFINITY);
+        }
+        Store(row + j, s);
+        peaks = Max(s, peaks);
+      }
+      const float peak = Max(peaks);
+      for (Index j = 0; j < keys; j += kLanes) {
+        const Vec weights = Exp(Load(row + j) - peak);
+        total += weights;
+        Store(row + j, kScaled ? weights * Load(value_scales + j) : weights);
+      }
+      if (peak > Peak(state)) {
+        const Vec shrink = Exp(Splat(Peak(state) - peak));
+        for (Index d = 0; d < StateSize(); d += kLanes) Store(state + d, Load(state + d) * shrink);
+        Peak(state) = peak;
+      }
+      Weight(state) += Sum(total);
+    }
+  }
+
+  // Merges the states of `runs` runs of keys into the output, up to query `stop`.
+  void Finish(const Span& span, Index stop, Index h, float* states, Index runs, Index per_run) const {
+    for (Index r = 0; r < (stop - span.first_query) * Group(); ++r) {
+      float* const out = output + HeadIndex(span, h, r) * value_dim;
+      std::fill_n(out, value_dim, 0.f);
+      if (r >= RowCount(span)) continue;
+      float* const first = states + r * StateSize();
+      float peak = kLowest, weight = 0;
+      for (Index i = 0; i < runs; ++i) peak = std::max(peak, Peak(first + i * per_run));
+      for (Index i = 0; i < runs; ++i) {
+        float* const state = first + i * per_run;
+        const float share = Exp(Splat(Peak(state) - peak))[0];
+        weight += share * Weight(state);
+        for (Index d = 0; d < value_dim; ++d) out[d] += share * state[d];
+      }
+      for (Index d = 0; d < value_dim; ++d) out[d] /= weight;
+    }
+  }
+
+  // Where row r of a span, for KV head h, is among the [batch, time, heads] of query and output.
+  Index HeadIndex(const Span& span, Index h, Index r) const {
+    return (span.b * time + span.first_query + r / Group()) * heads + h * Group() + r % Group();
+  }
+};
+
+}  // namespace fca

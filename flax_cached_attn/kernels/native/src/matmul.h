@@ -1,0 +1,87 @@
+// float32 rows times float32 or bfloat16 weights, summed in float32.
+#pragma once
+
+#include "parallel.h"
+#include "tiles.h"
+
+namespace fca {
+
+template <class T>
+struct Matmul {
+  const float* x;    // [rows, depth]
+  const T* weights;  // [depth, columns], or [columns, depth] if transposed
+  float* y;          // [rows, columns]
+  Index rows, depth, columns;
+
+  void Run(const Workers& workers, bool transposed) const {
+    const Index threads = workers.For(rows * depth * columns, 1 << 16);
+    if (transposed) return ByDots(workers, threads);
+    rows <= 16 ? Streamed(workers, threads) : Packed(workers, threads);
+  }
+
+ private:
+  // Few rows are bound by memory. Each thread reads its own run of the weights once, in order,
+  // and the partial sums are added at the end.
+  void Streamed(const Workers& workers, Index threads) const {
+    constexpr Index kBlock = 16;
+    const Index run = CeilDiv(CeilDiv(depth, std::min(threads, CeilDiv(depth, 128))), kBlock) * kBlock;
+    const Index runs = CeilDiv(depth, run);
+    const Index width = CeilDiv(CeilDiv(columns, threads / runs), kStrip) * kStrip;
+    const Index size = rows * columns;
+    static thread_local Scratch scratch;
+    float* const partial = scratch.Take((runs - 1) * size);
+
+    workers.Run(runs * CeilDiv(columns, width), [&](Index task) {
+      const Index part = task % runs, n = task / runs * width;
+      const Index first = part * run, stop = std::min(depth, first + run);
+      const Rows<float> sums{(part ? partial + (part - 1) * size : y) + n, columns};
+      for (Index k = first; k < stop; k += kBlock) {
+        Multiply<T>({x + k, depth}, {weights + k * columns + n, columns, kBlock * columns}, sums,
+                    rows, std::min(kBlock, stop - k), std::min(width, columns - n), k > first);
+      }
+    });
+    for (Index part = 1; part < runs; ++part) {
+      for (Index i = 0; i < size; ++i) y[i] += partial[(part - 1) * size + i];
+    }
+  }
+
+  // Many rows are bound by arithmetic. A block of weights is converted once and used for them all.
+  void Packed(const Workers& workers, Index threads) const {
+    constexpr Index kBlock = 512;
+    const Index strips = CeilDiv(columns, kStrip), block = EvenTile(depth, kBlock);
+    const Index bands = std::max(CeilDiv(rows, 264), std::min(CeilDiv(8 * threads, strips), CeilDiv(rows, 128)));
+    const Index height = CeilDiv(CeilDiv(rows, bands), kTileRows) * kTileRows;
+
+    workers.Run(strips * CeilDiv(rows, height), [&](Index task) {
+      static thread_local Scratch scratch;
+      const Rows<float> copy{scratch.Take(kBlock * kStrip), kStrip};
+      const Index m = task / strips * height, n = task % strips * kStrip;
+      const Index width = std::min<Index>(kStrip, columns - n);
+      for (Index k = 0; k < depth; k += block) {
+        const Index size = std::min(block, depth - k);
+        const auto packed = Pack<T>({weights + k * columns + n, columns, 32 * columns}, copy, size, width);
+        Multiply<float>({x + m * depth + k, depth}, packed, {y + m * columns + n, columns},
+                        std::min(height, rows - m), size, width, k > 0);
+      }
+    });
+  }
+
+  // An embedding table used as the output layer.
+  void ByDots(const Workers& workers, Index threads) const {
+    constexpr Index kBlock = 8;
+    const Index width = CeilDiv(CeilDiv(columns, threads > 1 ? 8 * threads : 1), 16) * 16;
+    const Index height = EvenTile(rows, 60), parts = CeilDiv(columns, width);
+
+    workers.Run(parts * CeilDiv(rows, height), [&](Index task) {
+      const Index m = task / parts * height, first = task % parts * width;
+      const Index stop = std::min(columns, first + width);
+      for (Index n = first; n < stop; n += kBlock) {
+        MultiplyTransposed<T>({x + m * depth, depth}, {weights + n * depth, depth, kBlock * depth},
+                              {y + m * columns + n, columns}, std::min(height, rows - m), depth,
+                              std::min(kBlock, stop - n));
+      }
+    });
+  }
+};
+
+}  // namespace fca

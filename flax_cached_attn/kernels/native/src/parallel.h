@@ -1,0 +1,98 @@
+// A parallel loop on XLA's thread pool.
+//
+// A decode step is a hundred or more loops of some tens of microseconds each, which is also what
+// it costs to wake a thread. So a helper that has finished one loop spins briefly for the next.
+// The caller takes tasks too and waits only for those that a helper has already begun, so a pool
+// that is busy, or has one thread, delays nothing.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+#include "simd.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace fca {
+
+class Workers {
+ public:
+  explicit Workers(xla::ffi::ThreadPool& pool)
+      : pool_(pool), count_(std::max<Index>(1, pool.num_threads())) {}
+
+  // How many threads to split this much work over, if each should get at least `grain`.
+  Index For(Index work, Index grain) const { return std::clamp<Index>(work / grain, 1, count_); }
+
+  template <class Task>
+  void Run(Index tasks, const Task& task) const {
+    // There is one board. A second caller, on another thread, does its own work.
+    if (tasks < 2 || count_ < 2 || board_.taken.exchange(true, std::memory_order_acquire)) {
+      for (Index i = 0; i < tasks; ++i) task(i);
+      return;
+    }
+    board_.task = &task;
+    board_.run = [](const void* f, Index i) { (*static_cast<const Task*>(f))(i); };
+    board_.tasks = tasks;
+    board_.finished.store(0, std::memory_order_relaxed);
+    board_.unclaimed.store(tasks, std::memory_order_release);
+    while (board_.helpers.load() < std::min(tasks, count_) - 1) {
+      ++board_.helpers;
+      pool_.Schedule([] { Help(); });
+    }
+    while (RunOneTask()) {}
+    for (Index spins = 0; board_.finished.load(std::memory_order_acquire) < tasks; ++spins) {
+      spins < 4096 ? Pause() : std::this_thread::yield();
+    }
+    board_.taken.store(false, std::memory_order_release);
+  }
+
+ private:
+  // Long enough to bridge the XLA operations between two of our calls; short, since the helper
+  // holds a thread that XLA may want.
+  static constexpr std::chrono::microseconds kLinger{100};
+
+  struct Board {
+    alignas(64) std::atomic<Index> unclaimed;
+    const void* task;
+    void (*run)(const void*, Index);
+    Index tasks;
+    alignas(64) std::atomic<Index> finished;
+    alignas(64) std::atomic<Index> helpers;
+    std::atomic<bool> taken;
+  };
+
+  // A claim keeps the caller waiting, so the board is safe to read after one and only then.
+  static bool RunOneTask() {
+    Index left = board_.unclaimed.load(std::memory_order_relaxed);
+    while (left > 0) {
+      if (board_.unclaimed.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) {
+        board_.run(board_.task, board_.tasks - left);
+        board_.finished.fetch_add(1, std::memory_order_release);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  static void Help() {
+    using Clock = std::chrono::steady_clock;
+    for (auto until = Clock::now() + kLinger; Clock::now() < until; Pause()) {
+      while (RunOneTask()) until = Clock::now() + kLinger;
+    }
+    --board_.helpers;
+  }
+
+  static void Pause() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  static inline Board board_{};
+  xla::ffi::ThreadPool& pool_;
+  const Index count_;
+};
+
+}  // namespace fca

@@ -1,0 +1,54 @@
+"""The plain kernel: the oracle for the others, and the way gradients go."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from flax_cached_attn.kernels.call import Call, Stored
+
+
+def why_not(call: Call) -> str | None:
+    """It serves every call."""
+    return None
+
+
+def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
+    query, key, value, visible = as_dense(call)
+    scores = jnp.einsum("bthd,bshd->bhts", query, key, precision=call.precision)
+    scores = jnp.where(visible, call.capped(scores * call.scale), jnp.finfo(scores.dtype).min)
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    weights = jnp.where(visible, weights / weights.sum(-1, keepdims=True), 0)
+    output = jnp.einsum("bhts,bshd->bthd", weights, value, precision=call.precision)
+    return jnp.where(real_queries(call), output, 0).astype(call.query.dtype)
+
+
+def real_queries(call: Call) -> Bool[Array, "batch time 1 1"]:
+    return (jnp.arange(call.query.shape[1])[None] < call.lengths[:, None])[..., None, None]
+
+
+def as_dense(
+    call: Call,
+) -> tuple[
+    Float[Array, "batch time heads key_dim"],
+    Float[Array, "batch capacity heads key_dim"],
+    Float[Array, "batch capacity heads value_dim"],
+    Bool[Array, "batch #heads time capacity"],
+]:
+    """The call as ordinary masked attention, with zeros for padding and stale slots."""
+    _, time, heads, _ = call.query.shape
+    slots = jnp.arange(call.capacity)
+    positions = call.positions(slots)
+    live = (positions >= 0)[..., None, None]
+    new = (positions - call.offsets[:, None])[..., None, None]
+
+    def decoded(stored: Stored) -> Array:
+        # Zero before scaling: a NaN that is multiplied first would still reach the gradient.
+        data = jnp.where(live, stored.data.astype(call.score_dtype), 0)
+        if stored.scale is not None:
+            data *= jnp.where(live, stored.scale[..., None], 0).astype(data.dtype)
+        if stored.carrier is not None:
+            carried = jnp.take_along_axis(stored.carrier, new, axis=1, mode="clip")
+            data += jnp.where(live & (new >= 0), carried, 0).astype(data.dtype)
+        return jnp.repeat(data, heads // call.kv_heads, axis=2)
+
+    query = jnp.where(real_queries(call), call.query, 0).astype(call.score_dtype)
+    return query, decoded(call.key), decoded(call.value), call.visible(jnp.arange(time), slots)

@@ -1,0 +1,153 @@
+"""Attention in plain XLA operations, block by block with an online softmax.
+
+On a CPU the loop over key blocks stops at the filled length. On an accelerator a loop whose trip
+count depends on data can cost a trip to the host, so a short chunk makes one masked pass with no
+control flow at all, and generation keeps the capacity near the filled length.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from flax_cached_attn.kernels.call import Call, Stored
+from flax_cached_attn.kernels.reference import real_queries
+
+# Decode steps and the checks of drafts are no longer than this.
+_SHORT_CHUNK = 16
+
+
+class _Sums(NamedTuple):
+    """A softmax-weighted sum over the keys seen so far."""
+
+    peak: Float[Array, "batch kv_heads rows 1"]
+    weight: Float[Array, "batch kv_heads rows 1"]
+    total: Float[Array, "batch kv_heads rows value_dim"]
+
+
+def why_not(call: Call) -> str | None:
+    """It serves every call."""
+    return None
+
+
+def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
+    return lax.platform_dependent(call, cpu=attend_on_cpu, default=attend_on_accelerator)
+
+
+def attend_on_cpu(call: Call) -> Float[Array, "batch time heads value_dim"]:
+    return _blockwise(call, query_block=128, key_block=128, operand=call.score_dtype)
+
+
+def attend_on_accelerator(call: Call) -> Float[Array, "batch time heads value_dim"]:
+    key_block = call.capacity if call.query.shape[1] <= _SHORT_CHUNK else 1024
+    stored = call.key.data.dtype
+    exact = call.query.dtype if stored == jnp.int8 else jnp.promote_types(call.query.dtype, stored)
+    return _blockwise(call, query_block=512, key_block=key_block, operand=exact)
+
+
+def _blockwise(call: Call, *, query_block: int, key_block: int, operand: jnp.dtype) -> Array:
+    batch, time, heads, _ = call.query.shape
+    size = min(query_block, time)
+    one_block = functools.partial(_query_block, call, size, min(key_block, call.capacity), operand)
+    if size == time:
+        output = one_block(jnp.int32(0), call.query)
+    else:
+        starts = jnp.arange(0, time, size, dtype=jnp.int32)
+        padded = jnp.pad(call.query, ((0, 0), (0, -time % size), (0, 0), (0, 0)))
+        blocks = padded.reshape(batch, len(starts), size, heads, -1).swapaxes(0, 1)
+        output = lax.map(lambda block: one_block(*block), (starts, blocks))
+        output = output.swapaxes(0, 1).reshape(batch, len(starts) * size, heads, -1)[:, :time]
+    return jnp.where(real_queries(call), output, 0).astype(call.query.dtype)
+
+
+def _query_block(
+    call: Call,
+    size: int,
+    key_block: int,
+    operand: jnp.dtype,
+    start: Int[Array, ""],
+    query: Float[Array, "batch size heads key_dim"],
+) -> Float[Array, "batch size heads value_dim"]:
+    batch, _, heads, _ = query.shape
+    queries = start + jnp.arange(size, dtype=jnp.int32)
+    # The heads of a group become rows of one product, so that each key is read once.
+    query = query.swapaxes(1, 2).reshape(batch, call.kv_heads, -1, query.shape[-1]).astype(operand)
+    sums_of = functools.partial(_key_block, call, query, queries, key_block)
+
+    if key_block == call.capacity:
+        sums = sums_of(jnp.int32(0))
+    else:
+        first, stop = _slots_in_reach(call, start, size)
+        # Made from the inputs, so that they vary as the inputs do under a caller's `shard_map`.
+        zeros = jnp.zeros_like(query, call.score_dtype, shape=(*query.shape[:-1], 1))
+        empty = _Sums(
+            zeros + jnp.finfo(zeros.dtype).min, zeros, zeros.repeat(call.output_shape[-1], -1)
+        )
+        sums = lax.fori_loop(
+            first // key_block,
+            (stop + key_block - 1) // key_block,
+            lambda block, sums: _merge(sums, sums_of(block * key_block)),
+            empty,
+        )
+    output = sums.total / jnp.where(sums.weight == 0, 1, sums.weight)
+    return output.reshape(batch, heads, size, -1).swapaxes(1, 2)
+
+
+def _slots_in_reach(
+    call: Call, start: Int[Array, ""], size: int
+) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    """The range of slots that some row's queries `start` to `start + size` can see."""
+    busy = call.lengths > start
+    stop = jnp.where(busy, call.offsets + jnp.minimum(call.lengths, start + size), 0)
+    if call.window is None:
+        return jnp.int32(0), jnp.minimum(stop.max(), call.capacity)
+    first = jnp.where(stop > call.capacity, 0, call.offsets + start - call.window + 1)
+    first = jnp.where(busy, jnp.maximum(first, 0), call.capacity)
+    return first.min(), jnp.minimum(stop.max(), call.capacity)
+
+
+def _key_block(
+    call: Call,
+    query: Float[Array, "batch kv_heads rows key_dim"],
+    queries: Int[Array, " size"],
+    size: int,
+    first: Int[Array, ""],
+) -> _Sums:
+    batch, kv_heads, rows, _ = query.shape
+    # The last block is moved back to fit; the slots that it then repeats are hidden.
+    start = jnp.minimum(first, call.capacity - size)
+    slots = start + jnp.arange(size, dtype=jnp.int32)
+    visible = call.visible(queries, slots) & (slots >= first)[None, None, None]
+    visible = jnp.broadcast_to(visible, (batch, call.query.shape[2], len(queries), size))
+    visible = visible.reshape(batch, kv_heads, rows, size)
+    live = (call.positions(slots) >= 0)[..., None, None]
+
+    def block_of(stored: Stored) -> tuple[Array, Array | float]:
+        data = stored.data
+        if size < call.capacity:
+            data = lax.dynamic_slice_in_dim(data, start, size, axis=1)
+        if stored.scale is None:
+            return data.astype(query.dtype), 1.0
+        scale = lax.dynamic_slice_in_dim(stored.scale, start, size, axis=1)
+        return data.astype(query.dtype), scale.swapaxes(1, 2)[:, :, None].astype(call.score_dtype)
+
+    product = functools.partial(
+        jnp.einsum, precision=call.precision, preferred_element_type=call.score_dtype
+    )
+    (key, key_scale), (value, value_scale) = block_of(call.key), block_of(call.value)
+    scores = call.capped(product("bkrd,bskd->bkrs", query, key) * (key_scale * call.scale))
+    scores = jnp.where(visible, scores, jnp.finfo(scores.dtype).min)
+    peak = scores.max(-1, keepdims=True)
+    weights = jnp.where(visible, jnp.exp(scores - peak), 0)
+    scaled = jnp.where(visible, weights * value_scale, 0).astype(query.dtype)
+    # A zero weight does not cancel a NaN in a stale slot.
+    total = product("bkrs,bskd->bkrd", scaled, jnp.where(live, value, 0))
+    return _Sums(peak, weights.sum(-1, keepdims=True), total)
+
+
+def _merge(left: _Sums, right: _Sums) -> _Sums:
+    peak = jnp.maximum(left.peak, right.peak)
+    a, b = jnp.exp(left.peak - peak), jnp.exp(right.peak - peak)
+    return _Sums(peak, a * left.weight + b * right.weight, a * left.total + b * right.total)

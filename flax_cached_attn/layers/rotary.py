@@ -1,0 +1,118 @@
+"""Rotary position embedding."""
+
+import dataclasses
+import math
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from flax_cached_attn._checks import count
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Llama3Scaling:
+    """Slows the low frequencies by `factor` and keeps the high ones, as Llama 3.1 does."""
+
+    factor: float
+    original_length: int
+    low_frequency_factor: float = 1.0
+    high_frequency_factor: float = 4.0
+
+    def _kept(self, frequencies: np.ndarray, base: float) -> np.ndarray:
+        turns = self.original_length * frequencies / (2 * math.pi)
+        low, high = self.low_frequency_factor, self.high_frequency_factor
+        return np.clip((turns - low) / (high - low), 0, 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class YarnScaling:
+    """YaRN. `attention_factor` multiplies queries and keys; `None` is `0.1 ln(factor) + 1`."""
+
+    factor: float
+    original_length: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attention_factor: float | None = None
+
+    def _kept(self, frequencies: np.ndarray, base: float) -> np.ndarray:
+        pairs = len(frequencies)
+
+        def pair_with(turns: float) -> float:
+            return pairs * math.log(self.original_length / (2 * math.pi * turns), base)
+
+        first = max(math.floor(pair_with(self.beta_fast)), 0)
+        last = min(math.ceil(pair_with(self.beta_slow)), 2 * pairs - 1)
+        return 1 - np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotary:
+    """Rotary embedding, for a layer's `rope` field. Angles are computed in float32.
+
+    Attributes:
+        base: The base of the wavelengths.
+        pairing: `"halves"` turns dimension `i` with `i + dims / 2`, as Llama does in
+            transformers; `"adjacent"` turns `2i` with `2i + 1`, as GPT-J does.
+        dims: How many leading dimensions of a head are turned. `None`: all.
+        scaling: A number that positions are divided by, a `Llama3Scaling` or a `YarnScaling`.
+    """
+
+    base: float = 10_000.0
+    _: dataclasses.KW_ONLY
+    pairing: Literal["halves", "adjacent"] = "halves"
+    dims: int | None = None
+    scaling: float | Llama3Scaling | YarnScaling | None = None
+
+    def __post_init__(self) -> None:
+        if self.pairing not in ("halves", "adjacent"):
+            raise ValueError(f"`pairing` must be 'halves' or 'adjacent', got {self.pairing!r}.")
+        if not (self.base > 0 and self._factor > 0):
+            raise ValueError(f"`base` and the scaling factor must be positive: {self}.")
+        if self.dims is not None:
+            count("dims", self.dims, minimum=2)
+
+    def __call__(
+        self, x: Float[Array, "*batch time heads head_dim"], positions: Int[Array, "*batch time"]
+    ) -> Float[Array, "*batch time heads head_dim"]:
+        """Turns each head of `x` by its token's position."""
+        dims = x.shape[-1] if self.dims is None else self.dims
+        if dims % 2 or dims > x.shape[-1]:
+            raise ValueError(
+                f"Rotary turns pairs, so `dims` must be even and at most the head size, "
+                f"{x.shape[-1]}; it is {dims}."
+            )
+        frequencies = self._frequencies(dims).reshape((1,) * (positions.ndim + 1) + (-1,))
+        angles = positions[..., None, None].astype(jnp.float32) * frequencies
+        cos, sin = self._gain * jnp.cos(angles), self._gain * jnp.sin(angles)
+        if self.pairing == "halves":
+            a, b = x[..., : dims // 2], x[..., dims // 2 : dims]
+        else:
+            a, b = x[..., 0:dims:2], x[..., 1:dims:2]
+        pair = jnp.stack(
+            [a * cos - b * sin, b * cos + a * sin], -2 if self.pairing == "halves" else -1
+        )
+        turned = pair.reshape(*x.shape[:-1], dims).astype(x.dtype)
+        return turned if dims == x.shape[-1] else jnp.concatenate([turned, x[..., dims:]], -1)
+
+    @property
+    def _factor(self) -> float:
+        if isinstance(self.scaling, Llama3Scaling | YarnScaling):
+            return self.scaling.factor
+        return 1.0 if self.scaling is None else self.scaling
+
+    @property
+    def _gain(self) -> float:
+        if not isinstance(self.scaling, YarnScaling):
+            return 1.0
+        return self.scaling.attention_factor or 0.1 * math.log(max(self._factor, 1)) + 1
+
+    def _frequencies(self, dims: int) -> np.ndarray:
+        # Rounded at each step as checkpoints were trained: a last bit shows at long range.
+        exponents = np.arange(0, dims, 2, dtype=np.float32) / np.float32(dims)
+        frequencies = 1 / (float(self.base) ** exponents.astype(np.float64)).astype(np.float32)
+        kept: np.ndarray | float = 0.0
+        if isinstance(self.scaling, Llama3Scaling | YarnScaling):
+            kept = self.scaling._kept(frequencies, self.base)
+        return (frequencies * kept + frequencies / self._factor * (1 - kept)).astype(np.float32)

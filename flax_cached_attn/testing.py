@@ -1,0 +1,127 @@
+"""A check to run on your own model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flax_cached_attn.cache import allocation
+from flax_cached_attn.cache.allocation import Method, Request, init_cache
+from flax_cached_attn.cache.entry import entries
+from flax_cached_attn.cache.operations import check_cache, with_lengths
+from flax_cached_attn.errors import CacheError, ModelContractError
+
+__all__ = ["assert_cache_consistent"]
+
+
+def assert_cache_consistent(
+    model: nn.Module,
+    variables: Mapping[str, Any],
+    inputs: Any,
+    *,
+    tolerance: float | None = None,
+    method: Method = None,
+    **kwargs: Any,
+) -> None:
+    """Checks that a model gives the same outputs however its input is split into calls.
+
+    It compares one prefill with two chunks, with single tokens, and with padded ragged chunks.
+
+    Args:
+        model: A linen module built on this package's layers with `decode=True`.
+        variables: Its variables.
+        inputs: `[batch, time]` ids or `[batch, time, features]`, with at least two steps.
+        tolerance: The largest difference allowed, as a fraction of the largest output. `None`:
+            1e-4, or 3e-2 if the outputs or the cache are narrower than float32.
+        method: As for `model.apply`.
+        **kwargs: For the model.
+
+    Raises:
+        AssertionError: With the first difference and its likely cause.
+    """
+    inputs = jnp.asarray(inputs)
+    if inputs.ndim < 2 or inputs.shape[1] < 2:
+        raise ValueError(f"`inputs` must be [batch, time, ...] with time >= 2, got {inputs.shape}.")
+    batch, time = inputs.shape[:2]
+    variables = allocation.without_cache(model, variables)
+
+    def run(request: Request, state: dict[str, Any], x: Any) -> tuple[Any, Any]:
+        return allocation.apply(model, state, request, method, (x,), kwargs)
+
+    try:
+        audit = Request(allocate=True, audit=True)
+        jax.eval_shape(lambda state, x: run(audit, state, x), variables, inputs[:, :1])
+        empty = init_cache(model, variables, inputs, max_length=time, method=method, **kwargs)
+    except (CacheError, ModelContractError) as error:
+        raise AssertionError(str(error)) from error
+    apply = jax.jit(lambda state, x: run(Request(), state, x))
+
+    def fed_in(chunks: Sequence[Any]) -> np.ndarray:
+        """The outputs if each call takes so many tokens of each row."""
+        cache, done = empty, np.zeros(batch, int)
+        rows: list[list[np.ndarray]] = [[] for _ in range(batch)]
+        for chunk in chunks:
+            counts = np.broadcast_to(chunk, batch)
+            columns = np.minimum(done[:, None] + np.arange(counts.max()), time - 1)
+            x = inputs[np.arange(batch)[:, None], columns]
+            with jax.default_matmul_precision("highest"):
+                output, cache = apply(variables | {"cache": with_lengths(cache, counts)}, x)
+            if getattr(output, "shape", ())[:2] != x.shape[:2]:
+                raise AssertionError(
+                    f"For inputs of shape {x.shape} the model must return one [batch, time, ...] "
+                    f"array; it returned {jax.tree.map(jnp.shape, output)}."
+                )
+            for row, piece in enumerate(np.asarray(output)):
+                rows[row].append(piece[: counts[row]])
+            done += counts
+        check_cache(cache)
+        return np.stack([np.concatenate(pieces) for pieces in rows])
+
+    whole = fed_in([time])
+    if not np.isfinite(whole.astype(np.float64)).all():
+        raise AssertionError("The outputs of one prefill are not finite.")
+    layers = entries(empty).values()
+    if tolerance is None:
+        widths = [whole.dtype.itemsize] + [e.key.data.dtype.itemsize for e in layers if e.key]
+        tolerance = 1e-4 if min(widths) >= 4 else 3e-2
+    whole = whole.astype(np.float64)
+    bound = tolerance * np.abs(whole).max()
+
+    ragged = 1 + np.arange(batch) % (time - 1)
+    splits: dict[str, list[Any]] = {
+        "two chunks": [time // 2, time - time // 2],
+        "single tokens": [1] * time,
+        "ragged chunks": [ragged, time - ragged],
+    }
+    for name, chunks in splits.items():
+        errors = np.abs(fed_in(chunks).astype(np.float64) - whole).reshape(batch, time, -1).max(-1)
+        for step, row in np.argwhere(~(errors.T <= bound))[:1]:
+            in_first_call = step < np.broadcast_to(chunks[0], batch)[row]
+            cause = _cause(name, in_first_call, any(entry.key is None for entry in layers))
+            raise AssertionError(
+                f"Fed as {name}, row {row} differs from one prefill at position {step}, by "
+                f"{errors[row, step]:.3g} where {bound:.3g} is allowed. {cause}"
+            )
+
+
+def _cause(split: str, in_first_call: bool, has_positions: bool) -> str:
+    if in_first_call:
+        return (
+            "That is within the first call, so the model looks at later tokens or at the input's "
+            "length: look for attention without `decode=True`, or pooling or normalising over time."
+        )
+    if split == "ragged chunks":
+        return "The model seems to mix rows, or to use one row's position for all of them."
+    mixing = (
+        "something outside the cached layers that mixes tokens, such as a convolution, a shift or "
+        "attention without `decode=True`"
+    )
+    if has_positions:
+        return f"Look for positions that do not come from `Positions`, or {mixing}."
+    return (
+        "The likely cause is positions that ignore the cache, such as `jnp.arange(time)`: take "
+        f"them from `Positions`, or use the layer's `rope`. Failing that, look for {mixing}."
+    )
