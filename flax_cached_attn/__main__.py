@@ -1,0 +1,5 @@
+import sys
+
+from flax_cached_attn.cli import main
+
+sys.exit(main())

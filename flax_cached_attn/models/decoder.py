@@ -1,0 +1,201 @@
+"""One decoder-only transformer that every supported family is a configuration of."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from flax_cached_attn.kernels.matmul import matmul
+from flax_cached_attn.layers.attention import CachedAttention
+from flax_cached_attn.layers.dense import Dense
+from flax_cached_attn.layers.positions import Positions
+from flax_cached_attn.layers.rotary import Rotary
+from flax_cached_attn.layers.state import Mode
+
+# By the names that configs use.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_fast": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """An architecture.
+
+    Attributes:
+        embedding_features: If it is not `features`, embeddings are projected in and out.
+        rope: With none, positions are learned.
+        windows: For each layer, if any has one.
+        scales: For each layer, if any is not `1 / sqrt(head_dim)`.
+    """
+
+    vocabulary: int
+    positions: int
+    layers: int
+    features: int
+    embedding_features: int
+    mlp_features: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    activation: str
+    tied: bool
+    gated: bool = False
+    norm: Literal["layer", "rms"] = "layer"
+    norm_epsilon: float = 1e-5
+    norm_has_weights: bool = True
+    norm_first: bool = True
+    final_norm: bool = True
+    qk_norm: bool = False
+    qkv_bias: bool = True
+    out_bias: bool = True
+    mlp_bias: bool = True
+    rope: Rotary | None = None
+    windows: tuple[int | None, ...] = ()
+    scales: tuple[float, ...] = ()
+
+
+class Decoder(nn.Module):
+    """Maps token ids to logits. `dtype` is what it computes in, whatever its weights are.
+
+    The other fields are passed on to its `CachedAttention` layers.
+    """
+
+    config: Config
+    dtype: Any = jnp.float32
+    decode: bool = True
+    max_length: int | None = None
+    cache_dtype: Any = None
+    rewind_slack: int = 16
+    backend: str = "auto"
+
+    @nn.compact
+    def __call__(
+        self,
+        tokens: Int[Array, "batch time"],
+        *,
+        mode: Mode = None,
+        logits_at: Int[Array, " batch"] | None = None,
+    ) -> Float[Array, "batch #time vocab"]:
+        """With no cache given and none mutable, this is an ordinary causal pass."""
+        config, tokens = self.config, jnp.asarray(tokens)
+        if mode is None and not (self.is_mutable_collection("cache") or "cache" in self.variables):
+            mode = "full"
+        projected = config.embedding_features != config.features
+
+        def table(name: str, rows: int, width: int = config.embedding_features) -> Array:
+            return self.param(name, nn.initializers.normal(0.02), (rows, width))
+
+        embedding = table("embedding", config.vocabulary)
+        x = _rows(embedding, tokens).astype(self.dtype)
+        if projected:
+            x = Dense(config.features, use_bias=False, dtype=self.dtype, name="project_in")(x)
+        # Rotary models count too, so that going past what they were trained on is an error.
+        positions = Positions(self.decode, config.positions, name="counter")(tokens, mode=mode)
+        if config.rope is None:
+            learned = table("positions", config.positions, config.features)
+            x += _rows(learned, positions).astype(self.dtype)
+
+        for layer in range(config.layers):
+            attention = functools.partial(
+                CachedAttention,
+                decode=self.decode,
+                max_length=self.max_length,
+                causal=True,
+                rope=config.rope,
+                window=config.windows[layer] if config.windows else None,
+                rewind_slack=self.rewind_slack,
+                cache_dtype=self.cache_dtype,
+                scale=config.scales[layer] if config.scales else None,
+                backend=self.backend,
+            )
+            x = _Block(config, self.dtype, attention, name=f"layer_{layer}")(x, mode)
+
+        if logits_at is not None:
+            x = jnp.take_along_axis(x, logits_at[:, None, None], axis=1)
+        if config.final_norm:
+            x = _norm(config, self.dtype, "final_norm")(x)
+        if projected:
+            width = config.embedding_features
+            x = Dense(width, use_bias=False, dtype=self.dtype, name="project_out")(x)
+        head = embedding if config.tied else table("head", config.vocabulary)
+        return matmul(x, head, transposed=True)
+
+
+class _Block(nn.Module):
+    config: Config
+    dtype: Any
+    make_attention: Callable[..., CachedAttention]
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch time features"], mode: Mode
+    ) -> Float[Array, "batch time features"]:
+        config = self.config
+        dense = functools.partial(Dense, dtype=self.dtype)
+
+        def attend(x: Array) -> Array:
+            # One product, with each KV head's queries, key and value side by side, so that
+            # splitting its columns over devices splits whole groups.
+            group, head_dim = config.heads // config.kv_heads, config.head_dim
+            qkv = dense(config.kv_heads * (group + 2) * head_dim, config.qkv_bias, name="qkv")(x)
+            qkv = qkv.reshape(*x.shape[:2], config.kv_heads, group + 2, head_dim)
+            query = qkv[..., :group, :].reshape(*x.shape[:2], config.heads, head_dim)
+            key, value = qkv[..., group, :], qkv[..., group + 1, :]
+            if config.qk_norm:
+                query = _norm(config, self.dtype, "query_norm")(query)
+                key = _norm(config, self.dtype, "key_norm")(key)
+            heads = self.make_attention(name="attention")(query, key, value, mode=mode)
+            return dense(config.features, config.out_bias, name="out")(
+                heads.reshape(*x.shape[:2], -1)
+            )
+
+        def mlp(x: Array) -> Array:
+            activation = ACTIVATIONS[config.activation]
+            hidden = dense(config.mlp_features, config.mlp_bias, name="up")(x)
+            if config.gated:
+                hidden *= activation(dense(config.mlp_features, config.mlp_bias, name="gate")(x))
+            else:
+                hidden = activation(hidden)
+            return dense(config.features, config.mlp_bias, name="down")(hidden)
+
+        for name, branch in (("attention_norm", attend), ("mlp_norm", mlp)):
+            norm = _norm(config, self.dtype, name)
+            x = x + branch(norm(x)) if config.norm_first else norm(x + branch(x))
+        return x
+
+
+def _norm(config: Config, dtype: Any, name: str) -> nn.Module:
+    if config.norm == "rms":
+        return nn.RMSNorm(config.norm_epsilon, dtype, name=name)
+    return nn.LayerNorm(
+        config.norm_epsilon,
+        dtype,
+        use_bias=config.norm_has_weights,
+        use_scale=config.norm_has_weights,
+        use_fast_variance=False,
+        name=name,
+    )
+
+
+def _rows(table: Float[Array, "rows width"], ids: Int[Array, "batch time"]) -> Array:
+    """An id outside the table gives NaN."""
+    explicit = jax.typeof(table).sharding.mesh.explicit_axes
+    spec = jax.sharding.PartitionSpec(*jax.typeof(ids).sharding.spec, None)
+    sharding = jax.typeof(table).sharding.update(spec=spec) if explicit else None
+    return (
+        jnp.asarray(table)
+        .at[ids]
+        .get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
+    )

@@ -1,0 +1,90 @@
+"""`load`: from a name or a folder to a model and its variables."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from flax_cached_attn.kernels import native
+from flax_cached_attn.models.decoder import Decoder
+from flax_cached_attn.models.families import FAMILIES
+from flax_cached_attn.models.settings import Settings
+from flax_cached_attn.models.source import Source
+from flax_cached_attn.models.tensors import Tensors
+from flax_cached_attn.models.weights import Parameter, parameters
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    dtype: Any = None,
+    *,
+    revision: str | None = None,
+    mesh: Mesh | None = None,
+    cache_dtype: Any = None,
+    backend: str = "auto",
+) -> tuple[Decoder, dict[str, Any]]:
+    """Loads a Hugging Face checkpoint as `(model, variables)`. No code in it is ever run.
+
+    Args:
+        name_or_folder: A hub name, or a folder with `config.json` and the weights.
+        dtype: What to compute in. `None`: float32 on a CPU, and elsewhere the weights' own type.
+        revision: A branch, tag or commit on the hub.
+        mesh: Splits heads, the MLP and the vocabulary over the mesh's last axis, as far as they
+            divide. Each device is sent only its share.
+        cache_dtype: As for `CachedAttention`.
+        backend: As for `CachedAttention`.
+
+    Raises:
+        CheckpointError: It cannot be found, is damaged, or has a setting that is not supported.
+    """
+    source = Source(name_or_folder, revision)
+    return load_from(source, dtype, mesh=mesh, cache_dtype=cache_dtype, backend=backend)
+
+
+def load_from(
+    source: Source, dtype: Any = None, *, mesh: Mesh | None = None, **fields: Any
+) -> tuple[Decoder, dict[str, Any]]:
+    if dtype is not None and not jnp.issubdtype(dtype := jnp.dtype(dtype), jnp.floating):
+        raise ValueError(f"`dtype` must be a float type, got {dtype}.")
+    settings = Settings(source.json("config.json"), source.name)
+    describe, names = FAMILIES[settings.choice("model_type", None, FAMILIES)]
+    settings.only("auto_map", None, "code from a checkpoint is never run")
+    settings.only("quantization_config", None, "use the checkpoint that it was quantised from")
+    settings.only("add_cross_attention", False)
+    settings.only("is_causal", True)
+    config = describe(settings)
+
+    on_cpu = jax.default_backend() == "cpu"
+    # XLA on a CPU would convert bfloat16 weights at every step; the native product reads them.
+    keeps_bfloat16 = on_cpu and mesh is None and native.status().automatic
+    params = {}
+    for parameter in parameters(Tensors(source), names, config):
+        stored = parameter.array.dtype
+        if dtype is None:
+            dtype = jnp.dtype(jnp.float32) if on_cpu or stored.itemsize > 2 else stored
+        kept = keeps_bfloat16 and (stored, dtype) == (jnp.bfloat16, jnp.float32)
+        matrix = parameter.array.ndim == 2
+        params[parameter.path] = _placed(parameter, stored if kept and matrix else dtype, mesh)
+    config = dataclasses.replace(config, tied=("head",) not in params)
+    return Decoder(config, dtype, **fields), {"params": traverse_util.unflatten_dict(params)}
+
+
+def _placed(parameter: Parameter, dtype: Any, mesh: Mesh | None) -> Array:
+    array = parameter.array
+
+    def share(index: Any) -> np.ndarray:
+        return array[index].astype(dtype, order="C", copy=False)
+
+    if mesh is None:
+        # Waiting keeps host copies from piling up behind a slower transfer.
+        return jax.device_put(share(...)).block_until_ready()
+    axis = mesh.axis_names[-1]
+    split = None if parameter.parts % mesh.shape[axis] else parameter.split
+    spec = PartitionSpec(*(axis if i == split else None for i in range(array.ndim)))
+    return jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), share)
