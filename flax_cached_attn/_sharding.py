@@ -141,6 +141,29 @@ def under_automatic_axes(function: Callable[[Any], Any], arguments: Any) -> Any:
         return jax.sharding.auto_axes(with_these, out_sharding=PartitionSpec())(*traced)
 
 
+def dot_general(x: Array, weights: Array, dimensions: Any, **options: Any) -> Array:
+    """`lax.dot_general` over the last axes of `x`, which may be split over explicit mesh axes.
+
+    JAX must then be told that every device wants the whole sum.
+    """
+    sharding, summed = jax.typeof(x).sharding, dimensions[0][0]
+    if any(sharding.spec[axis] for axis in summed):
+        spec = PartitionSpec(*tuple(sharding.spec)[: -len(summed)], None)
+        options["out_sharding"] = sharding.update(spec=spec)
+    return jax.lax.dot_general(x, weights, dimensions, **options)
+
+
+def layout_for(array: Array, axis: int, size: int) -> NamedSharding | None:
+    """On a mesh with explicit axes, the layout of `array` with one axis resized, for indexing."""
+    sharding = jax.typeof(array).sharding
+    if not sharding.mesh.explicit_axes:
+        return None
+    parts = list(sharding.spec)
+    if size % math.prod(sharding.mesh.shape[name] for name in _axes(parts[axis])):
+        parts[axis] = None
+    return sharding.update(spec=PartitionSpec(*parts))
+
+
 def _automatic(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from flax_cached_attn._checks import as_array, count, integers, is_traced, per_row, to_host
+from flax_cached_attn._sharding import layout_for
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import BAD_ARGUMENT, Cache, Entry, entries, map_entries
 from flax_cached_attn.errors import CacheError
@@ -91,7 +92,10 @@ def select_rows(cache: Cache, rows: Any) -> Any:
     def change(path: str, entry: Entry) -> Entry:
         chosen, exists = _row_numbers(rows, entry)
         axis = entry.marker.ndim
-        taken = entry.map_rows(lambda leaf: jnp.take(leaf, chosen, axis=axis, mode="clip"))
+        at = (slice(None),) * axis + (chosen,)
+        taken = entry.map_rows(
+            lambda x: jnp.asarray(x).at[at].get(mode="clip", out_sharding=layout_for(x, axis, len(chosen)))
+        )
         exists = exists.reshape((1,) * axis + (-1,) + (1,) * (len(entry.batch) - 1))
         return taken.replace(fault=jnp.where(exists, taken.fault, BAD_ARGUMENT))
 
@@ -116,9 +120,11 @@ def insert_rows(cache: Cache, rows: Any, other: Cache) -> Any:
         if entry.kind == "linear":
             source = _resized(source, entry.capacity, path)
         at = (slice(None),) * entry.marker.ndim + (jnp.where(exists, chosen, entry.batch[0]),)
-        return entry.map_rows(
-            lambda old, new: jnp.asarray(old).at[at].set(new, mode="drop"), source
-        )
+        def put(old: Array, new: Array) -> Array:
+            layout = layout_for(old, entry.marker.ndim, entry.batch[0])
+            return jnp.asarray(old).at[at].set(new, mode="drop", out_sharding=layout)
+
+        return entry.map_rows(put, source)
 
     return map_entries(change, cache)
 

@@ -1,5 +1,6 @@
 """Stores keys and values. Encoding (float or int8) and placement (line or ring) are independent."""
 
+import math
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.cache.entry import Entry
 from flax_cached_attn.kernels.call import Stored
-from flax_cached_attn.kernels.write import write
+from flax_cached_attn.kernels.copies import take, write
 
 
 def allocate(like: Float[Array, "*batch time kv_heads dim"], capacity: int, dtype: Any) -> Stored:
@@ -71,8 +72,13 @@ def slots_of(
     entry: Entry, rows: Int[Array, " n"], slots: Int[Array, "n width"]
 ) -> tuple[Stored, Stored]:
     """The keys and values in these slots of these rows, as they are stored."""
-    at = (slice(None),) * entry.marker.ndim + (rows[:, None], slots)
-    return jax.tree.map(lambda leaf: leaf.at[at].get(mode="clip"), (entry.key, entry.value))
+    stack, rank = entry.marker.shape, entry.index.ndim
+    layers = jnp.arange(math.prod(stack), dtype=jnp.int32).reshape(*stack, 1, 1)
+    within = rows[:, None] * entry.capacity + jnp.minimum(slots, entry.capacity - 1)
+    ids = layers * (entry.batch[0] * entry.capacity) + within[(None,) * len(stack)]
+    return jax.tree.map(
+        lambda leaf: take(leaf.reshape(-1, *leaf.shape[rank + 1 :]), ids), (entry.key, entry.value)
+    )
 
 
 def overwrite(

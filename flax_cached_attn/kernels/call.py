@@ -75,7 +75,7 @@ class Call:
 
     def positions(self, slots: Int[Array, " slots"]) -> Int[Array, "batch slots"]:
         """The position in each slot; negative where the slot is empty, stale or out of reach."""
-        last = (self.offsets + self.lengths - 1)[:, None]
+        slots, last = slots[None], (self.offsets + self.lengths - 1)[:, None]
         if self.window is None:
             return jnp.where(slots <= last, slots, -1)
         positions = last - (last - slots) % self.capacity
@@ -87,10 +87,9 @@ class Call:
         """Whether each of these queries attends to each of these slots."""
         positions = self.positions(slots)[:, None, None, :]
         offsets = self.offsets[:, None, None, None]
-        age = offsets + queries[:, None] - positions
-        seen = (
-            (positions >= 0) & (age >= 0) & (queries[:, None] < self.lengths[:, None, None, None])
-        )
+        steps = queries[None, None, :, None]
+        age = offsets + steps - positions
+        seen = (positions >= 0) & (age >= 0) & (steps < self.lengths[:, None, None, None])
         if self.window is not None:
             seen &= age < self.window
         if self.mask is None:

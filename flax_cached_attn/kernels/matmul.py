@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
+from flax_cached_attn._sharding import dot_general
 from flax_cached_attn.kernels import native
 from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.native.choice import native_or
@@ -39,7 +39,7 @@ def matmul(
 
 def _portable(x: Array, weights: Array, *, transposed: bool, precision: Any) -> Array:
     contracted = (((x.ndim - 1,), (int(transposed),)), ((), ()))
-    return lax.dot_general(x, weights.astype(x.dtype), contracted, precision=precision)
+    return dot_general(x, weights.astype(x.dtype), contracted, precision=precision)
 
 
 def _native(x: Array, weights: Array, *, transposed: bool) -> Array:

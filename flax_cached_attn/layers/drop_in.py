@@ -5,11 +5,11 @@ import warnings
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
 from flax_cached_attn._checks import count
+from flax_cached_attn._sharding import dot_general
 from flax_cached_attn.layers import masked, state
 from flax_cached_attn.layers.attention import AttentionBase
 from flax_cached_attn.layers.step import Tokens
@@ -118,7 +118,7 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
             axis=(-2, -1),
             kernel_init=self.out_kernel_init or self.kernel_init,
             bias_init=self.out_bias_init or self.bias_init,
-            dot_general=self.out_dot_general or _summing_over_devices(attended),
+            dot_general=self.out_dot_general or dot_general,
             dot_general_cls=self.out_dot_general_cls,
         )(attended)
 
@@ -191,12 +191,3 @@ def _three_inputs(query: Array, key: Any, value: Any, both: Any) -> list[Array]:
             "in batch, and the last two in length. A mask is passed by keyword: `mask=`."
         )
     return [query, key, value]
-
-
-def _summing_over_devices(attended: Array) -> Any:
-    """On a mesh with explicit axes, JAX must be told what a sum over split heads should give."""
-    sharding = jax.typeof(attended).sharding
-    if not sharding.spec[-2]:
-        return None
-    result = sharding.update(spec=jax.sharding.PartitionSpec(*sharding.spec[:-2], None))
-    return lambda *args, **kwargs: jax.lax.dot_general(*args, **kwargs | {"out_sharding": result})

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from flax_cached_attn.kernels.copies import take
 from flax_cached_attn.kernels.matmul import matmul
 from flax_cached_attn.layers.attention import CachedAttention
 from flax_cached_attn.layers.dense import Dense
@@ -191,11 +192,10 @@ def _norm(config: Config, dtype: Any, name: str) -> nn.Module:
 
 def _rows(table: Float[Array, "rows width"], ids: Int[Array, "batch time"]) -> Array:
     """An id outside the table gives NaN."""
-    explicit = jax.typeof(table).sharding.mesh.explicit_axes
-    spec = jax.sharding.PartitionSpec(*jax.typeof(ids).sharding.spec, None)
-    sharding = jax.typeof(table).sharding.update(spec=spec) if explicit else None
-    return (
-        jnp.asarray(table)
-        .at[ids]
-        .get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
-    )
+    sharding = jax.typeof(table).sharding
+    if sharding.mesh.explicit_axes:
+        spec = jax.sharding.PartitionSpec(*jax.typeof(ids).sharding.spec, None)
+        rows = table.at[ids].get(mode="clip", out_sharding=sharding.update(spec=spec))
+    else:
+        rows = take(table, ids)
+    return jnp.where(((ids >= 0) & (ids < len(table)))[..., None], rows, jnp.nan)

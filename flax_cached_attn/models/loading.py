@@ -63,28 +63,53 @@ def load_from(
     on_cpu = jax.default_backend() == "cpu"
     # XLA on a CPU would convert bfloat16 weights at every step; the native product reads them.
     keeps_bfloat16 = on_cpu and mesh is None and native.status().automatic
-    params = {}
+    params, arena = {}, _Arena()
     for parameter in parameters(Tensors(source), names, config):
         stored = parameter.array.dtype
         if dtype is None:
             dtype = jnp.dtype(jnp.float32) if on_cpu or stored.itemsize > 2 else stored
         kept = keeps_bfloat16 and (stored, dtype) == (jnp.bfloat16, jnp.float32)
         matrix = parameter.array.ndim == 2
-        params[parameter.path] = _placed(parameter, stored if kept and matrix else dtype, mesh)
+        params[parameter.path] = _placed(
+            parameter, stored if kept and matrix else dtype, mesh, arena
+        )
     config = dataclasses.replace(config, tied=("head",) not in params)
     return Decoder(config, dtype, **fields), {"params": traverse_util.unflatten_dict(params)}
 
 
-def _placed(parameter: Parameter, dtype: Any, mesh: Mesh | None) -> Array:
+class _Arena:
+    """Host memory that a CPU device can use as it is, with no further copy.
+
+    It is aligned as XLA requires, and taken in blocks so large that NumPy asks the system for huge
+    pages, on which the weights both load and stream faster.
+    """
+
+    _BLOCK, _ALIGNMENT = 64 << 20, 64
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def copy(self, array: np.ndarray, dtype: Any) -> np.ndarray:
+        size = array.size * np.dtype(dtype).itemsize
+        if len(self._free) < size + self._ALIGNMENT:
+            self._free = np.empty(max(self._BLOCK, size + self._ALIGNMENT), np.uint8)
+        start = -self._free.ctypes.data % self._ALIGNMENT
+        space, self._free = np.split(self._free[start:], [size])
+        target = space.view(dtype).reshape(array.shape)
+        # In bands, so that a transposition stays within the processor's cache.
+        for first in range(0, array.shape[-1], band := 64 if array.flags.fnc else array.size):
+            target[..., first : first + band] = array[..., first : first + band]
+        return target
+
+
+def _placed(parameter: Parameter, dtype: Any, mesh: Mesh | None, arena: _Arena) -> Array:
     array = parameter.array
-
-    def share(index: Any) -> np.ndarray:
-        return array[index].astype(dtype, order="C", copy=False)
-
     if mesh is None:
         # Waiting keeps host copies from piling up behind a slower transfer.
-        return jax.device_put(share(...)).block_until_ready()
+        return jax.device_put(arena.copy(array, dtype)).block_until_ready()
     axis = mesh.axis_names[-1]
     split = None if parameter.parts % mesh.shape[axis] else parameter.split
     spec = PartitionSpec(*(axis if i == split else None for i in range(array.ndim)))
-    return jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), share)
+    return jax.make_array_from_callback(
+        array.shape, NamedSharding(mesh, spec), lambda index: arena.copy(array[index], dtype)
+    )

@@ -58,3 +58,9 @@ def write(
     return jax.ffi.ffi_call("fca_write", output, input_output_aliases={0: 0})(
         buffer, tokens, offsets, lengths
     )
+
+
+def take(table: Shaped[Array, "rows *rest"], ids: Int[Array, "*ids"]) -> Array:
+    output = jax.ShapeDtypeStruct((ids.size, *table.shape[1:]), table.dtype)
+    rows = jax.ffi.ffi_call("fca_take", output)(table, ids.ravel())
+    return rows.reshape(ids.shape + table.shape[1:])

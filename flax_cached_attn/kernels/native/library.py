@@ -11,7 +11,7 @@ import jax
 
 SWITCH = "FLAX_CACHED_ATTN_NATIVE"
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
-_HANDLERS = ("fca_attend", "fca_matmul", "fca_write")
+_HANDLERS = ("fca_attend", "fca_matmul", "fca_write", "fca_take")
 
 
 @dataclasses.dataclass(frozen=True)

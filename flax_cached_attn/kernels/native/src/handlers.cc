@@ -103,6 +103,23 @@ ffi::Error Write(ffi::AnyBuffer old, ffi::AnyBuffer tokens, Counts offsets, Coun
   return ffi::Error::Success();
 }
 
+// Copies the rows of a table that `ids` name, clamped to the table.
+ffi::Error Take(ffi::AnyBuffer table, Counts ids, ffi::Result<ffi::AnyBuffer> rows) {
+  const auto from = table.dimensions(), to = rows->dimensions();
+  if (from.size() < 1 || from[0] < 1 || to.size() != from.size() || !HasShape(ids, {to[0]}) ||
+      !std::equal(to.begin() + 1, to.end(), from.begin() + 1) ||
+      table.element_type() != rows->element_type()) {
+    return ffi::Error::InvalidArgument("the result does not fit the table and the ids");
+  }
+  const Index bytes = table.size_bytes() / from[0];
+  for (Index i = 0; i < to[0] && bytes; ++i) {
+    const Index row = std::clamp<Index>(ids.typed_data()[i], 0, from[0] - 1);
+    std::memcpy(static_cast<char*>(rows->untyped_data()) + i * bytes,
+                static_cast<const char*>(table.untyped_data()) + row * bytes, bytes);
+  }
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -126,6 +143,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     fca_write, Write,
     ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Counts>().Arg<Counts>()
         .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    fca_take, Take, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Counts>().Ret<ffi::AnyBuffer>());
 
 // Asked of the baseline library: 0 if only it can run here, 1 for AVX2, 2 for AVX-512.
 extern "C" int fca_widest_supported() {

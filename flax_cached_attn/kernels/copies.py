@@ -1,4 +1,8 @@
-"""Writes new tokens into a buffer, in place, each row at its own offset."""
+"""Copies into and out of large arrays, at a cost that follows what is copied.
+
+XLA on a CPU may convert a whole bfloat16 array to float32 in order to index it, so these too have
+native forms.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +32,18 @@ def write(
         return portable(buffer, tokens, offsets, lengths)
     kernel = differentiated_as(portable, lambda *args: native_or(portable, native.write, *args))
     return kernel(buffer, tokens, offsets, lengths)
+
+
+def take(table: Shaped[Array, "rows *rest"], ids: Int[Array, "*ids"]) -> Array:
+    """`table[ids]`, with the ids clamped to the table."""
+    if not native.status().automatic or not table.size:
+        return _take(table, ids)
+    kernel = differentiated_as(_take, lambda *args: native_or(_take, native.take, *args))
+    return kernel(table, ids.astype(jnp.int32))
+
+
+def _take(table: Array, ids: Array) -> Array:
+    return jnp.take(table, ids, axis=0, mode="clip")
 
 
 def _in_line(buffer: Array, tokens: Array, offsets: Array, lengths: Array) -> Array:

@@ -1,0 +1,121 @@
+"""Compiles generation for four TPU v5e chips with the real compiler and no device.
+
+`.ci/tpu` runs this, with no network and in an environment that has libtpu. The shapes are those of
+an 8-billion-parameter Llama, with batch 8 and capacity 8,192.
+"""
+
+import dataclasses
+import os
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import flax_cached_attn as fca
+from flax_cached_attn._sharding import Split
+from flax_cached_attn.generation import loop, prefill
+from flax_cached_attn.generation.runner import Runner
+from flax_cached_attn.generation.sampling import Sampler
+from flax_cached_attn.generation.state import Job
+from flax_cached_attn.models.decoder import Config, Decoder
+
+BATCH, CAPACITY = 8, 8192
+LLAMA = Config(
+    vocabulary=128256,
+    positions=131072,
+    layers=32,
+    features=4096,
+    embedding_features=4096,
+    mlp_features=14336,
+    heads=32,
+    kv_heads=8,
+    head_dim=128,
+    activation="silu",
+    tied=False,
+    gated=True,
+    norm="rms",
+    qkv_bias=False,
+    out_bias=False,
+    mlp_bias=False,
+    rope=fca.Rotary(500_000.0),
+)
+COLLECTIVE = re.compile(r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)")
+
+
+def check(mesh, backend, cache_dtype=None, layers=LLAMA.layers, drafts=0, window=None):
+    def on_mesh(tree, spec_of=lambda name, leaf: P()):
+        def placed(path, leaf):
+            dtype = jnp.bfloat16 if "params" in str(path) else leaf.dtype
+            spec = spec_of(jax.tree_util.keystr(path), leaf)
+            return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=NamedSharding(mesh, spec))
+
+        return jax.tree.map_with_path(placed, tree)
+
+    def weight_spec(name, leaf):
+        by_rows = re.search("embedding|head|out|down", name)
+        return P() if leaf.ndim == 1 else P("model", None) if by_rows else P(None, "model")
+
+    config = dataclasses.replace(LLAMA, layers=layers, windows=(window,) * layers)
+    model = Decoder(config, jnp.bfloat16, backend=backend, cache_dtype=cache_dtype)
+    tokens, rows = np.zeros((BATCH, CAPACITY), np.int32), np.zeros(BATCH, np.int32)
+    params = jax.eval_shape(model.init, jax.random.key(0), tokens[:, :1])["params"]
+    split = Split(mesh, ("data",), ("model",))
+    runner = Runner.of(model, on_mesh({"params": params}, weight_spec), None, None, None, BATCH)
+    runner = dataclasses.replace(runner, split=split)
+    cache = jax.eval_shape(lambda: prefill.empty_cache(runner.layout(BATCH), CAPACITY, None))
+    cache = on_mesh(cache, lambda name, leaf: split.spec(leaf.ndim))
+    share = (
+        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache) if x.ndim > 1) // mesh.size
+    )
+
+    sampler = Sampler.of(BATCH, 1, processors=(), pad_id=0, key=jax.random.key(0), top_p=0.9)
+    job = Job(
+        runner=None,
+        sampler=sampler,
+        eos_ids=rows[:1],
+        max_new_tokens=rows[0],
+        flush=np.False_,
+        num_drafts=drafts,
+    )
+    logits = jax.ShapeDtypeStruct((BATCH, LLAMA.vocabulary), jnp.float32)
+    state = on_mesh(jax.eval_shape(loop.begin, job, tokens, rows, logits, rows)[0])
+    job, state = dataclasses.replace(on_mesh(job), runner=runner), state.replace(cache=cache)
+    programs = {"loop": loop.decode.lower(job, state, rows[0], rows[0])}
+    if layers < LLAMA.layers:
+        arguments = (runner, cache, tokens, rows, rows, 1024, LLAMA.vocabulary)
+        programs["prefill"] = prefill._prefill.lower(*arguments)
+
+    for name, lowered in programs.items():
+        compiled = lowered.compile()
+        memory, text = compiled.memory_analysis(), compiled.as_text()
+        print(
+            f"{name}, {backend}, {layers} layers, {cache_dtype or 'bfloat16'}, window {window}, "
+            f"{drafts} drafts: a chip's cache {share / 1e6:.0f} MB, aliased "
+            f"{memory.alias_size_in_bytes / 1e6:.0f} MB, temporaries {memory.temp_size_in_bytes / 1e6:.0f} MB",
+            flush=True,
+        )
+        assert memory.alias_size_in_bytes >= share
+        assert ("tpu_custom_call" in text) == (backend == "pallas")
+        moved = [
+            x
+            for x in text.splitlines()
+            if COLLECTIVE.search(x) and re.search(rf",{CAPACITY},\d+,128\]", x)
+        ]
+        assert not moved, moved[0]
+        assert layers < LLAMA.layers or memory.temp_size_in_bytes < share / 10
+
+
+if __name__ == "__main__":
+    if not os.environ.get("TPU_SKIP_MDS_QUERY"):
+        sys.exit("libtpu would ask a cloud metadata server. Run this through .ci/tpu.")
+    devices = topologies.get_topology_desc(platform="tpu", topology_name="v5e:2x2").devices
+    mesh = Mesh(np.reshape(devices, (1, 4)), ("data", "model"))
+    for backend in ("pallas", "xla"):
+        check(mesh, backend, layers=2, cache_dtype="int8", drafts=4)
+        check(mesh, backend, layers=2, window=4096)
+        check(mesh, backend)

@@ -1,0 +1,148 @@
+"""Checks that need their own process, to choose its devices: `python -m ... NAME [ARGUMENTS]`."""
+
+import re
+import sys
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import flax_cached_attn as fca
+from flax_cached_attn._checks import to_host
+from flax_cached_attn.generation import loop
+from tests.models.folders import CHECKPOINTS, TOKENS, logits_of
+from tests.toys import close, feed, ids, noise, random_variables
+
+PROMPTS = ids(4, 5)
+COLLECTIVE = re.compile(r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)")
+
+
+def mesh_of(kind):
+    return jax.make_mesh((2, 2), ("data", "model"), axis_types=(kind,) * 2)
+
+
+def assert_each_device_holds_a_quarter(cache):
+    keys = [x for path, x in jax.tree.leaves_with_path(cache) if "cached_key" in str(path)]
+    assert keys
+    for key in keys:
+        shapes = {shard.data.shape for shard in key.addressable_shards}
+        assert shapes == {(key.shape[0] // 2, key.shape[1], key.shape[2] // 2, key.shape[3])}, (
+            shapes
+        )
+
+
+def assert_no_collective_moves_the_cache(compiled, capacity):
+    """The capacity occurs in no other float array."""
+    collectives = [line for line in compiled.as_text().splitlines() if COLLECTIVE.search(line)]
+    assert collectives
+    assert not [line for line in collectives if re.search(rf"f32\[\d+,{capacity},\d", line)]
+
+
+def bundled(kind):
+    alone = fca.generate(*fca.models.load(CHECKPOINTS / "llama"), PROMPTS, 8)
+    mesh = mesh_of(kind)
+    model, variables = fca.models.load(CHECKPOINTS / "llama", mesh=mesh)
+    kernel = variables["params"]["layer_0"]["qkv"]["kernel"]
+    assert kernel.addressable_shards[0].data.size == kernel.size // 2
+
+    out = fca.generate(model, variables, PROMPTS.tolist(), 8, return_cache=True)
+    np.testing.assert_array_equal(to_host(out.tokens), alone.tokens)
+    assert_each_device_holds_a_quarter(out.cache)
+    run = fca.stream(model, variables, PROMPTS, 8)._run
+    run.start()
+    with run._placement.active():
+        lowered = loop.decode.lower(run._job, run._state, np.int32(1), np.int32(1))
+    assert_no_collective_moves_the_cache(lowered.compile(), 64)
+    return mesh, model, variables, alone
+
+
+def explicit_mesh():
+    mesh, model, variables, alone = bundled(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        prompts = jax.device_put(PROMPTS, P("data"))
+        inside = jax.jit(lambda v, p: fca.generate(model, v, p, 8).tokens)(variables, prompts)
+        np.testing.assert_array_equal(inside, alone.tokens)
+        tokens = jax.device_put(TOKENS.repeat(2, axis=0), P("data"))
+        logits, cache = feed(
+            model, variables, fca.init_cache(model, variables, tokens, max_length=12), tokens
+        )
+        close(np.asarray(logits)[:1], logits_of("llama"))
+        assert_each_device_holds_a_quarter(cache)
+        cache = fca.select_rows(fca.reset(fca.rewind(cache, 2), [True, False]), [1, 0])
+        assert np.asarray(fca.cache_lengths(cache)).tolist() == [10, 0]
+        assert_each_device_holds_a_quarter(
+            fca.insert_rows(fca.resize_cache(cache, 16), [0, 1], cache)
+        )
+
+
+def every_kind_of_generation():
+    _, model, variables, alone = bundled(AxisType.Auto)
+    store = fca.PrefixCache(2**20)
+    for _ in range(2):
+        out = fca.generate(
+            model, variables, PROMPTS, 8, draft=fca.Draft(model, variables), prefix_cache=store
+        )
+        np.testing.assert_array_equal(out.tokens, alone.tokens)
+    assert out.reused.tolist() == [4] * 4
+    beams = fca.beam_search(model, variables, PROMPTS, 8, num_beams=1)
+    np.testing.assert_array_equal(np.asarray(beams.tokens)[:, 0], alone.tokens)
+
+
+def partitioned_parameters():
+    """A user's layer with Flax's metadata, which allocates its own cache under the user's `jit`."""
+
+    def initial(*names):
+        return nn.with_partitioning(nn.initializers.normal(0.5), names)
+
+    fields = {"decode": True, "max_length": 24, "use_bias": False}
+    kernels = {
+        "kernel_init": initial(None, "model", None),
+        "out_kernel_init": initial("model", None, None),
+    }
+    layer, x = fca.MultiHeadAttention(4, num_kv_heads=2, **fields, **kernels), noise(4, 3, 8)
+    boxed = random_variables(layer, x)
+    apply = jax.jit(lambda variables, x: layer.apply(variables, x, mutable=["cache"]))
+    expected = apply(boxed, x)[0]
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        mesh = mesh_of(kind)
+        variables = jax.device_put(boxed, nn.get_sharding(boxed, mesh))
+        rows = jax.device_put(x, NamedSharding(mesh, P("data")))
+        output, state = apply(variables, rows)
+        close(output, expected)
+        assert_each_device_holds_a_quarter(state)
+        assert_each_device_holds_a_quarter(fca.init_cache(layer, variables, rows, max_length=24))
+        assert_no_collective_moves_the_cache(apply.lower(variables | state, rows).compile(), 24)
+
+
+def under_shard_map():
+    x, mesh = noise(4, 3, 2, 4), mesh_of(AxisType.Auto)
+    for backend in ("auto", "xla"):
+        layer = fca.CachedAttention(decode=True, max_length=200, backend=backend)
+
+        def attend(x, layer=layer):
+            return layer.apply({}, x, x, x, mutable=["cache"])[0]
+
+        spec = P("data", None, "model")
+        close(
+            jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec))(x), attend(x)
+        )
+
+
+def one_of_two_processes(port, number):
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address,
+        2,
+        int(number),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+    assert (jax.device_count(), jax.local_device_count()) == (4, 2)
+    bundled(AxisType.Auto)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
+    print("passed")

@@ -1,0 +1,87 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import flax_cached_attn as fca
+from tests.toys import close, ids, rows, toy
+
+LONG = ids(150).tolist()
+
+
+def through(store, pair, prompts, new=2):
+    """What was reused, once the result is seen to be a cold run's."""
+    warm, cold = (
+        fca.generate(*pair, prompts, new, prefix_cache=store),
+        fca.generate(*pair, prompts, new),
+    )
+    assert rows(warm) == rows(cold)
+    close(warm.logprobs, cold.logprobs, 1e-2 if pair[0].cache_dtype else 1e-5)
+    return warm.reused.tolist()
+
+
+def test_the_same_prompts_twice():
+    store, prompts = fca.PrefixCache(2**20), [[4], [1, 2, 3]]
+    assert [through(store, toy(), prompts) for _ in range(2)] == [[0, 0], [0, 2]]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"kv_heads": 1}, {"windows": (None, None), "scanned": True, "cache_dtype": "int8"}]
+)
+@settings(max_examples=10)
+@given(st.lists(st.integers(0, 150), min_size=2, max_size=2))
+def test_each_row_reuses_the_part_that_it_shares(fields, shared):
+    store, pair = fca.PrefixCache(2**20), toy(limit=None, **fields)
+    fca.generate(*pair, [LONG, LONG], 0, prefix_cache=store)
+    prompts = [LONG[:n] + [((LONG + [0])[n] + 1) % 13] * (160 - n) for n in shared]
+    warm = fca.generate(*pair, prompts, 2, prefix_cache=store)
+    assert warm.reused.tolist() == shared
+    close(
+        warm.logprobs,
+        fca.generate(*pair, prompts, 2).logprobs,
+        1e-2 if pair[0].cache_dtype else 1e-5,
+    )
+
+
+def test_the_answer_is_kept_for_the_next_turn():
+    store = fca.PrefixCache(2**20)
+    answers = rows(fca.generate(*toy(), [[1, 2], [3]], 8, prefix_cache=store))
+    assert through(store, toy(), [[1, 2, *answers[0], 5], [3, *answers[1], 5]]) == [9, 8]
+
+
+def test_a_ring_serves_only_what_it_still_holds():
+    store, pair = fca.PrefixCache(2**20), toy(windows=(3, None))
+    prompt = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12]
+    through(store, pair, [prompt, prompt])
+    assert through(store, pair, [[*prompt[:9], 0], [*prompt[:4], 0]]) == [9, 0]
+
+
+def test_other_weights_or_another_model_get_nothing():
+    store, prompts, (model, variables) = fca.PrefixCache(2**20), [[1, 2, 3]] * 2, toy()
+    through(store, toy(), prompts)
+    assert through(store, toy(1), prompts) == [0, 0]
+    assert through(store, (model.clone(windows=(2,)), toy(1)[1]), prompts) == [0, 0]
+    mutable = jax.tree.map(np.array, variables)
+    assert [through(store, (model, mutable), prompts) for _ in range(2)] == [[0, 0], [2, 2]]
+    mutable["params"]["Embed_0"]["embedding"] += 1
+    assert through(store, (model, mutable), prompts) == [0, 0]
+
+
+def test_the_least_recently_used_leaves_first():
+    page = 64 * 2 * 2 * 4 * 4
+    store = fca.PrefixCache(2 * page)
+
+    def reused(token):
+        return through(store, toy(), [[token] * 3] * 2)[0]
+
+    assert [reused(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 2, 0, 2, 0]
+    assert store.nbytes == 2 * page
+    assert through(small := fca.PrefixCache(page - 1), toy(), [[1, 2]] * 2) == [0, 0]
+    assert small.nbytes == 0
+
+
+def test_it_is_refused_under_jit():
+    store = fca.PrefixCache(2**20)
+    with pytest.raises(TypeError, match="under `jit`"):
+        jax.jit(lambda: fca.generate(*toy(), [[1]], 1, prefix_cache=store))()

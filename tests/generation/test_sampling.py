@@ -1,0 +1,87 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import flax_cached_attn as fca
+from flax_cached_attn.generation.sampling import Sampler, draw
+from tests.toys import close, constant, noise, rows
+
+KEY = jax.random.key(0)
+
+
+def by_sorting(logits, seen, temperature, top_k, top_p, min_p, repetition_penalty):
+    """The probabilities, by the definitions and order of transformers."""
+    logits = logits.astype(np.float64)
+    old = logits[seen]
+    logits[seen] = np.where(old < 0, old * repetition_penalty, old / repetition_penalty)
+    weights = np.exp((logits - logits.max()) / temperature)
+    weights[logits < np.sort(logits)[::-1][min(top_k or len(logits), len(logits)) - 1]] = 0
+    order = np.argsort(-logits, kind="stable")
+    mass_before = (np.cumsum(weights[order]) - weights[order]) / weights.sum()
+    weights[order[1:][mass_before[1:] >= top_p]] = 0
+    weights[weights < min_p * weights.max()] = 0
+    return weights / weights.sum()
+
+
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 999),
+    tied=st.booleans(),
+    temperature=st.sampled_from([0.3, 1.0, 4.0]),
+    top_k=st.integers(0, 45),
+    top_p=st.sampled_from([0.0, 0.1237, 0.6543, 0.9321, 1.0]),
+    min_p=st.sampled_from([0.0, 0.07, 1.0]),
+    repetition_penalty=st.sampled_from([0.5, 1.0, 2.0]),
+)
+def test_filters_equal_their_definitions(seed, tied, **options):
+    logits = 2 * noise(40, seed=seed)
+    logits = np.round(logits) if tied else logits
+    logits[7] = -np.inf
+    sampler = Sampler.of(1, 1, processors=(), pad_id=0, key=KEY, **options)
+    tokens = np.array([[3, 3, 9, 11]])
+    processed = np.asarray(jax.jit(Sampler.process)(sampler, logits[None], tokens, np.array([3])))[
+        0
+    ]
+    close(np.exp(processed) / np.exp(processed).sum(), by_sorting(logits, [3, 9], **options))
+
+
+def test_draws_follow_the_distribution_across_blocks():
+    chances, logits = {3: 0.2, 255: 0.1, 256: 0.3, 599: 0.4}, np.full(600, -np.inf, np.float32)
+    logits[list(chances)] = np.log(list(chances.values()))
+    counts = np.bincount(jax.jit(draw)(KEY, np.tile(logits, (10_000, 1))), minlength=600)
+    assert counts[list(chances)].sum() == 10_000
+    close(counts[list(chances)] / 10_000, list(chances.values()), 0.015)
+
+
+def test_steps_and_rows_differ_and_a_key_reproduces_them():
+    def sampled(key):
+        return rows(fca.generate(*constant(np.zeros(16)), [[0], [0]], 32, temperature=1.0, key=key))
+
+    first, second = sampled(KEY)
+    assert first != second and len(set(first)) > 8
+    assert [first, second] == sampled(jax.random.PRNGKey(0)) != sampled(jax.random.key(1))
+
+
+@pytest.mark.parametrize(
+    "options", [{"key": KEY}, {"temperature": 0, "top_p": 0.9}, {"temperature": 1e-30, "key": KEY}]
+)
+def test_greedy(options):
+    assert rows(fca.generate(*constant([0, 1e30, 1]), [[0]], 3, **options)) == [[1, 1, 1]]
+
+
+def test_processors_see_the_tokens_so_far_also_under_speculation():
+    def count_up(logits, tokens, lengths):
+        return logits + 9 * jax.nn.one_hot(lengths % 3, 5) + 20 * (tokens == -1).all(1)[:, None]
+
+    def ban_two(logits):
+        return logits.at[:, 2].set(-jnp.inf)
+
+    options = {"processors": [count_up, ban_two], "pad_id": -1}
+    for draft in (None, fca.PromptLookup(3)):
+        out = fca.generate(*constant([0, 0, 0, 0, 1]), [[0]], 9, draft=draft, **options)
+        assert rows(out) == [[1, 4, 0] * 3]
+        close(out.logprobs[0, 1], np.log(np.e / (4 + np.e)))
+    assert out.accepted[0] > 0

@@ -1,0 +1,154 @@
+"""One suite for every backend, against attention written out in NumPy."""
+
+import contextlib
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from flax_cached_attn.kernels import cudnn, dispatch, native, pallas, xla
+from flax_cached_attn.kernels.call import Call, Stored
+from tests.toys import close, noise
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    rows: tuple  # (offset, length) of each
+    time: int
+    capacity: int
+    heads: tuple = (4, 2)
+    dims: tuple = (16, 16)
+    dtype: str = "float32"
+    stored: str | None = None
+    window: int | None = None
+    softcap: float | None = None
+    masked: bool = False
+
+
+HALF = {"dtype": "bfloat16"}
+CASES = {
+    "decode": Case(((0, 1), (5, 0), (299, 1), (130, 1)), 1, 300),
+    "odd sizes": Case(((3, 5), (0, 2), (0, 0)), 5, 11, heads=(3, 3), dims=(7, 19)),
+    "one kv head": Case(((61, 3), (2, 1)), 3, 70, heads=(5, 1), dims=(40, 72), softcap=2.0),
+    "long prefill": Case(((0, 150), (1000, 131)), 150, 1131, dims=(24, 33)),
+    "padded past the end": Case(((5, 2), (0, 8)), 12, 8),
+    "ring decode": Case(((0, 1), (8, 1), (9, 1), (10**6, 1)), 1, 9, window=6),
+    "ring chunk": Case(((0, 40), (333, 35), (150, 0)), 40, 200, window=140),
+    "banded": Case(((0, 300),), 300, 300, window=5, softcap=30.0),
+    "int8 decode": Case(((1200, 2), (0, 1)), 2, 1300, dims=(64, 64), stored="int8"),
+    "int8 ring prefill": Case(((77, 33), (0, 9)), 33, 50, dims=(10, 10), stored="int8", window=9),
+    "bfloat16 storage": Case(((40, 30), (3, 1)), 30, 70, dims=(20, 48), stored="bfloat16"),
+    "half decode": Case(((0, 1), (5, 0), (127, 1), (60, 1)), 1, 128, **HALF),
+    "half from empty": Case(((0, 20), (0, 3), (4, 0)), 20, 32, **HALF),
+    "half banded": Case(((0, 20), (0, 7)), 20, 32, window=4, **HALF),
+    "half at an offset": Case(((9, 6), (0, 2)), 6, 32, **HALF),
+    "float16": Case(((9, 6), (0, 2)), 6, 32, dtype="float16", softcap=9.0),
+    "half ring": Case(((50, 1), (2, 1)), 1, 8, window=5, **HALF),
+    "half masked": Case(((9, 6), (0, 2)), 6, 32, masked=True, **HALF),
+    "masked": Case(((140, 4), (0, 3)), 4, 200, masked=True),
+}
+
+
+def build(case):
+    """A call with NaN wherever nothing may be read, and what it must give."""
+    (heads, kv_heads), batch = case.heads, len(case.rows)
+    dtype, stored = jnp.dtype(case.dtype), jnp.dtype(case.stored or case.dtype)
+    query = noise(batch, case.time, heads, case.dims[0]).astype(dtype)
+    data = [noise(batch, case.capacity, kv_heads, d, seed=1 + i) for i, d in enumerate(case.dims)]
+    scales = [None, None]
+    if stored == jnp.int8:
+        data = [np.clip(x * 40, -127, 127) for x in data]
+        scales = [0.02 + 0.01 * np.abs(noise(*data[0].shape[:-1], seed=3 + i)) for i in range(2)]
+    data = [x.astype(stored) for x in data]
+    key, value = (
+        x.astype(np.float64) * (1 if s is None else s[..., None])
+        for x, s in zip(data, scales, strict=True)
+    )
+    mask = noise(batch, heads, case.time, case.capacity, seed=5) > 0 if case.masked else None
+    if case.masked:
+        mask[0, :, 1] = False
+
+    expected = np.zeros((batch, case.time, heads, case.dims[1]))
+    for b, (offset, length) in enumerate(case.rows):
+        unread = np.ones(case.capacity, bool)
+        for t in range(length):
+            oldest = max(0, offset + t + 1 - case.window) if case.window else 0
+            reach = np.arange(oldest, offset + t + 1) % case.capacity
+            unread[reach] = False
+            for h in range(heads):
+                slots, kv = (
+                    reach[mask[b, h, t, reach]] if case.masked else reach,
+                    h * kv_heads // heads,
+                )
+                scores = 0.3 * key[b, slots, kv] @ query[b, t, h].astype(np.float64)
+                scores = case.softcap * np.tanh(scores / case.softcap) if case.softcap else scores
+                expected[b, t, h] = np.exp(scores) / np.exp(scores).sum() @ value[b, slots, kv]
+        query[b, length:] = np.nan
+        for poisoned in scales if stored == jnp.int8 else data:
+            poisoned[b, unread] = np.nan
+
+    offsets, lengths = np.array(case.rows, np.int32).T
+    call = Call(
+        query=query,
+        key=Stored(data[0], scales[0]),
+        value=Stored(data[1], scales[1]),
+        offsets=offsets,
+        lengths=lengths,
+        mask=mask,
+        window=case.window,
+        scale=0.3,
+        softcap=case.softcap,
+    )
+    return call, expected
+
+
+def _through(backend):
+    return functools.partial(dispatch.attend, backend=backend)
+
+
+def _on_cpu_only(call):
+    return native.why_not(call) if jax.default_backend() == "cpu" else "it runs on a CPU"
+
+
+# The kernel, and why it cannot serve a call.
+KERNELS = {
+    "auto": (_through("auto"), xla.why_not),
+    "reference": (_through("reference"), xla.why_not),
+    "xla": (_through("xla"), xla.why_not),
+    "xla as on an accelerator": (xla.attend_on_accelerator, xla.why_not),
+    "native": (_through("native"), _on_cpu_only),
+    "cudnn": (_through("cudnn"), cudnn.why_not),
+    "xla given the arguments for cu-dnn": (
+        functools.partial(cudnn.attend, implementation="xla"),
+        cudnn.why_inexpressible,
+    ),
+    "pallas": (_through("pallas"), pallas.why_not),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_backend(kernel, name):
+    call, expected = build(CASES[name])
+    attend, why_not = KERNELS[kernel]
+    if reason := why_not(call):
+        if kernel in dispatch.BACKENDS:
+            with pytest.raises(ValueError, match="cannot serve this call"):
+                attend(call)
+        pytest.skip(reason)
+    interpreted = kernel == "pallas" and jax.default_backend() != "tpu"
+    with pallas.pltpu.force_tpu_interpret_mode() if interpreted else contextlib.nullcontext():
+        output = jax.jit(attend)(call)
+    assert output.dtype == call.query.dtype
+    close(output, expected, {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}[str(output.dtype)])
+
+
+def test_no_control_flow_in_an_accelerators_decode_step():
+    call, _ = build(CASES["decode"])
+    traced = jax.jit(_through("auto")).trace(call)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "dot_general" in text
+    assert "stablehlo.while" not in text and "custom_call" not in text

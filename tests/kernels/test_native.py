@@ -1,0 +1,107 @@
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from flax_cached_attn.kernels import copies, dispatch, native
+from flax_cached_attn.kernels.call import Stored
+from flax_cached_attn.kernels.matmul import matmul
+from tests.kernels.test_conformance import CASES, build
+from tests.toys import close, noise
+
+pytestmark = pytest.mark.skipif(
+    not native.status().automatic or jax.default_backend() != "cpu", reason="needs the CPU kernels"
+)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (1, 577, 331), (5, 130, 1100), (16, 33, 7), (17, 1100, 83), (301, 70, 200)]
+)
+def test_matmul(shape, dtype, transposed):
+    rows, depth, columns = shape
+    x, weights = noise(rows, depth), (noise(depth, columns, seed=1) / depth**0.5).astype(dtype)
+    stored = weights.T if transposed else weights
+    assert "fca_matmul" in matmul.lower(x, stored, transposed=transposed).as_text()
+    close(matmul(x, stored, transposed=transposed), x.astype(float) @ weights.astype(float))
+
+
+def test_auto_is_native_except_where_that_cannot_run():
+    call, expected = build(CASES["decode"])
+    attend = jax.jit(dispatch.attend)
+    assert "fca_attend" in attend.lower(call).as_text()
+    exported = jax.export.export(attend)(call)
+    assert "fca_attend" not in exported.mlir_module()
+    close(exported.call(call), expected)
+    close(jax.jit(jax.vmap(attend))(jax.tree.map(lambda x: x[None], call))[0], expected)
+
+
+@pytest.mark.parametrize("name", ["decode", "long prefill", "ring chunk", "int8 decode"])
+def test_damaged_counters_stay_in_bounds(name):
+    """Meant for AddressSanitizer; without it, only a wild read shows."""
+    call, expected = build(CASES[name])
+    attend, extremes = jax.jit(native.attend), [-(2**31), -1, call.capacity, 2**31 - 1]
+    write = jax.jit(native.write)
+    tokens = np.zeros_like(call.key.data[:, :3])
+    for offset in extremes:
+        for length in [*extremes, 1]:
+            offsets, lengths = call.offsets.copy(), call.lengths.copy()
+            offsets[-1], lengths[-1] = offset, length
+            close(
+                attend(dataclasses.replace(call, offsets=offsets, lengths=lengths))[0], expected[0]
+            )
+            written = write(call.key.data, tokens, offsets, lengths * (np.arange(len(lengths)) > 0))
+            np.testing.assert_array_equal(written[0], call.key.data[0])
+    table = noise(5, 3)
+    close(jax.jit(copies.take)(table, np.array(extremes, np.int32)), table[[0, 0, 4, 4]])
+
+
+def test_shapes_are_checked():
+    call, _ = build(CASES["int8 decode"])
+    for wrong in (
+        {"value": Stored(call.value.data[:, 1:], call.value.scale)},
+        {"key": Stored(call.key.data, call.key.scale[:, 1:])},
+        {"lengths": call.lengths[1:]},
+    ):
+        with pytest.raises(Exception, match="do not fit together"):
+            jax.jit(native.attend)(dataclasses.replace(call, **wrong)).block_until_ready()
+    with pytest.raises(Exception, match="do not fit together"):
+        native.matmul(noise(2, 3), noise(4, 5), transposed=False).block_until_ready()
+
+
+def test_many_python_threads():
+    attend = jax.jit(functools.partial(dispatch.attend, backend="native"))
+    calls = [build(CASES[name]) for name in ("long prefill", "int8 decode", "decode")]
+    weights = noise(400, 500) / 20
+
+    def work(number):
+        call, expected = calls[number % 3]
+        x = noise(3, 400, seed=number)
+        close(attend(call), expected)
+        close(matmul(x, weights), x.astype(float) @ weights)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(120)))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_one_core():
+    program = """
+import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+import numpy as np
+from flax_cached_attn.kernels.matmul import matmul
+x = np.ones((600, 600), np.float32)
+print(sum(float(matmul(x[:4], x)[0, 0]) for _ in range(50)))
+"""
+    run = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=120
+    )
+    assert run.stdout.strip() == "30000.0", run.stderr
