@@ -94,7 +94,11 @@ def select_rows(cache: Cache, rows: Any) -> Any:
         axis = entry.marker.ndim
         at = (slice(None),) * axis + (chosen,)
         taken = entry.map_rows(
-            lambda x: jnp.asarray(x).at[at].get(mode="clip", out_sharding=layout_for(x, axis, len(chosen)))
+            lambda x: (
+                jnp.asarray(x)
+                .at[at]
+                .get(mode="clip", out_sharding=layout_for(x, axis, len(chosen)))
+            )
         )
         exists = exists.reshape((1,) * axis + (-1,) + (1,) * (len(entry.batch) - 1))
         return taken.replace(fault=jnp.where(exists, taken.fault, BAD_ARGUMENT))
@@ -120,6 +124,7 @@ def insert_rows(cache: Cache, rows: Any, other: Cache) -> Any:
         if entry.kind == "linear":
             source = _resized(source, entry.capacity, path)
         at = (slice(None),) * entry.marker.ndim + (jnp.where(exists, chosen, entry.batch[0]),)
+
         def put(old: Array, new: Array) -> Array:
             layout = layout_for(old, entry.marker.ndim, entry.batch[0])
             return jnp.asarray(old).at[at].set(new, mode="drop", out_sharding=layout)

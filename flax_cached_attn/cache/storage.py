@@ -16,8 +16,9 @@ from flax_cached_attn.kernels.copies import take, write
 def allocate(like: Float[Array, "*batch time kv_heads dim"], capacity: int, dtype: Any) -> Stored:
     shape = (*like.shape[:-3], capacity, *like.shape[-2:])
     dtype = jax.dtypes.canonicalize_dtype(like.dtype if dtype is None else dtype)
-    scale = jnp.zeros(shape[:-1], jnp.float32) if dtype == jnp.int8 else None
-    return Stored(jnp.zeros(shape, dtype), scale)
+    # `zeros_like` keeps how the keys are split over devices.
+    data = jnp.zeros_like(like, dtype, shape=shape)
+    return Stored(data, jnp.zeros_like(data[..., 0], jnp.float32) if dtype == jnp.int8 else None)
 
 
 def encode(tokens: Float[Array, "batch time kv_heads dim"], dtype: jnp.dtype) -> Stored:

@@ -6,17 +6,25 @@ control flow at all, and generation keeps the capacity near the filled length.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from flax_cached_attn.kernels.call import Call, Stored
+from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored
+from flax_cached_attn.kernels.copies import slots_on_a_cpu
 from flax_cached_attn.kernels.reference import real_queries
 
-# Decode steps and the checks of drafts are no longer than this.
-_SHORT_CHUNK = 16
+
+class _Plan(NamedTuple):
+    """Block sizes, the dtype that products take, and how to cut slots out of the cache."""
+
+    query_block: int
+    key_block: int
+    operand: jnp.dtype
+    slots: Callable[[Array, Array, int], Array]
 
 
 class _Sums(NamedTuple):
@@ -37,20 +45,21 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
 
 
 def attend_on_cpu(call: Call) -> Float[Array, "batch time heads value_dim"]:
-    return _blockwise(call, query_block=128, key_block=128, operand=call.score_dtype)
+    return _blockwise(call, _Plan(128, min(128, call.capacity), call.score_dtype, slots_on_a_cpu))
 
 
 def attend_on_accelerator(call: Call) -> Float[Array, "batch time heads value_dim"]:
-    key_block = call.capacity if call.query.shape[1] <= _SHORT_CHUNK else 1024
+    key_block = call.capacity if call.query.shape[1] <= SHORT_CHUNK else 1024
     stored = call.key.data.dtype
     exact = call.query.dtype if stored == jnp.int8 else jnp.promote_types(call.query.dtype, stored)
-    return _blockwise(call, query_block=512, key_block=key_block, operand=exact)
+    slots = functools.partial(lax.dynamic_slice_in_dim, axis=1)
+    return _blockwise(call, _Plan(512, min(key_block, call.capacity), exact, slots))
 
 
-def _blockwise(call: Call, *, query_block: int, key_block: int, operand: jnp.dtype) -> Array:
+def _blockwise(call: Call, plan: _Plan) -> Array:
     batch, time, heads, _ = call.query.shape
-    size = min(query_block, time)
-    one_block = functools.partial(_query_block, call, size, min(key_block, call.capacity), operand)
+    size = min(plan.query_block, time)
+    one_block = functools.partial(_query_block, call, plan)
     if size == time:
         output = one_block(jnp.int32(0), call.query)
     else:
@@ -64,17 +73,15 @@ def _blockwise(call: Call, *, query_block: int, key_block: int, operand: jnp.dty
 
 def _query_block(
     call: Call,
-    size: int,
-    key_block: int,
-    operand: jnp.dtype,
+    plan: _Plan,
     start: Int[Array, ""],
     query: Float[Array, "batch size heads key_dim"],
 ) -> Float[Array, "batch size heads value_dim"]:
-    batch, _, heads, _ = query.shape
+    (batch, size, heads, key_dim), key_block = query.shape, plan.key_block
     queries = start + jnp.arange(size, dtype=jnp.int32)
     # The heads of a group become rows of one product, so that each key is read once.
-    query = query.swapaxes(1, 2).reshape(batch, call.kv_heads, -1, query.shape[-1]).astype(operand)
-    sums_of = functools.partial(_key_block, call, query, queries, key_block)
+    query = query.swapaxes(1, 2).reshape(batch, call.kv_heads, -1, key_dim).astype(plan.operand)
+    sums_of = functools.partial(_key_block, call, plan, query, queries)
 
     if key_block == call.capacity:
         sums = sums_of(jnp.int32(0))
@@ -110,12 +117,12 @@ def _slots_in_reach(
 
 def _key_block(
     call: Call,
+    plan: _Plan,
     query: Float[Array, "batch kv_heads rows key_dim"],
-    queries: Int[Array, " size"],
-    size: int,
+    queries: Int[Array, " queries"],
     first: Int[Array, ""],
 ) -> _Sums:
-    batch, kv_heads, rows, _ = query.shape
+    (batch, kv_heads, rows, _), size = query.shape, plan.key_block
     # The last block is moved back to fit; the slots that it then repeats are hidden.
     start = jnp.minimum(first, call.capacity - size)
     slots = start + jnp.arange(size, dtype=jnp.int32)
@@ -125,9 +132,7 @@ def _key_block(
     live = (call.positions(slots) >= 0)[..., None, None]
 
     def block_of(stored: Stored) -> tuple[Array, Array | float]:
-        data = stored.data
-        if size < call.capacity:
-            data = lax.dynamic_slice_in_dim(data, start, size, axis=1)
+        data = plan.slots(stored.data, start, size) if size < call.capacity else stored.data
         if stored.scale is None:
             return data.astype(query.dtype), 1.0
         scale = lax.dynamic_slice_in_dim(stored.scale, start, size, axis=1)

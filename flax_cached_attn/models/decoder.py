@@ -151,7 +151,10 @@ class _Block(nn.Module):
             # splitting its columns over devices splits whole groups.
             group, head_dim = config.heads // config.kv_heads, config.head_dim
             qkv = dense(config.kv_heads * (group + 2) * head_dim, config.qkv_bias, name="qkv")(x)
-            qkv = qkv.reshape(*x.shape[:2], config.kv_heads, group + 2, head_dim)
+            # Without the barrier, the TPU compiler keeps a transposed copy of the weights.
+            qkv = jax.lax.optimization_barrier(qkv).reshape(
+                *x.shape[:2], config.kv_heads, group + 2, head_dim
+            )
             query = qkv[..., :group, :].reshape(*x.shape[:2], config.heads, head_dim)
             key, value = qkv[..., group, :], qkv[..., group + 1, :]
             if config.qk_norm:
