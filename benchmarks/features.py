@@ -16,7 +16,7 @@ from benchmarks.harness import GPT2, SMOL, Row, Seconds, Timing, faster, race, s
 from benchmarks.models import NEW, generating, prompts_of
 from flax_cached_attn.kernels import native
 
-_TO_EDIT = """Rename the variable `total` to `result` in this function, and reply with the code only.
+_TO_EDIT = """Rename the variable `total` to `result` in this function. Reply with code only.
 
 def summarise_orders(orders, tax_rate, discount):
     total = 0

@@ -52,7 +52,7 @@ class Row:
     at_most: float | None = None
     compile_seconds: float | None = None
 
-    HEADER = "| Work | Ours | Against | Ratio | Target | Met | Compiling |\n|---|---|---|---|---|---|---|"
+    HEADER = "| Work | Ours | Against | Ratio | Target | Met | Compiling |\n" + "|---" * 7 + "|"
 
     def __str__(self) -> str:
         target = met = ""

@@ -14,6 +14,7 @@ import numpy as np
 from benchmarks.harness import SMOL, Seconds, on_cpu
 from benchmarks.peers import ours
 
+KINDS = ("Q8_0", "BF16", "F32")
 _FOLDER = tempfile.TemporaryDirectory()
 # Which of these is the fastest depends on the machine and the work, so each is tried.
 _SETTINGS = [

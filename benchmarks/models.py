@@ -38,11 +38,12 @@ def _target(
 
 
 def decode() -> Iterator[Row]:
-    llamas = {f"llama.cpp {kind}": llama_cpp.contender(kind, new=NEW) for kind in ("Q8_0", "BF16")}
+    llamas = {f"llama.cpp {kind}": llama_cpp.contender(kind, new=NEW) for kind in llama_cpp.KINDS}
     timings = race(_everyone(SMOL, prompts_of(1, 16), NEW) | llamas)
     for peer, target in {
         "llama.cpp Q8_0": _target(1.2),
         "llama.cpp BF16": None,
+        "llama.cpp F32": None,
         "KerasHub": _target(2.5),
         "transformers": _target(4, 1.8, 1.2),
     }.items():
@@ -54,8 +55,9 @@ def decode() -> Iterator[Row]:
 
 
 def prefill() -> Iterator[Row]:
-    kinds = ("Q8_0", "BF16", "F32")
-    llamas = {f"llama.cpp {kind}": llama_cpp.contender(kind, prompt=512) for kind in kinds}
+    llamas = {
+        f"llama.cpp {kind}": llama_cpp.contender(kind, prompt=512) for kind in llama_cpp.KINDS
+    }
     contenders = _everyone(SMOL, prompts_of(1, 512), 1) | llamas
     timings = race(contenders, rounds=7)
     for peer in list(contenders)[1:]:

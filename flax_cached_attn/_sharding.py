@@ -135,7 +135,8 @@ def under_automatic_axes(function: Callable[[Any], Any], arguments: Any) -> Any:
 
     def with_these(*viewed: Array) -> Any:
         swapped = iter(viewed)
-        return function(structure.unflatten([next(swapped) if is_traced(x) else x for x in leaves]))
+        replaced = [next(swapped) if is_traced(leaf) else leaf for leaf in leaves]
+        return function(jax.tree.unflatten(structure, replaced))
 
     with jax.sharding.use_abstract_mesh(meshes[0]):
         return jax.sharding.auto_axes(with_these, out_sharding=PartitionSpec())(*traced)
@@ -148,7 +149,9 @@ def dot_general(x: Array, weights: Array, dimensions: Any, **options: Any) -> Ar
     """
     sharding, summed = jax.typeof(x).sharding, dimensions[0][0]
     if any(sharding.spec[axis] for axis in summed):
-        spec = PartitionSpec(*tuple(sharding.spec)[: -len(summed)], None)
+        free = tuple(jax.typeof(weights).sharding.spec)
+        free = tuple(part for axis, part in enumerate(free) if axis not in dimensions[0][1])
+        spec = PartitionSpec(*tuple(sharding.spec)[: -len(summed)], *free)
         options["out_sharding"] = sharding.update(spec=spec)
     return jax.lax.dot_general(x, weights, dimensions, **options)
 

@@ -1,7 +1,7 @@
 """Passes arbitrary arguments through `jit`: arrays are traced and everything else is static."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -13,7 +13,7 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any) -> Any:
     """A key that is equal for equal configurations, even if they hold lists, dicts or arrays."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         skipped = ("parent",) if isinstance(value, nn.Module) else ()

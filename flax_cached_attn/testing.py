@@ -98,7 +98,7 @@ def assert_cache_consistent(
     }
     for name, chunks in splits.items():
         errors = np.abs(fed_in(chunks).astype(np.float64) - whole).reshape(batch, time, -1).max(-1)
-        for step, row in np.argwhere(~(errors.T <= bound))[:1]:
+        for step, row in np.argwhere(~(bound >= errors.T))[:1]:
             in_first_call = step < np.broadcast_to(chunks[0], batch)[row]
             cause = _cause(name, in_first_call, any(entry.key is None for entry in layers))
             raise AssertionError(

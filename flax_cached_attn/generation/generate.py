@@ -1,23 +1,22 @@
 """`generate` and `stream`: one set of arguments, and one compiled loop."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
-import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from flax_cached_attn._checks import is_traced, to_host
+from flax_cached_attn._checks import is_traced
 from flax_cached_attn._sharding import under_automatic_axes
 from flax_cached_attn.cache.allocation import Method
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.generation.drafts import Draft, PromptLookup
 from flax_cached_attn.generation.prefix import PrefixCache
-from flax_cached_attn.generation.result import FinishReason, Generation
+from flax_cached_attn.generation.result import Generation
 from flax_cached_attn.generation.run import Run
-from flax_cached_attn.generation.state import RUNNING
+from flax_cached_attn.generation.streaming import Stream
 
 
 def generate(
@@ -91,71 +90,23 @@ def generate(
 
 def _to_the_end(arguments: dict[str, Any]) -> Generation:
     run = Run(**arguments)
-    progress = run.start()
-    while True:
-        if not run.has_next_stage or is_traced(progress) or not progress.done:
-            progress = run.advance()
-        # Only a further stage is worth waiting for the device.
-        if not run.has_next_stage or (not is_traced(progress) and progress.done):
-            return run.result()
+    run.start()
+    progress = run.advance()
+    # Only a further stage is worth waiting for the device. Under `jit`, every stage is laid out.
+    while run.has_next_stage and (is_traced(progress) or not progress.done):
         run.next_stage()
-
-
-class Stream(Iterator[Int[np.ndarray, " batch"]]):
-    """What `stream` returns: an iterator over one token per row, `pad_id` once a row has ended.
-
-    Attributes:
-        result: The `Generation`, once the iterator is exhausted or closed; `None` before.
-    """
-
-    def __init__(self, run: Run) -> None:
-        self.result: Generation | None = None
-        self._run, self._started = run, False
-        self._columns = self._produce()
-
-    def __next__(self) -> Int[np.ndarray, " batch"]:
-        return next(self._columns)
-
-    def close(self) -> None:
-        """Stops early. Rows that were still running end with `LENGTH`, a few tokens further on."""
-        self._columns.close()
-        if self._started and self.result is None:
-            self.result = self._run.result(cut_short=True)
-
-    def _produce(self) -> Any:
-        run, column = self._run, 0
-        ahead, stage = run.start(), run.stage
-        self._started = True
-        while self.result is None:
-            # The next step is under way while this one is read and handed out. Not so the first,
-            # whose token should not wait for the loop to compile.
-            current, its_stage = ahead, stage
-            if column:
-                ahead, stage = run.advance(steps=1), run.stage
-            seen = jax.tree.map(to_host, current)
-            counts, running = seen.total - seen.start, seen.finish == RUNNING
-            was_first = column == 0
-            while column < (counts[running].min() if running.any() else counts.max()):
-                at = np.minimum(seen.start + column, seen.tokens.shape[1] - 1)
-                yield np.where(column < counts, seen.tokens[np.arange(len(at)), at], run.pad_id)
-                column += 1
-            if seen.done:
-                self.result = run.result()
-            elif seen.cramped and its_stage == run.stage:
-                run.next_stage()
-            if was_first and not seen.done:
-                ahead, stage = run.advance(steps=1), run.stage
-        if len(failed := np.flatnonzero(seen.finish == FinishReason.NON_FINITE)):
-            raise FloatingPointError(
-                f"The logits of rows {failed.tolist()} were not finite, so those rows ended early. "
-                "The stream's `result` holds what was generated."
-            )
+        progress = run.advance()
+    return run.result()
 
 
 def stream(model: nn.Module, variables: Mapping[str, Any], *args: Any, **options: Any) -> Stream:
     """Takes the arguments of `generate`, and yields its tokens as they come.
 
     Arguments are checked at once; work begins with the first `next`.
+
+    Returns:
+        An iterator over NumPy arrays, `[batch]`, with `pad_id` for a row that has ended. Once it
+        is exhausted or `close`d, its `result` is the `Generation`.
     """
     arguments = inspect.signature(generate).bind(model, variables, *args, **options)
     arguments.apply_defaults()

@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, Int
 
 from flax_cached_attn._checks import is_traced
 from flax_cached_attn._sharding import Split
-from flax_cached_attn._trees import Static
 from flax_cached_attn.cache import allocation
 from flax_cached_attn.cache.entry import Cache, map_entries
 from flax_cached_attn.cache.operations import cache_lengths, resize_cache, select_rows
@@ -62,12 +61,8 @@ def _prefill(
     return cache, jnp.where(valid, logits, jnp.nan)
 
 
-def empty_cache(layout: Layout, capacity: int, split: Split | None) -> Any:
-    return _empty(Static(layout.shapes), capacity, split)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _empty(shapes: Static, capacity: int, split: Split | None) -> Any:
+def empty_cache(layout: Layout, capacity: int, split: Split | None) -> Any:
     def sized(path: str, entry: Any) -> Any:
         def resize(leaf: Any) -> Any:
             axis = entry.index.ndim
@@ -76,7 +71,7 @@ def _empty(shapes: Static, capacity: int, split: Split | None) -> Any:
 
         return entry.map_slots(resize) if entry.kind == "linear" else entry
 
-    return allocation.zeros(map_entries(sized, shapes.value), split)
+    return allocation.zeros(map_entries(sized, layout.shapes), split)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

@@ -49,7 +49,7 @@ class PrefixCache:
     itself. Rows with different `model_kwargs` or `row_kwargs` share nothing.
     """
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: float) -> None:
         whole = isinstance(max_bytes, float) and max_bytes.is_integer()
         self.max_bytes = count("max_bytes", int(max_bytes) if whole else max_bytes, minimum=0)
         self._records: list[_Record] = []  # the most recently used last

@@ -22,6 +22,7 @@ class Prompts:
     def of(cls, prompts: Any, prompt_lengths: Any, attention_mask: Any) -> "Prompts":
         if prompt_lengths is not None and attention_mask is not None:
             raise ValueError("Pass `prompt_lengths` or `attention_mask`, not both.")
+        lengths: Any
         if hasattr(prompts, "shape"):
             tokens, lengths = integers("prompts", prompts), None
         else:

@@ -64,16 +64,15 @@ class Run:
                     name="the draft model",
                 )
             if draft is not None:
-                check_pair(
-                    self._target.layout, self._draft and self._draft.layout, draft.num_tokens
-                )
+                layout = self._draft.layout if self._draft else None
+                check_pair(self._target.layout, layout, draft.num_tokens)
             self._job = Job(
                 runner=self._target.runner.forked(copies),
                 sampler=placement.adopt(sampler),
                 eos_ids=self._target.eos_ids(eos_id),
                 max_new_tokens=np.int32(self._target.sizes.new),
                 flush=np.bool_(return_cache),
-                drafter=self._draft and self._draft.runner.forked(copies),
+                drafter=self._draft.runner.forked(copies) if self._draft else None,
                 num_drafts=0 if draft is None else int(draft.num_tokens),
             )
         self.pad_id = sampler.pad_id

@@ -20,7 +20,7 @@ from flax_cached_attn.cache.operations import with_lengths
 from flax_cached_attn.errors import CacheError, ModelContractError
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
     """What a trial pass showed of a model.
 
@@ -75,28 +75,18 @@ class Runner:
                 )
         if isinstance(getattr(method, "__self__", None), nn.Module):
             method = method.__func__  # type: ignore[union-attr]
-        return cls(*map(Mixed.pack, (variables, shared, rows)), Static((model, method)))  # type: ignore[call-arg]
+        return cls(
+            Mixed.pack(variables), Mixed.pack(shared), Mixed.pack(rows), Static((model, method))
+        )
 
     def forked(self, copies: int) -> "Runner":
         rows = jax.tree.map(lambda leaf: jnp.repeat(leaf, copies, axis=0), self.row_kwargs)
         return dataclasses.replace(self, row_kwargs=rows)
 
     def layout(self, batch: int) -> Layout:
-        """Checks the model contract by tracing. JAX remembers the trace."""
-        logits, shapes = _trial.eval_shape(self, batch)
-        model = self.call.value[0]
-        allocation.require_cache(model, shapes)
-        try:
-            found = entries(shapes)
-        except CacheError as error:
-            raise ModelContractError(str(error)) from None
-        for path, entry in found.items():
-            if entry.batch != (batch,):
-                raise ModelContractError(
-                    f"The layer at '{path}' sees batch shape {entry.batch} when the model is given "
-                    f"{batch} rows. Generation needs one row of cache for each row of tokens."
-                )
-        return Layout(shapes, logits.shape[-1])
+        """Checks the model contract by tracing, once for each model and batch size."""
+        leaves, structure = jax.tree.flatten(self)
+        return _layout(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), batch)
 
     def feed(
         self,
@@ -145,7 +135,24 @@ class Runner:
         return logits, cache
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _trial(runner: Runner, batch: int) -> tuple[Array, Any]:
-    tokens = jnp.zeros((batch, 1), jnp.int32)
-    return runner._apply(Request(allocate=True, audit=True), {}, tokens, None)
+@functools.lru_cache(maxsize=64)
+def _layout(structure: Any, types: tuple[Any, ...], batch: int) -> Layout:
+    def trial(runner: Runner) -> tuple[Array, Any]:
+        tokens = jnp.zeros((batch, 1), jnp.int32)
+        return runner._apply(Request(allocate=True, audit=True), {}, tokens, None)
+
+    runner = structure.unflatten([jax.ShapeDtypeStruct(*of) for of in types])
+    logits, shapes = jax.eval_shape(trial, runner)
+    allocation.require_cache(runner.call.value[0], shapes)
+    layout = Layout(shapes, logits.shape[-1])
+    try:
+        found = layout.entries
+    except CacheError as error:
+        raise ModelContractError(str(error)) from None
+    for path, entry in found.items():
+        if entry.batch != (batch,):
+            raise ModelContractError(
+                f"The layer at '{path}' sees batch shape {entry.batch} when the model is given "
+                f"{batch} rows. Generation needs one row of cache for each row of tokens."
+            )
+    return layout

@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from flax_cached_attn.generation.result import FinishReason
 from flax_cached_attn.generation.runner import Runner
@@ -31,9 +32,9 @@ class Job:
 
     runner: Runner
     sampler: Sampler
-    eos_ids: Int[Array, " ids"]
-    max_new_tokens: Int[Array, ""]
-    flush: Bool[Array, ""]
+    eos_ids: Int[Array | np.ndarray, " ids"]
+    max_new_tokens: Int[ArrayLike, ""]
+    flush: Bool[ArrayLike, ""]
     drafter: Runner | None = None
     num_drafts: int = dataclasses.field(default=0, metadata={"static": True})
 

@@ -9,10 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 # Decode steps and the checks of drafts are no longer than this.
 SHORT_CHUNK = 16
-
-
-def _static(default: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -53,11 +50,11 @@ class Call:
     offsets: Int[Array, " batch"]
     lengths: Int[Array, " batch"]
     mask: Bool[Array, "batch #heads time keys"] | None = None
-    mask_is_over_new_tokens: bool = _static(False)
-    window: int | None = _static(None)
-    scale: float = _static(1.0)
-    softcap: float | None = _static(None)
-    precision: Any = _static(None)
+    mask_is_over_new_tokens: bool = dataclasses.field(default=False, metadata=_STATIC)
+    window: int | None = dataclasses.field(default=None, metadata=_STATIC)
+    scale: float = dataclasses.field(default=1.0, metadata=_STATIC)
+    softcap: float | None = dataclasses.field(default=None, metadata=_STATIC)
+    precision: Any = dataclasses.field(default=None, metadata=_STATIC)
 
     @property
     def capacity(self) -> int:

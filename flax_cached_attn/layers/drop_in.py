@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Shaped
 
 from flax_cached_attn._checks import count
 from flax_cached_attn._sharding import dot_general
+from flax_cached_attn.kernels.matmul import promote_all_but_kernel, stored_dot_general
 from flax_cached_attn.layers import masked, state
 from flax_cached_attn.layers.attention import AttentionBase
 from flax_cached_attn.layers.step import Tokens
@@ -52,21 +53,28 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
             real = masked.real_tokens(lengths, time)[..., None]
             inputs = [jnp.where(real, x, 0) if x.shape[-2] == time else x for x in inputs]
 
-        projection = functools.partial(
-            nn.DenseGeneral,
-            dtype=self.dtype,
-            param_dtype=self.param_dtype,
-            use_bias=self.use_bias,
-            precision=self.precision,
-        )
+        def projection(features: Any, product: Any, product_cls: Any, **fields: Any) -> nn.Module:
+            if cached and self.backend in ("auto", "native") and not (product or product_cls):
+                product, fields["promote_dtype"] = stored_dot_general, promote_all_but_kernel
+            return nn.DenseGeneral(
+                features,
+                dtype=self.dtype,
+                param_dtype=self.param_dtype,
+                use_bias=self.use_bias,
+                precision=self.precision,
+                dot_general=product or dot_general,
+                dot_general_cls=product_cls,
+                **fields,
+            )
+
         query, key, value = (
             projection(
                 (heads, head_dim),
+                self.qkv_dot_general,
+                self.qkv_dot_general_cls,
                 name=name,
                 kernel_init=self.kernel_init,
                 bias_init=self.bias_init,
-                dot_general=self.qkv_dot_general,
-                dot_general_cls=self.qkv_dot_general_cls,
             )(x)
             for name, heads, x in zip(
                 ("query", "key", "value"), (self.num_heads, kv_heads, kv_heads), inputs, strict=True
@@ -83,10 +91,10 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
         )
         if drops and dropout_rng is None:
             dropout_rng = self.make_rng("dropout")
-        einsums = {
-            "qk_attn_weights_einsum": self.qk_attn_weights_einsum_cls,
-            "attn_weights_value_einsum": self.attn_weights_value_einsum_cls,
-        }
+        extra: dict[str, Any] = {"module": self} if sow_weights else {}
+        einsums = (self.qk_attn_weights_einsum_cls, self.attn_weights_value_einsum_cls)
+        for name, make in zip(("qk_attn_weights", "attn_weights_value"), einsums, strict=True):
+            extra[f"{name}_einsum"] = make() if make else None
         attention = functools.partial(
             masked.flax_attention,
             function=self.attention_fn,
@@ -99,10 +107,9 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
             dtype=self.dtype,
             precision=self.precision,
             force_fp32_for_softmax=self.force_fp32_for_softmax,
-            **{name: make() if make else None for name, make in einsums.items()},
-            **({"module": self} if sow_weights else {}),
+            **extra,
         )
-        customised = self.attention_fn is not nn.dot_product_attention or any(einsums.values())
+        customised = self.attention_fn is not nn.dot_product_attention or any(einsums)
         attended = self._attend(
             Tokens(query, key, value, lengths, mask),
             cached=cached,
@@ -114,12 +121,12 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
         )
         return projection(
             self.out_features or features,
+            self.out_dot_general,
+            self.out_dot_general_cls,
             name="out",
             axis=(-2, -1),
             kernel_init=self.out_kernel_init or self.kernel_init,
             bias_init=self.out_bias_init or self.bias_init,
-            dot_general=self.out_dot_general or dot_general,
-            dot_general_cls=self.out_dot_general_cls,
         )(attended)
 
     @nn.nowrap

@@ -8,7 +8,6 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Shaped
 
 from flax_cached_attn.kernels import reference
@@ -61,7 +60,7 @@ def with_scale(attention: Attention, scale: float | None) -> Attention:
 
 
 def real_tokens(lengths: Any, time: int) -> Bool[Array, "*batch time"]:
-    return np.arange(time).reshape((1,) * lengths.ndim + (-1,)) < jnp.asarray(lengths)[..., None]
+    return jnp.arange(time).reshape((1,) * lengths.ndim + (-1,)) < jnp.asarray(lengths)[..., None]
 
 
 def bidirectional(attention: Attention, tokens: Tokens, rope: Rotary | None) -> Array:

@@ -85,7 +85,7 @@ class Rotary:
             )
         frequencies = self._frequencies(dims).reshape((1,) * (positions.ndim + 1) + (-1,))
         angles = positions[..., None, None].astype(jnp.float32) * frequencies
-        cos, sin = self._gain * jnp.cos(angles), self._gain * jnp.sin(angles)
+        cos, sin = (self._gain * wave(angles) for wave in (jnp.cos, jnp.sin))
         if self.pairing == "halves":
             a, b = x[..., : dims // 2], x[..., dims // 2 : dims]
         else:

@@ -20,18 +20,13 @@ class Tensors:
         self._source = source
         self._places: dict[str, tuple[str, str]] = {}
         self._unpickled: dict[str, Any] = {}
-        for stem, open_file in (
-            ("model.safetensors", self._list_safetensors),
-            ("pytorch_model.bin", self._unpickle),
-        ):
-            if files := self._files(stem):
-                break
-        else:
+        safe = self._files("model.safetensors")
+        if not (files := safe or self._files("pytorch_model.bin")):
             raise CheckpointError(
                 f"'{source.name}' has no weights: neither model.safetensors nor pytorch_model.bin."
             )
         for file in files:
-            for name in open_file(file):
+            for name in self._list_safetensors(file) if safe else self._unpickle(file):
                 short = name.removeprefix("model.").removeprefix("transformer.")
                 self._places[short] = (file, name)
 
@@ -65,7 +60,7 @@ class Tensors:
             )
         if array.shape != shape:
             raise CheckpointError(
-                f"'{stored_name}' in {file} has shape {array.shape}, but config.json implies {shape}."
+                f"'{stored_name}' in {file} has shape {array.shape}; the config implies {shape}."
             )
         return array
 

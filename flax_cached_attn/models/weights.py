@@ -71,8 +71,8 @@ def parameters(tensors: Tensors, names: Names, config: Config) -> Iterator[Param
     for name in tensors.remaining():
         if name.startswith((f"{names.layers}.", "lm_head.")) and not name.endswith(_BUFFERS):
             raise CheckpointError(
-                f"The checkpoint has a tensor '{name}' that its config gives no use for. Leaving it "
-                "out would change the results; check that config.json belongs to these weights."
+                f"The checkpoint has a tensor '{name}' that its config gives no use for. Leaving "
+                "it out would change the results; check that config.json belongs to these weights."
             )
 
 

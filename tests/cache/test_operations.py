@@ -54,7 +54,7 @@ def test_selecting_changes_the_batch_and_flags_rows_that_do_not_exist():
     assert fca.cache_lengths(fca.select_rows(filled(), [1, 0, -1])).tolist() == [3, 12, 3]
     with pytest.raises(IndexError, match="has 2 rows"):
         fca.select_rows(filled(), [2])
-    with pytest.raises(fca.CacheError, match="Row 1 .* out of range"):
+    with pytest.raises(fca.CacheError, match=r"Row 1 .* out of range"):
         fca.check_cache(jax.jit(fca.select_rows)(filled(), np.array([0, 2])))
 
 

@@ -96,7 +96,8 @@ def check(mesh, backend, cache_dtype=None, layers=LLAMA.layers, drafts=0, window
         print(
             f"{name}, {backend}, {layers} layers, {cache_dtype or 'bfloat16'}, window {window}, "
             f"{drafts} drafts: a chip's cache {share / 1e6:.0f} MB, aliased "
-            f"{memory.alias_size_in_bytes / 1e6:.0f} MB, temporaries {memory.temp_size_in_bytes / 1e6:.0f} MB",
+            f"{memory.alias_size_in_bytes / 1e6:.0f} MB, "
+            f"temporaries {memory.temp_size_in_bytes / 1e6:.0f} MB",
             flush=True,
         )
         assert memory.alias_size_in_bytes >= share

@@ -34,7 +34,7 @@ def test_the_same_prompts_twice():
 def test_each_row_reuses_the_part_that_it_shares(fields, shared):
     store, pair = fca.PrefixCache(2**20), toy(limit=None, **fields)
     fca.generate(*pair, [LONG, LONG], 0, prefix_cache=store)
-    prompts = [LONG[:n] + [((LONG + [0])[n] + 1) % 13] * (160 - n) for n in shared]
+    prompts = [LONG[:n] + [([*LONG, 0][n] + 1) % 13] * (160 - n) for n in shared]
     warm = fca.generate(*pair, prompts, 2, prefix_cache=store)
     assert warm.reused.tolist() == shared
     close(

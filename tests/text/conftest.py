@@ -20,7 +20,9 @@ def folder(tmp_path):
     files = {
         "vocab.json": json.dumps({word: i for i, word in enumerate(WORDS)}),
         "merges.txt": "#version: 0.2\na b\nc d\n",
-        "tokenizer_config.json": '{"bos_token": {"content": "<s>"}, "eos_token": "</s>", "add_bos_token": true}',
+        "tokenizer_config.json": json.dumps(
+            {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "add_bos_token": True}
+        ),
         "chat_template.jinja": TEMPLATE,
     }
     for name, text in files.items():

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import jax
@@ -57,7 +58,7 @@ def test_a_batch_equals_its_streams(folder):
 def test_pieces_join_to_the_text_before_the_stop(text, stops, data):
     encoded = text.encode()
     cuts = sorted({0, len(encoded), *data.draw(st.lists(st.integers(0, len(encoded))))})
-    tokens = [encoded[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]
+    tokens = [encoded[a:b] for a, b in itertools.pairwise(cuts)]
     pieces = Pieces(
         lambda ids: b"".join(tokens[i] for i in ids).decode(errors="replace"), [], stops
     )

@@ -122,19 +122,23 @@ struct Attention {
       }
     }
 
-    const Index block = rows > kFewRows ? kBlock : kBlock / 2;
+    // With few rows, a block is also how far ahead memory is asked for: about 32 KB is best.
+    const Index token_bytes = std::max<Index>(kv_heads * key_dim * sizeof(T), 1);
+    const Index block = rows > kFewRows ? kBlock : std::clamp<Index>(2048 / token_bytes * 16, 16, kBlock);
     for (Index position = span.first_key, keys; position < span.stop_key; position += keys) {
       const Index slot = position % capacity;
       keys = std::min({block, span.stop_key - position, capacity - slot});
       // Queries before this block's first key see none of it.
       const Index skip = std::max<Index>(position - span.offset - span.first_query, 0) * Group();
       const Index busy = rows - skip;
+      const Index next = (span.b * capacity + slot + keys) * kv_heads;
+      Lookahead next_keys(key, next * key_dim * sizeof(T));
+      Lookahead next_values(value, next * value_dim * sizeof(T));
 
       for (Index h = 0; h < head_count; ++h) {
         const Index token = (span.b * capacity + slot) * kv_heads + first_head + h;
-        const Rows<const T> k{key + token * key_dim, kv_heads * key_dim, block * kv_heads * key_dim};
-        const Rows<const T> v{value + token * value_dim, kv_heads * value_dim,
-                              block * kv_heads * value_dim};
+        const Rows<const T> k{key + token * key_dim, kv_heads * key_dim};
+        const Rows<const T> v{value + token * value_dim, kv_heads * value_dim};
         const Rows<const float> q{queries + h * per_query + skip * query_stride, query_stride};
         const Rows<float> state{states + h * per_head + skip * StateSize(), StateSize()};
         const Rows<const float> weights{scores.data, kBlock};
@@ -142,13 +146,13 @@ struct Attention {
         if (busy > kFewRows) {
           Multiply(q, PackTransposed(k, key_copy, keys, key_dim), scores, busy, key_dim, Padded(keys), false);
         } else {
-          MultiplyTransposed(q, k, scores, busy, key_dim, keys);
+          MultiplyTransposed(q, k, scores, busy, key_dim, keys, next_keys);
         }
         Softmax(span.offset + span.first_query + skip / Group() - position, token, scores, state, busy, keys);
         if (busy > kFewRows) {
           Multiply(weights, Pack(v, value_copy, keys, value_dim), state, busy, keys, value_dim, true);
         } else {
-          Multiply(weights, v, state, busy, keys, value_dim, true);
+          Multiply(weights, v, state, busy, keys, value_dim, true, &next_values);
         }
       }
     }

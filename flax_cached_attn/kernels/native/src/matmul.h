@@ -23,26 +23,28 @@ struct Matmul {
   // Few rows are bound by memory. Each thread reads its own run of the weights once, in order,
   // and the partial sums are added at the end.
   void Streamed(const Workers& workers, Index threads) const {
-    constexpr Index kBlock = 16;
-    const Index run = CeilDiv(CeilDiv(depth, std::min(threads, CeilDiv(depth, 128))), kBlock) * kBlock;
-    const Index runs = CeilDiv(depth, run);
-    const Index width = CeilDiv(CeilDiv(columns, threads / runs), kStrip) * kStrip;
-    const Index size = rows * columns;
+    constexpr Index kBlock = 8;
+    const Index run = CeilDiv(depth, std::min(threads, CeilDiv(depth, 64)) * kBlock) * kBlock;
+    const Index runs = CeilDiv(depth, run), size = rows * columns;
     static thread_local Scratch scratch;
     float* const partial = scratch.Take((runs - 1) * size);
 
-    workers.Run(runs * CeilDiv(columns, width), [&](Index task) {
-      const Index part = task % runs, n = task / runs * width;
+    workers.Run(runs, [&](Index part) {
       const Index first = part * run, stop = std::min(depth, first + run);
-      const Rows<float> sums{(part ? partial + (part - 1) * size : y) + n, columns};
+      const Rows<float> sums{part ? partial + (part - 1) * size : y, columns};
+      Lookahead ahead(weights + first * columns, (kBlock + 2) * columns * sizeof(T));
       for (Index k = first; k < stop; k += kBlock) {
-        Multiply<T>({x + k, depth}, {weights + k * columns + n, columns, kBlock * columns}, sums,
-                    rows, std::min(kBlock, stop - k), std::min(width, columns - n), k > first);
+        Multiply<T>({x + k, depth}, {weights + k * columns, columns}, sums, rows,
+                    std::min(kBlock, stop - k), columns, k > first, &ahead);
       }
     });
-    for (Index part = 1; part < runs; ++part) {
-      for (Index i = 0; i < size; ++i) y[i] += partial[(part - 1) * size + i];
-    }
+    const Index shares = workers.For((runs - 1) * size, 1 << 12);
+    workers.Run(shares, [&](Index share) {
+      const Index first = size * share / shares, stop = size * (share + 1) / shares;
+      for (Index part = 1; part < runs; ++part) {
+        for (Index i = first; i < stop; ++i) y[i] += partial[(part - 1) * size + i];
+      }
+    });
   }
 
   // Many rows are bound by arithmetic. A block of weights is converted once and used for them all.
@@ -59,7 +61,7 @@ struct Matmul {
       const Index width = std::min<Index>(kStrip, columns - n);
       for (Index k = 0; k < depth; k += block) {
         const Index size = std::min(block, depth - k);
-        const auto packed = Pack<T>({weights + k * columns + n, columns, 32 * columns}, copy, size, width);
+        const auto packed = Pack<T>({weights + k * columns + n, columns}, copy, size, width);
         Multiply<float>({x + m * depth + k, depth}, packed, {y + m * columns + n, columns},
                         std::min(height, rows - m), size, width, k > 0);
       }
@@ -75,10 +77,11 @@ struct Matmul {
     workers.Run(parts * CeilDiv(rows, height), [&](Index task) {
       const Index m = task / parts * height, first = task % parts * width;
       const Index stop = std::min(columns, first + width);
+      Lookahead ahead(weights + first * depth, (kBlock + 2) * depth * sizeof(T));
       for (Index n = first; n < stop; n += kBlock) {
-        MultiplyTransposed<T>({x + m * depth, depth}, {weights + n * depth, depth, kBlock * depth},
+        MultiplyTransposed<T>({x + m * depth, depth}, {weights + n * depth, depth},
                               {y + m * columns + n, columns}, std::min(height, rows - m), depth,
-                              std::min(kBlock, stop - n));
+                              std::min(kBlock, stop - n), ahead);
       }
     });
   }

@@ -7,22 +7,28 @@
 
 namespace fca {
 
-// Rows of a matrix. While a product reads an element, it prefetches the one `ahead` further on.
+// Runs ahead of a product through memory that is wanted next, as fast as the product reads.
+// A tile reads many rows at once, and memory is a fifth faster if it is asked in plain order.
+struct Lookahead {
+  uintptr_t next = 0;  // an integer, since it may run past the array; a prefetch never faults
+
+  Lookahead() = default;
+  Lookahead(const void* data, Index bytes) : next(reinterpret_cast<uintptr_t>(data) + bytes) {}
+
+  template <int Bytes>
+  FCA_INLINE void Advance() {
+    FCA_UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(reinterpret_cast<void*>(next + i));
+    next += Bytes;
+  }
+};
+
 template <class T>
 struct Rows {
   T* data;
   Index stride;
-  Index ahead = 0;
 
   FCA_INLINE T* operator[](Index row) const { return data + row * stride; }
-  FCA_INLINE Rows From(Index row, Index column) const {
-    return {data + row * stride + column, stride, ahead};
-  }
-  FCA_INLINE void Prefetch(const T* p) const {
-    // As an integer, since the address may be past the array. A prefetch never faults.
-    const uintptr_t address = reinterpret_cast<uintptr_t>(p) + ahead * sizeof(T);
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-  }
+  FCA_INLINE Rows From(Index row, Index column) const { return {(*this)[row] + column, stride}; }
 };
 
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kStrip = kTileVectors * kLanes;
@@ -40,17 +46,17 @@ FCA_INLINE void WithConstant(Index n, F&& f) {
 constexpr Index EvenTile(Index n, Index most) { return n ? CeilDiv(n, CeilDiv(n, most)) : 1; }
 
 template <int M, int V, class T>
-void MultiplyTile(Rows<const float> a, Rows<const T> b, Rows<float> c, Index depth, bool add) {
+void MultiplyTile(Rows<const float> a, Rows<const T> b, Rows<float> c, Index depth, bool add,
+                  Lookahead* shared) {
+  Lookahead ahead = shared ? *shared : Lookahead();  // a copy stays in a register
   Vec sums[M][V];
   FCA_UNROLL for (int m = 0; m < M; ++m) {
     FCA_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = add ? Load(c[m] + v * kLanes) : Vec{};
   }
   for (Index k = 0; k < depth; ++k) {
     Vec row[V];
-    FCA_UNROLL for (int v = 0; v < V; ++v) {
-      row[v] = Load(b[k] + v * kLanes);
-      if (v * kLanes * sizeof(T) % 64 == 0 && b.ahead) b.Prefetch(b[k] + v * kLanes);
-    }
+    FCA_UNROLL for (int v = 0; v < V; ++v) row[v] = Load(b[k] + v * kLanes);
+    if (shared) ahead.Advance<V * kLanes * sizeof(T)>();
     FCA_UNROLL for (int m = 0; m < M; ++m) {
       FCA_UNROLL for (int v = 0; v < V; ++v) sums[m][v] += a[m][k] * row[v];
     }
@@ -58,20 +64,20 @@ void MultiplyTile(Rows<const float> a, Rows<const T> b, Rows<float> c, Index dep
   FCA_UNROLL for (int m = 0; m < M; ++m) {
     FCA_UNROLL for (int v = 0; v < V; ++v) Store(c[m] + v * kLanes, sums[m][v]);
   }
+  if (shared) *shared = ahead;
 }
 
 // c[rows, columns] = a[rows, depth] b[depth, columns], plus the old c if `add`.
 template <class T>
 void Multiply(Rows<const float> a, Rows<const T> b, Rows<float> c, Index rows, Index depth,
-              Index columns, bool add) {
+              Index columns, bool add, Lookahead* ahead = nullptr) {
   const Index whole = columns / kLanes * kLanes, tile = EvenTile(rows, kTileRows);
   for (Index n = 0; n < whole; n += kStrip) {
-    Rows<const T> strip = b.From(0, n);
-    for (Index m = 0; m < rows; m += tile, strip.ahead = 0) {
+    for (Index m = 0; m < rows; m += tile) {
       WithConstant<kTileRows>(std::min(tile, rows - m), [&](auto M) {
         WithConstant<kTileVectors>((whole - n) / kLanes, [&](auto V) {
-          MultiplyTile<decltype(M)::value, decltype(V)::value>(a.From(m, 0), strip, c.From(m, n),
-                                                               depth, add);
+          MultiplyTile<decltype(M)::value, decltype(V)::value>(
+              a.From(m, 0), b.From(0, n), c.From(m, n), depth, add, m ? nullptr : ahead);
         });
       });
     }
@@ -87,13 +93,14 @@ void Multiply(Rows<const float> a, Rows<const T> b, Rows<float> c, Index rows, I
 
 // M rows of a against N rows of b, where N is at most 4.
 template <int M, int N, class T>
-FCA_INLINE void DotTile(Rows<const float> a, Rows<const T> b, Rows<float> c, Index depth) {
+FCA_INLINE void DotTile(Rows<const float> a, Rows<const T> b, Rows<float> c, Index depth,
+                        Lookahead& ahead) {
   Vec sums[M][4] = {};
   const Index whole = depth / kLanes * kLanes;
   for (Index k = 0; k < whole; k += kLanes) {
+    ahead.Advance<N * kLanes * sizeof(T)>();
     FCA_UNROLL for (int n = 0; n < N; ++n) {
       const Vec row = Load(b[n] + k);
-      if (k * sizeof(T) % 64 == 0) b.Prefetch(b[n] + k);
       FCA_UNROLL for (int m = 0; m < M; ++m) sums[m][n] += Load(a[m] + k) * row;
     }
   }
@@ -111,15 +118,18 @@ FCA_INLINE void DotTile(Rows<const float> a, Rows<const T> b, Rows<float> c, Ind
 // c[rows, columns] = a[rows, depth] b[columns, depth]ᵀ
 template <class T>
 void MultiplyTransposed(Rows<const float> a, Rows<const T> b, Rows<float> c, Index rows,
-                        Index depth, Index columns) {
+                        Index depth, Index columns, Lookahead& shared) {
   constexpr int kMostRows = kRegisters / 6;
   const Index tile = EvenTile(rows, kMostRows);
   for (Index m = 0; m < rows; m += tile) {
     WithConstant<kMostRows>(std::min(tile, rows - m), [&](auto constant) {
       constexpr int M = decltype(constant)::value;
+      const auto left = a.From(m, 0);
+      Lookahead ahead = shared;
       Index n = 0;
-      for (; n + 4 <= columns; n += 4) DotTile<M, 4>(a.From(m, 0), b.From(n, 0), c.From(m, n), depth);
-      for (; n < columns; ++n) DotTile<M, 1>(a.From(m, 0), b.From(n, 0), c.From(m, n), depth);
+      for (; n + 4 <= columns; n += 4) DotTile<M, 4>(left, b.From(n, 0), c.From(m, n), depth, ahead);
+      for (; n < columns; ++n) DotTile<M, 1>(left, b.From(n, 0), c.From(m, n), depth, ahead);
+      if (m + tile >= rows) shared = ahead;
     });
   }
 }
@@ -130,7 +140,7 @@ Rows<const float> Pack(Rows<const T> from, Rows<float> to, Index rows, Index col
   for (Index r = 0; r < rows; ++r) {
     Index n = 0;
     for (; n + kLanes <= columns; n += kLanes) {
-      if (n * sizeof(T) % 64 == 0) from.Prefetch(from[r] + n);
+      Lookahead(from[r] + n, 16 * from.stride * sizeof(T)).Advance<1>();
       Store(to[r] + n, Load(from[r] + n));
     }
     for (; n < columns; ++n) to[r][n] = ToFloat(from[r][n]);
