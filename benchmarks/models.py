@@ -31,9 +31,7 @@ def _everyone(name: str, prompts: np.ndarray, new: int) -> dict[str, Callable[[]
     }
 
 
-def _target(
-    native_cpu: float | None, xla_cpu: float | None = None, gpu: float | None = None
-) -> Any:
+def _target(native_cpu: float, xla_cpu: float | None = None, gpu: float | None = None) -> Any:
     return gpu if not on_cpu() else native_cpu if native.status().automatic else xla_cpu
 
 

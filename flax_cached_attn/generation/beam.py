@@ -88,7 +88,8 @@ def _begin(
             flush=np.bool_(False),
         )
         width = request.sizes.stage_widths()[-1]
-        cache, logits = request.prefill(width, beams)
+        cache, logits = request.prefill()
+        cache = request.widened(cache, width, beams)
         tokens = prompts.padded(width)
         found, _ = _search(job, cache, logits, tokens, prompts.lengths, penalty, beams)
         return placement.hand_back(_trimmed(found, prompts.lengths, job.sampler.pad_id, new))

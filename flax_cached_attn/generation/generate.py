@@ -91,6 +91,8 @@ def generate(
 def _to_the_end(arguments: dict[str, Any]) -> Generation:
     run = Run(**arguments)
     run.start()
+    if not run.needs_loop:
+        return run.result()
     progress = run.advance()
     # Only a further stage is worth waiting for the device. Under `jit`, every stage is laid out.
     while run.has_next_stage and (is_traced(progress) or not progress.done):

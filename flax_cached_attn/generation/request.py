@@ -69,8 +69,8 @@ class Request:
             )
         return ids
 
-    def prefill(self, width: int, copies: int) -> tuple[Any, Float[Array, "prompts vocab"]]:
-        """The cache for a stage of this width, each row `copies` times, and the last logits."""
+    def prefill(self) -> tuple[Any, Float[Array, "prompts vocab"]]:
+        """A cache that holds the prompts, and their last logits."""
         capacity, split = self.sizes.capacity(self.sizes.prefill_width), self.runner.split
         if self._cache is None:
             cache = empty_cache(self.layout, capacity, split)
@@ -85,9 +85,14 @@ class Request:
             self.runner, self.layout, self.sizes, self.prompts, cache, self.reused
         )
         self.remember(cache, self.prompts.tokens, self.prompts.lengths)
-        if copies > 1 or self.sizes.capacity(width) != capacity:
-            cache = copy_cache(cache, self.sizes.capacity(width), split, copies)
         return cache, logits
+
+    def widened(self, cache: Cache, width: int, copies: int) -> Any:
+        """The prefill's cache for a stage of this width, with each row `copies` times."""
+        capacity = self.sizes.capacity(width)
+        if copies == 1 and capacity == self.sizes.capacity(self.sizes.prefill_width):
+            return cache
+        return copy_cache(cache, capacity, self.runner.split, copies)
 
     def remember(self, cache: Cache, tokens: Any, lengths: Any) -> None:
         """Offers each row of a cache, which holds these tokens, to the prefix cache."""

@@ -79,21 +79,25 @@ class Run:
         self.stage = 0
         self._widths = self._target.sizes.stage_widths()
         self._state: State
+        self._prefilled: Any = None
 
     @property
     def has_next_stage(self) -> bool:
         return self.stage + 1 < len(self._widths)
+
+    @property
+    def needs_loop(self) -> bool:
+        return self._target.sizes.new > 1 or self._return_cache
 
     def start(self) -> loop.Progress:
         """Prefills, and draws the first token."""
         width, prompts = self._widths[0], self._target.prompts
         rows = np.arange(self._target.batch, dtype=np.int32).repeat(self._copies)
         with self._placement.active():
-            cache, logits = self._target.prefill(width, self._copies)
+            self._prefilled, logits = self._target.prefill()
             job = dataclasses.replace(self._job, runner=None, drafter=None)  # type: ignore[arg-type]
-            state, progress = loop.begin(job, prompts.padded(width), prompts.lengths, logits, rows)
-            draft_cache = self._draft and self._draft.prefill(width, self._copies)[0]
-        self._state = state.replace(cache=cache, draft_cache=draft_cache)
+            tokens = prompts.padded(width)
+            self._state, progress = loop.begin(job, tokens, prompts.lengths, logits, rows)
         return progress
 
     def advance(self, steps: int = _UNBOUNDED) -> loop.Progress:
@@ -101,6 +105,7 @@ class Run:
         width = self._widths[self.stage]
         room = width - self._target.sizes.held if self.has_next_stage else _UNBOUNDED
         with self._placement.active():
+            self._prepare_loop()
             self._state, progress = loop.decode(
                 self._job, self._state, np.int32(steps), np.int32(room)
             )
@@ -114,11 +119,12 @@ class Run:
             self._state = loop.grow(self._state, width, *capacities)
 
     def result(self, cut_short: bool = False) -> Generation:
-        if cut_short:
+        if cut_short or (self._return_cache and self._prefilled is not None):
             self._end_running_rows()
         state, target = self._state, self._target
         with self._placement.active():
-            target.remember(state.cache, state.tokens, state.fed)
+            if state.cache is not None:
+                target.remember(state.cache, state.tokens, state.fed)
             small = state.replace(cache=None, draft_cache=None)
             reused = target.reused.repeat(self._copies)
             result = loop.conclude(small, reused, self.pad_id, target.sizes.new)
@@ -126,6 +132,15 @@ class Run:
                 cache = target.returned(state.cache, self._widths[self.stage])
                 result = dataclasses.replace(result, cache=cache)
         return self._placement.hand_back(result)
+
+    def _prepare_loop(self) -> None:
+        """What the first token need not wait for: a roomier cache, and the draft's prefill."""
+        if self._prefilled is None:
+            return
+        size = self._widths[0], self._copies
+        cache, self._prefilled = self._target.widened(self._prefilled, *size), None
+        draft_cache = self._draft and self._draft.widened(self._draft.prefill()[0], *size)
+        self._state = self._state.replace(cache=cache, draft_cache=draft_cache)
 
     def _end_running_rows(self) -> None:
         with self._placement.active():

@@ -52,6 +52,7 @@ def bundled(kind):
     assert_each_device_holds_a_quarter(out.cache)
     run = fca.stream(model, variables, PROMPTS, 8)._run
     run.start()
+    run.advance(0)
     with run._placement.active():
         lowered = loop.decode.lower(run._job, run._state, np.int32(1), np.int32(1))
     assert_no_collective_moves_the_cache(lowered.compile(), 64)

@@ -142,6 +142,7 @@ def test_the_loop_takes_weights_as_arguments_and_copies_no_cache():
     model, variables = toy(limit=None, windows=(None, None))
     run = fca.stream(model, variables, PROMPTS, 30_000, draft=fca.PromptLookup())._run
     run.start()
+    run.advance(0)
     traced = loop.decode.trace(run._job, run._state, np.int32(1), np.int32(1))
     assert all(np.size(constant) < 16 for constant in traced.jaxpr.consts)
     keys = run._state.cache["Block_0"]["MultiHeadAttention_0"]["cached_key"]
