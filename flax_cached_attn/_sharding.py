@@ -96,11 +96,12 @@ class Placement:
 
     @classmethod
     def of(cls, weights: Any, prompts: Any) -> "Placement":
-        if is_traced(jax.numpy.zeros(())):
+        try:
+            mesh = jax.sharding.get_mesh()
+        except ValueError:  # inside `jit`, `grad` or `vmap`, where no mesh can be set
             return cls()
         split = Split.of_arguments(weights, prompts if hasattr(prompts, "shape") else None)
         if split is None:
-            mesh = jax.sharding.get_mesh()
             return cls(None if mesh.empty else mesh)
         return cls(split.mesh, dataclasses.replace(split, mesh=_automatic(split.mesh)))
 

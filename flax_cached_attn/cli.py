@@ -3,6 +3,7 @@
 import argparse
 import os
 import secrets
+import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -26,11 +27,9 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    previous = signal.signal(signal.SIGINT, _interrupted)
     try:
         _run(args)
-    except KeyboardInterrupt:
-        print(file=sys.stderr)
-        return 130
     except BrokenPipeError:
         # Python flushes stdout once more as it exits, and would report the pipe again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -45,7 +44,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     ) as error:
         _say(f"flax-cached-attn: {error}")
         return 1
+    finally:
+        signal.signal(signal.SIGINT, previous)
     return 0
+
+
+def _interrupted(*_: object) -> None:
+    # A `KeyboardInterrupt` is lost if it lands in one of JAX's garbage collection callbacks.
+    os.write(2, b"\n")
+    os._exit(130)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -27,6 +27,8 @@ class _Record:
     pages: list[Page]
     rings: dict[str, Entry]
     ring_counters: list[Entry]
+    page_bytes: int
+    ring_bytes: int
 
     def shared(self, context: Hashable, tokens: np.ndarray) -> int:
         if context != self.context:
@@ -61,8 +63,8 @@ class PrefixCache:
     def nbytes(self) -> int:
         """The bytes of keys and values that it holds."""
         with self._lock:
-            parts = {id(p): p for record in self._records for p in (*record.pages, record.rings)}
-        return sum(map(_size, parts.values()))
+            sizes = {id(page): r.page_bytes for r in self._records for page in r.pages}
+            return sum(sizes.values()) + sum(record.ring_bytes for record in self._records)
 
     def clear(self) -> None:
         """Forgets everything."""
@@ -129,7 +131,7 @@ class PrefixCache:
                 kept.append(pages.take_page(cache, np.int32(row), np.int32(number)))
             rings = pages.take_rings(cache, np.int32(row)) if ring_bytes else {}
             small = [jax.tree.map(to_host, r.replace(key=None, value=None)) for r in rings.values()]
-            new = _Record(context, tokens.copy(), kept, rings, small)
+            new = _Record(context, tokens.copy(), kept, rings, small, page_bytes, ring_bytes)
 
             # A record is of no more use if the new one can serve whatever it could.
             self._records = [
@@ -160,13 +162,8 @@ def _page_count(tokens: Any) -> int:
     return -(-int(tokens) // PAGE)
 
 
-def _size(part: dict[str, Any]) -> int:
-    stored = [(x.key, x.value) if isinstance(x, Entry) else x for x in part.values()]
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(stored))
-
-
 def _row_size(entry: Entry) -> int:
-    return _size({"": entry}) // entry.batch[0]
+    return sum(leaf.nbytes for leaf in jax.tree.leaves((entry.key, entry.value))) // entry.batch[0]
 
 
 def _plain(array: Any) -> np.ndarray:

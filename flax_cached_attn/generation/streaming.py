@@ -1,5 +1,6 @@
 """Hands the compiled loop's tokens to the host as they come."""
 
+import inspect
 import time
 from collections.abc import Generator, Iterator
 
@@ -27,7 +28,7 @@ class Stream(Iterator[Int[np.ndarray, " batch"]]):
 
     def __init__(self, run: Run) -> None:
         self.result: Generation | None = None
-        self._run, self._started = run, False
+        self._run = run
         self._columns = self._produce()
 
     def __next__(self) -> Int[np.ndarray, " batch"]:
@@ -35,8 +36,10 @@ class Stream(Iterator[Int[np.ndarray, " batch"]]):
 
     def close(self) -> None:
         """Stops early. Rows that were still running end with `LENGTH`, a few tokens further on."""
+        # One that has not begun, or was ended by an exception, has no state to conclude.
+        under_way = inspect.getgeneratorstate(self._columns) == inspect.GEN_SUSPENDED
         self._columns.close()
-        if self._started and self.result is None:
+        if under_way:
             self.result = self._run.result(cut_short=True)
 
     def _produce(self) -> Generator[np.ndarray, None, None]:
@@ -59,7 +62,6 @@ class Stream(Iterator[Int[np.ndarray, " batch"]]):
         run = self._run
         # The first token should not wait for the loop to compile.
         seen = jax.tree.map(to_host, run.start())
-        self._started = True
         yield seen
         if seen.done:
             return

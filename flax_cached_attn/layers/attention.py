@@ -18,7 +18,7 @@ from flax_cached_attn._checks import count
 from flax_cached_attn.cache import counters, storage
 from flax_cached_attn.cache.allocation import request_of
 from flax_cached_attn.cache.entry import Entry
-from flax_cached_attn.errors import CacheError, ModelContractError
+from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels import dispatch
 from flax_cached_attn.layers import masked, state
 from flax_cached_attn.layers.rotary import Rotary
@@ -41,16 +41,21 @@ class AttentionBase(nn.Module):
 
     @nn.nowrap
     def _open(
-        self, batch: tuple[int, ...], time: int, mode: state.Mode, lengths: Any
+        self,
+        batch: tuple[int, ...],
+        time: int,
+        mode: state.Mode,
+        lengths: Any,
+        own_keys: bool = False,
     ) -> tuple[bool, Entry | None, Any]:
-        """Whether the call is cached, the entry if there is one yet, and any lengths."""
+        """Whether the call is cached, the entry if there is one yet, and any lengths.
+
+        `own_keys` says that the queries and keys are known to come from one input.
+        """
         self._check_fields()
         if not state.uses_cache(mode, self.decode, time):
-            if request_of(self).audit and time == 1 and (self.causal or self.window):
-                raise ModelContractError(
-                    f"The causal attention layer{counters.place(state.path_of(self))} keeps no "
-                    "cache, so it would forget earlier tokens. Build it with `decode=True`."
-                )
+            if own_keys or self.causal or self.window:
+                state.audit_uncached(self, mode, time)
             given = None if lengths is None else state.lengths_for(None, lengths, batch, time)
             return False, None, given
         entry = state.read(self, self._kind(), batch)

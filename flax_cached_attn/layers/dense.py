@@ -19,7 +19,7 @@ class Dense(nn.Dense):
         flaxs: Any = (None, nn.dtypes.promote_dtype)
         ours: Any = (stored_dot_general, promote_all_but_kernel)
         # Our two hooks go together or not at all, also in a clone that changes one of them.
-        hooks = (self.dot_general, self.promote_dtype)
+        hooks: Any = (self.dot_general, self.promote_dtype)
         hooks = tuple(
             f if hook is o else hook for hook, o, f in zip(hooks, ours, flaxs, strict=True)
         )

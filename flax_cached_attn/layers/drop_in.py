@@ -47,7 +47,9 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
         *batch, time, features = inputs_q.shape
         head_dim, kv_heads = self._head_layout(features)
 
-        cached, entry, lengths = self._open(tuple(batch), time, mode, lengths)
+        cached, entry, lengths = self._open(
+            tuple(batch), time, mode, lengths, inputs[1] is inputs_q
+        )
         if lengths is not None:
             # NaN in padding would otherwise reach the gradients of the projections.
             real = masked.real_tokens(lengths, time)[..., None]

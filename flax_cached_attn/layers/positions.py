@@ -45,6 +45,8 @@ class Positions(nn.Module):
         writes = cached and not state.only_allocates(self)
         if cached:
             state.audit(self, entry, time)
+        else:
+            state.audit_uncached(self, mode, time)
         if writes and entry is None and mode != "prefill":
             raise CacheError(
                 "`Positions` has no cache, and cannot know whether the attention layers will "

@@ -80,3 +80,13 @@ def audit(module: nn.Module, entry: Entry | None, time: int) -> None:
             "would be added at every step: prefill them once and pass that `cache`. An encoder's "
             "layers need `decode=False`."
         )
+
+
+def audit_uncached(module: nn.Module, mode: Mode, time: int) -> None:
+    """In that same pass, raises if a layer that follows the tokens was left without a cache."""
+    if request_of(module).audit and mode is None and time == 1:
+        raise ModelContractError(
+            f"{type(module).__name__}{counters.place(path_of(module))} keeps no cache, so it would "
+            "start again at every step. Build it with `decode=True`. If it does not work on the "
+            "tokens being generated, call it with mode='full'."
+        )

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -120,7 +120,7 @@ class TextModel:
         result = generate(self.model, self.variables, ids, **options)
         if (to_host(result.finish_reason) == FinishReason.NON_FINITE).any():
             raise FloatingPointError("The model's logits were not finite. Try `dtype='float32'`.")
-        ends = np.atleast_1d(options["eos_id"])
+        ends = options["eos_id"]
         return [
             "".join(row.add(token) for token in tokens[:length] if token not in ends) + row.finish()
             for row, tokens, length in zip(
@@ -160,8 +160,10 @@ class TextModel:
         ids = [self.encode(prompt, variables) for prompt in prompts]
         is_chat = not isinstance(prompts[0], str)
 
-        if options.setdefault("eos_id", list(self.eos_ids)) is None:
-            options["eos_id"] = []
+        ends = options.get("eos_id", self.eos_ids)
+        options["eos_id"] = (
+            [] if ends is None else list(ends) if isinstance(ends, Iterable) else [ends]
+        )
         if is_chat and "cache" not in options:
             options.setdefault("prefix_cache", self.prefix_cache)
         positions = self.model.config.positions

@@ -16,7 +16,11 @@ class Broken(nn.Module):
     @nn.compact
     def __call__(self, tokens):
         x = nn.Embed(VOCABULARY, 8)(tokens)
-        cls = nn.MultiHeadAttention if self.fault == "stock layer" else fca.MultiHeadAttention
+        cls = (
+            nn.MultiHeadAttention
+            if self.fault in ("stock layer", "no cache")
+            else fca.MultiHeadAttention
+        )
         attention = cls(2, decode=self.fault != "no cache")
         match self.fault:
             case "counter":
@@ -26,7 +30,9 @@ class Broken(nn.Module):
             case "prepended":
                 x = jnp.concatenate([x[:, :1], x], 1)
             case "one layer forgotten":
-                x = fca.MultiHeadAttention(2, causal=True)(x)
+                x = fca.MultiHeadAttention(2)(x, mask=nn.make_causal_mask(tokens))
+            case "positions forgotten":
+                x += nn.Embed(32, 8)(fca.Positions()(tokens))
             case "arange":
                 x += nn.Embed(32, 8)(jnp.arange(x.shape[1])[None])
             case "pooling":
@@ -48,6 +54,7 @@ def broken(fault):
         ("twice", "called twice"),
         ("prepended", "sees 2 tokens"),
         ("one layer forgotten", "keeps no cache"),
+        ("positions forgotten", "Positions.* keeps no cache"),
         ("tuple", "one array of logits"),
     ],
 )

@@ -228,3 +228,22 @@ def test_another_models_cache_is_refused():
         fca.generate(*toy(windows=(None, None)), [[1]], 2, cache=cache)
     with pytest.raises(fca.CacheError, match="select_rows"):
         fca.generate(*toy(), PROMPTS, 2, cache=cache)
+
+
+def test_with_x64():
+    model, variables = toy(windows=(None, 4))
+    expected = [greedy(model, variables, prompt, 4) for prompt in PROMPTS]
+    with jax.enable_x64():
+        sampling = {"top_k": 1, "top_p": 0.9, "repetition_penalty": 1, "key": jax.random.key(0)}
+        for draft in (fca.Draft(model, variables), fca.PromptLookup()):
+            out = fca.generate(model, variables, PROMPTS, 4, draft=draft, **sampling)
+            assert rows(out) == expected
+        beams = fca.beam_search(model, variables, PROMPTS, 4, num_beams=1)
+        assert beams.tokens[:, 0].tolist() == expected
+
+
+def test_under_vmap_over_weights():
+    model, weights = toy()[0], [toy(seed)[1] for seed in range(2)]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *weights)
+    tokens = jax.vmap(lambda variables: fca.generate(model, variables, [[3]], 4).tokens[0])(stacked)
+    assert tokens.tolist() == [greedy(model, variables, [3], 4) for variables in weights]

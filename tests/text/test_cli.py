@@ -70,12 +70,7 @@ def test_it_ends_cleanly(folder, ending):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     environment = os.environ | {"XDG_CACHE_HOME": str(folder)}
 
-    def as_in_a_terminal():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with subprocess.Popen(
-        arguments, env=environment, preexec_fn=as_in_a_terminal, **pipes
-    ) as process:
+    with subprocess.Popen(arguments, env=environment, **pipes) as process:
         assert any(b"compiling" in line for line in process.stderr)
         process.send_signal(signal.SIGINT) if ending == "interrupt" else process.stdout.close()
         assert process.wait(timeout=120) == (130 if ending == "interrupt" else 141)
