@@ -1,6 +1,7 @@
 """The `flax-cached-attn` command. The answer goes to stdout and everything else to stderr."""
 
 import argparse
+import gc
 import os
 import secrets
 import signal
@@ -102,7 +103,7 @@ def _run(args: argparse.Namespace) -> None:
         return
     has_prompt = args.prompt is not None or args.file is not None
     prompt = _read_prompt(args) if has_prompt or not args.chat else None
-    _keep_compiled_programs()
+    _start_quickly()
     key = jax.random.key(secrets.randbits(31) if args.seed is None else args.seed % 2**32)
     sampling = {name: getattr(args, name) for name in _SAMPLING}
     Sampler.of(1, 1, processors=(), pad_id=0, key=key, **sampling)  # fail before any download
@@ -183,8 +184,11 @@ def _read_prompt(args: argparse.Namespace) -> str:
     return prompt
 
 
-def _keep_compiled_programs() -> None:
-    """Switches on JAX's persistent cache, which is for a program to do and not for a library."""
+def _start_quickly() -> None:
+    """Settings for the whole process, which are for a program to make and not for a library."""
+    # Tracing makes millions of objects, and each collection would go through all of JAX's too.
+    gc.freeze()
+    gc.set_threshold(100_000)
     if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         try:
             folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

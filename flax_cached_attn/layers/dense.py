@@ -3,11 +3,27 @@
 from typing import Any
 
 import flax.linen as nn
+import jax
 
 from flax_cached_attn.kernels.matmul import promote_all_but_kernel, stored_dot_general
 
 
-class Dense(nn.Dense):
+class QuickParams(nn.Module):
+    """For modules whose initialisers take a shape first, which then need not be traced.
+
+    Flax traces an initialiser at every use of a parameter, to check its shape. That is a third or
+    more of the time that a deep model takes to trace.
+    """
+
+    @nn.nowrap
+    def param(self, name: str, init_fn: Any, *args: Any, **kwargs: Any) -> Any:
+        value = self.get_variable("params", name)
+        if args and isinstance(value, jax.Array) and value.shape == tuple(args[0]):
+            return value
+        return super().param(name, init_fn, *args, **kwargs)
+
+
+class Dense(QuickParams, nn.Dense):
     """Replaces `flax.linen.Dense`, with the same fields, parameters and results.
 
     On a CPU it calls the native matrix product, which is fast for the few rows of a decode step

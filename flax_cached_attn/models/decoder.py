@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from flax_cached_attn.kernels.copies import take
 from flax_cached_attn.kernels.matmul import matmul
 from flax_cached_attn.layers.attention import CachedAttention
-from flax_cached_attn.layers.dense import Dense
+from flax_cached_attn.layers.dense import Dense, QuickParams
 from flax_cached_attn.layers.positions import Positions
 from flax_cached_attn.layers.rotary import Rotary
 from flax_cached_attn.layers.state import Mode
@@ -180,10 +180,18 @@ class _Block(nn.Module):
         return x
 
 
+class _RMSNorm(QuickParams, nn.RMSNorm):
+    pass
+
+
+class _LayerNorm(QuickParams, nn.LayerNorm):
+    pass
+
+
 def _norm(config: Config, dtype: Any, name: str) -> nn.Module:
     if config.norm == "rms":
-        return nn.RMSNorm(config.norm_epsilon, dtype, name=name)
-    return nn.LayerNorm(
+        return _RMSNorm(config.norm_epsilon, dtype, name=name)
+    return _LayerNorm(
         config.norm_epsilon,
         dtype,
         use_bias=config.norm_has_weights,

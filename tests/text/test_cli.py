@@ -12,7 +12,7 @@ from flax_cached_attn import cli
 
 @pytest.fixture
 def command(folder, capsys, monkeypatch):
-    monkeypatch.setattr(cli, "_keep_compiled_programs", lambda: None)
+    monkeypatch.setattr(cli, "_start_quickly", lambda: None)
 
     def run(*args, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
