@@ -1,8 +1,12 @@
-"""llama.cpp as a contender, through `llama-bench` and `llama-quantize` on the PATH."""
+"""llama.cpp as a contender, through `llama-bench` and `llama-quantize` on the PATH.
+
+`LLAMA_BENCH_FROM_SOURCE` may name a second `llama-bench`, one compiled for this processor.
+"""
 
 import functools
 import importlib.util
 import json
+import os
 import shutil
 import subprocess
 import tempfile
@@ -17,24 +21,35 @@ from benchmarks.peers import ours
 KINDS = ("Q8_0", "BF16", "F32")
 _FOLDER = tempfile.TemporaryDirectory()
 # Which of these is the fastest depends on the machine and the work, so each is tried.
-_SETTINGS = [
-    [*backend, "-fa", flash] for backend in (["-dev", "none", "-nopo", "1"], []) for flash in "10"
-]
+_FLASH = [["-fa", "1"], ["-fa", "0"]]
+_BLAS = [["-dev", "none", "-nopo", "1"], []]
 
 
-def contender(kind: str, *, prompt: int = 0, new: int = 0, depth: int = 0) -> Callable | None:
-    """SmolLM2 as `F32`, `BF16` or `Q8_0`, prefilling `prompt` tokens or decoding `new` ones."""
+def contenders(
+    kinds: tuple[str, ...] = KINDS, *, prompt: int = 0, new: int = 0, depth: int = 0
+) -> dict[str, Callable[[], Seconds] | None]:
+    """SmolLM2 in each format, prefilling `prompt` tokens or decoding `new` ones."""
     if not (on_cpu() and shutil.which("llama-bench") and importlib.util.find_spec("gguf")):
-        return None
+        return {f"llama.cpp {kind}": None for kind in kinds}
 
-    def run(settings: list[str], new: int = new) -> Seconds:
+    def run(command: list[str], new: int = new) -> Seconds:
         work = ["-p", str(prompt), "-n", str(new), "-d", str(depth), "-r", "1", "-o", "json"]
-        command = ["llama-bench", "-m", str(_file(kind)), *work, *settings]
-        report = subprocess.run(command, check=True, capture_output=True).stdout
+        report = subprocess.run([*command, *work], check=True, capture_output=True).stdout
         return Seconds(json.loads(report)[0]["avg_ns"] / 1e9)
 
-    best = min(_SETTINGS, key=lambda settings: run(settings, min(new, 48)))
-    return functools.partial(run, best)
+    def at_its_best(program: str, kind: str) -> Callable[[], Seconds]:
+        # BLAS is used only for prefill.
+        settings = [flash + blas for flash in _FLASH for blas in (_BLAS if prompt else _BLAS[:1])]
+        commands = [[program, "-m", str(_file(kind)), *setting] for setting in settings]
+        return functools.partial(run, min(commands, key=lambda c: run(c, min(new, 64))))
+
+    builds = {"": "llama-bench", " from source": os.environ.get("LLAMA_BENCH_FROM_SOURCE")}
+    return {
+        f"llama.cpp {kind}{build}": at_its_best(program, kind)
+        for build, program in builds.items()
+        for kind in kinds
+        if program
+    }
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Real checkpoints, beside other libraries. Decoding times include a 16-token prompt."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -36,16 +37,12 @@ def _target(native_cpu: float, xla_cpu: float | None = None, gpu: float | None =
 
 
 def decode() -> Iterator[Row]:
-    llamas = {f"llama.cpp {kind}": llama_cpp.contender(kind, new=NEW) for kind in llama_cpp.KINDS}
-    timings = race(_everyone(SMOL, prompts_of(1, 16), NEW) | llamas)
-    for peer, target in {
-        "llama.cpp Q8_0": _target(1.2),
-        "llama.cpp BF16": None,
-        "llama.cpp F32": None,
-        "KerasHub": _target(2.5),
-        "transformers": _target(4, 1.8, 1.2),
-    }.items():
-        yield faster("SmolLM2 decode, batch 1", timings, peer, target, tokens=NEW)
+    contenders = _everyone(SMOL, prompts_of(1, 16), NEW) | llama_cpp.contenders(new=NEW)
+    timings = race(contenders)
+    targets = {"transformers": _target(4, 1.8, 1.2), "KerasHub": _target(2.5)}
+    targets["llama.cpp Q8_0"] = _target(1.2)
+    for peer in list(contenders)[1:]:
+        yield faster("SmolLM2 decode, batch 1", timings, peer, targets.get(peer), tokens=NEW)
 
     timings = race(_everyone(SMOL, prompts_of(8, 16), NEW), rounds=3)
     for peer, target in {"KerasHub": _target(3), "transformers": _target(3, 1.1, 1.2)}.items():
@@ -53,10 +50,7 @@ def decode() -> Iterator[Row]:
 
 
 def prefill() -> Iterator[Row]:
-    llamas = {
-        f"llama.cpp {kind}": llama_cpp.contender(kind, prompt=512) for kind in llama_cpp.KINDS
-    }
-    contenders = _everyone(SMOL, prompts_of(1, 512), 1) | llamas
+    contenders = _everyone(SMOL, prompts_of(1, 512), 1) | llama_cpp.contenders(prompt=512)
     timings = race(contenders, rounds=7)
     for peer in list(contenders)[1:]:
         target = _target(1.2, 0.85 if peer == "transformers" else None)
@@ -76,12 +70,13 @@ def deep() -> Iterator[Row]:
         return run
 
     contenders = {str(dtype): after_prompt(dtype) for dtype in ("float32", "bfloat16", "int8")}
-    llama = llama_cpp.contender("Q8_0", new=64, depth=4096)
-    timings = race(contenders | {"llama.cpp Q8_0": llama}, rounds=3)
-    for name in contenders:
+    llamas = llama_cpp.contenders(("Q8_0",), new=64, depth=4096)
+    timings = race(contenders | llamas, rounds=3)
+    # llama.cpp keeps its own cache in float16.
+    for name, peer in itertools.product(contenders, llamas):
         work = f"SmolLM2 decode at 4,096 tokens, {name} cache"
-        target = _target(1.2) if name == "float32" else None
-        yield faster(work, timings, "llama.cpp Q8_0", target, ours=name, tokens=64)
+        target = _target(1.2) if (name, peer) == ("float32", "llama.cpp Q8_0") else None
+        yield faster(work, timings, peer, target, ours=name, tokens=64)
 
 
 def batch() -> Iterator[Row]:

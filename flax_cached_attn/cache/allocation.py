@@ -146,6 +146,7 @@ def init_cache(
         allocate=True, max_length=None if max_length is None else count("max_length", max_length)
     )
     variables = without_cache(model, variables)
+    kwargs.pop("mutable", None)  # as copied from a call to `apply`
 
     def trace(arguments: Mixed) -> Any:
         weights, args, keywords = arguments.unpack()

@@ -17,7 +17,9 @@ _NO_LIMIT = np.iinfo(np.int32).max
 def lengths_of_call(entry: Entry | None, lengths: Any, batch: tuple[int, ...], time: int) -> Any:
     """The call's own `lengths`, else those left by `with_lengths`, else every token."""
     if lengths is None and entry is None:
-        return np.full(batch, time, np.int32)
+        # An export with a symbolic batch size has no NumPy form.
+        symbolic = any(map(jax.export.is_symbolic_dim, (*batch, time)))
+        return (jnp if symbolic else np).full(batch, time, np.int32)
     if lengths is None:
         assert entry is not None
         if is_traced(entry.pending):

@@ -63,9 +63,14 @@ class Run:
                     row_kwargs=draft.row_kwargs,
                     name="the draft model",
                 )
+            num_drafts = 0
             if draft is not None:
+                # The check is one call, which must fit the model's block size.
+                num_drafts = min(
+                    int(draft.num_tokens), (self._target.sizes.limit or _UNBOUNDED) - 1
+                )
                 layout = self._draft.layout if self._draft else None
-                check_pair(self._target.layout, layout, draft.num_tokens)
+                check_pair(self._target.layout, layout, num_drafts)
             self._job = Job(
                 runner=self._target.runner.forked(copies),
                 sampler=placement.adopt(sampler),
@@ -73,7 +78,7 @@ class Run:
                 max_new_tokens=np.int32(self._target.sizes.new),
                 flush=np.bool_(return_cache),
                 drafter=self._draft.runner.forked(copies) if self._draft else None,
-                num_drafts=0 if draft is None else int(draft.num_tokens),
+                num_drafts=num_drafts,
             )
         self.pad_id = sampler.pad_id
         self.stage = 0

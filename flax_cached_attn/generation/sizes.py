@@ -13,6 +13,7 @@ from flax_cached_attn.generation.runner import Layout
 
 _LEAST_CAPACITY = 256
 _LEAST_CHUNK = 16
+_MOST_NEW = 2**28
 
 
 def on_accelerator() -> bool:
@@ -68,6 +69,10 @@ class Sizes:
                     f"{name} has {limit}. {fewer} a shorter input.",
                     needed=before + new,
                 )
+        if new > _MOST_NEW:
+            raise ValueError(
+                f"`max_new_tokens` sets the size of arrays; {new} is over {_MOST_NEW}."
+            )
         if held is not None and not is_traced(held):
             most = min(most, int(held.max()))
         limit = min(filter(None, limits.values()), default=None)

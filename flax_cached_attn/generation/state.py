@@ -81,7 +81,7 @@ def window(array: Array, first: Int[Array, " batch"], width: int) -> Array:
 def placed(array: Array, first: Int[Array, " batch"], new: Array) -> Array:
     """`array` with `new` in each row from its own `first`, as far as that fits."""
     columns = first[:, None] + jnp.arange(new.shape[1], dtype=jnp.int32)[None]
-    return array.at[jnp.arange(len(array))[:, None], columns].set(new, mode="drop")
+    return jnp.asarray(array).at[jnp.arange(len(array))[:, None], columns].set(new, mode="drop")
 
 
 def plain_step(job: Job, state: State) -> State:

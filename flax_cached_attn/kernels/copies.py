@@ -33,7 +33,7 @@ def write(
     plain = functools.partial(_write, wrap=wrap)
 
     def portable(*args: Array) -> Array:
-        if not _is_converted(buffer):
+        if not _is_converted(args[0]):
             return plain(*args)
         return lax.platform_dependent(*args, cpu=_write_as_integers, default=plain)
 
@@ -76,7 +76,7 @@ def _write(buffer: Array, tokens: Array, offsets: Array, lengths: Array, *, wrap
         slots = jnp.where(survives, (offset + source) % capacity, capacity + source)
         return buffer.at[slots].set(tokens, mode="drop", unique_indices=True)
 
-    if len(buffer) == 1:
+    if buffer.shape[0] == 1:
         return by_blocks(buffer[0], tokens[0], offsets[0], lengths[0])[None]
     # Reading a few slots of every row makes the TPU compiler transpose the whole cache, so a
     # short chunk is written without.
@@ -119,7 +119,7 @@ def _write_as_integers(buffer: Array, tokens: Array, offsets: Array, lengths: Ar
 
         return lax.fori_loop(jnp.int32(0), lengths[row], one_token, buffer)
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(len(buffer)), one_row, buffer)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(buffer.shape[0]), one_row, buffer)
 
 
 def _is_converted(array: Array) -> bool:

@@ -29,7 +29,7 @@ def matmul(
         native.status().automatic
         and x.dtype in (jnp.float32, jnp.bfloat16)
         and weights.dtype in (jnp.bfloat16, x.dtype)
-        and x.size > 0
+        and all(size != 0 for size in x.shape)
         and not _has_explicit_axes(x, weights)
     )
     if not served:
@@ -66,4 +66,4 @@ def _portable(x: Array, weights: Array, *, transposed: bool, precision: Any) -> 
 def _native(x: Array, weights: Array, *, transposed: bool) -> Array:
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
     product = native.matmul(rows, weights, transposed=transposed)
-    return product.reshape(*x.shape[:-1], -1).astype(x.dtype)
+    return product.reshape(*x.shape[:-1], product.shape[1]).astype(x.dtype)

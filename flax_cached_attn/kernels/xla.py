@@ -51,7 +51,9 @@ def attend_on_cpu(call: Call) -> Float[Array, "batch time heads value_dim"]:
 def attend_on_accelerator(call: Call) -> Float[Array, "batch time heads value_dim"]:
     key_block = call.capacity if call.query.shape[1] <= SHORT_CHUNK else 1024
     stored = call.key.data.dtype
-    exact = call.query.dtype if stored == jnp.int8 else jnp.promote_types(call.query.dtype, stored)
+    exact = (
+        call.query.dtype if stored.itemsize == 1 else jnp.promote_types(call.query.dtype, stored)
+    )
     slots = functools.partial(lax.dynamic_slice_in_dim, axis=1)
     return _blockwise(call, _Plan(512, min(key_block, call.capacity), exact, slots))
 

@@ -5,8 +5,8 @@ the row then holds, so a prompt, a chat's next turn, a draft and a single token 
 operation. This module decides what a call means and checks it; `step` does it.
 """
 
+import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +14,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
-from flax_cached_attn._checks import count
+from flax_cached_attn._checks import count, is_traced
 from flax_cached_attn.cache import counters, storage
 from flax_cached_attn.cache.allocation import request_of
 from flax_cached_attn.cache.entry import Entry
@@ -84,7 +84,12 @@ class AttentionBase(nn.Module):
         attention = attention or functools.partial(
             masked.flax_attention, softcap=self.logit_softcap
         )
-        attention = masked.with_scale(attention, self.scale)
+        scale = query.shape[-1] ** -0.5 if self.scale is None else self.scale
+        if is_traced(scale):  # as `1 / jnp.sqrt(head_dim)` is, under `jit`
+            query, scale = (query * scale).astype(query.dtype), 1.0
+            tokens = dataclasses.replace(tokens, query=query)
+        if self.scale is not None:
+            attention = masked.with_scale(attention, float(scale))
         causal = cached or self.causal or self.window is not None
         if key.shape[-3] != time and (causal or self.rope or tokens.lengths is not None):
             raise ValueError(
@@ -112,7 +117,7 @@ class AttentionBase(nn.Module):
         settings = Settings(
             rope=self.rope,
             window=self.window,
-            scale=1 / math.sqrt(query.shape[-1]) if self.scale is None else float(self.scale),
+            scale=float(scale),
             softcap=self.logit_softcap,
             precision=precision,
             backend=self.backend,

@@ -17,7 +17,7 @@ class QuickParams(nn.Module):
 
     @nn.nowrap
     def param(self, name: str, init_fn: Any, *args: Any, **kwargs: Any) -> Any:
-        value = self.get_variable("params", name)
+        value: Any = self.get_variable("params", name)
         if args and isinstance(value, jax.Array) and value.shape == tuple(args[0]):
             return value
         return super().param(name, init_fn, *args, **kwargs)

@@ -52,10 +52,8 @@ def flax_attention(
     return function(query, key, value, **passed)
 
 
-def with_scale(attention: Attention, scale: float | None) -> Attention:
+def with_scale(attention: Attention, scale: float) -> Attention:
     """Makes an attention that divides by `sqrt(head_dim)` multiply by `scale` instead."""
-    if scale is None:
-        return attention
     return lambda query, *rest: attention(query * (scale * math.sqrt(query.shape[-1])), *rest)
 
 
@@ -85,7 +83,7 @@ def as_kernel(attention: Attention, batch: tuple[int, ...], call: Call) -> Array
     *arrays, visible = (x.reshape(batch + x.shape[1:]) for x in reference.as_dense(call))
     query, key, value = (x.astype(call.query.dtype) for x in arrays)
     output = attention(query, key, value, visible)
-    return output.reshape(len(call.query), *output.shape[len(batch) :])
+    return output.reshape(call.query.shape[0], *output.shape[len(batch) :])
 
 
 def for_kernel(

@@ -8,7 +8,7 @@ import pytest
 
 import flax_cached_attn as fca
 from flax_cached_attn.generation import sizes
-from tests.toys import feed, ids, rows, toy
+from tests.toys import close, feed, ids, rows, toy
 
 MODEL, VARIABLES = toy(limit=None, windows=(None, 4), cache_dtype="int8")
 SAMPLING = {"top_p": 0.9, "top_k": 5, "key": jax.random.key(0), "eos_id": 1}
@@ -57,3 +57,15 @@ def test_an_exported_generation_runs():
     )
     tokens = exported(ids(2, 5)).call(ids(2, 5))
     assert np.asarray(tokens).tolist() == rows(fca.generate(model, variables, ids(2, 5), 8))
+
+
+def test_a_pass_exports_with_a_symbolic_batch():
+    model, variables = toy(max_length=8)
+
+    def prefill(tokens):
+        return feed(
+            model, variables, fca.init_cache(model, variables, tokens, max_length=8), tokens
+        )[0]
+
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 5"), np.int32)
+    close(jax.export.export(jax.jit(prefill))(shape).call(ids(3, 5)), prefill(ids(3, 5)))

@@ -169,6 +169,9 @@ def test_bucket_padding_never_breaks_a_block_size():
             return super().__call__(tokens)
 
     model, variables = toy()
+    tight = toy(limit=7)[1]
+    out = fca.generate(Strict(limit=7), tight, [[3]], 3, draft=fca.PromptLookup(20))
+    assert rows(out) == [greedy(*toy(limit=7), [3], 3)]
     assert rows(fca.generate(Strict(), variables, PROMPTS, 3))[1] == greedy(
         model, variables, PROMPTS[1], 3
     )

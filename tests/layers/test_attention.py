@@ -200,3 +200,24 @@ def test_an_attention_fn_that_ignores_masks_is_refused():
     layer = fca.MultiHeadAttention(1, causal=True, attention_fn=lambda query, key, value: value)
     with pytest.raises(ValueError, match="takes no `mask`"):
         jax.eval_shape(layer.init, jax.random.key(0), X)
+
+
+def test_a_scale_that_is_traced():
+    def attend(scale):
+        return fca.CachedAttention(causal=True, scale=scale).apply({}, X, X, X)
+
+    close(jax.jit(attend)(0.5), EXPECTED)
+
+
+def test_no_tracer_is_kept():
+    x = noise(1, 2, 3, 5)
+    with jax.checking_leaks():
+        output, _ = feed(Core(max_length=3), {}, fca.init_cache(Core(), {}, x, max_length=3), x)
+    close(output[:, 0], x[:, 0])
+
+
+def test_an_8_bit_float_cache():
+    layer = Core(cache_dtype=jnp.float8_e4m3fn)
+    stored = X.astype(jnp.float8_e4m3fn).astype(np.float32)
+    output, _ = feed(layer, {}, fca.init_cache(layer, {}, X, max_length=200), X)
+    close(output, nn.dot_product_attention(X, stored, stored, mask=np.tri(8)[None, None]))

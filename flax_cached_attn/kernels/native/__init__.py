@@ -44,7 +44,7 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
 def matmul(
     x: Float[Array, "rows depth"], weights: Float[Array, "_ _"], *, transposed: bool
 ) -> Float[Array, "rows columns"]:
-    output = jax.ShapeDtypeStruct((len(x), weights.shape[0 if transposed else 1]), jnp.float32)
+    output = jax.ShapeDtypeStruct((x.shape[0], weights.shape[0 if transposed else 1]), jnp.float32)
     return jax.ffi.ffi_call("fca_matmul", output)(x, weights, transposed=transposed)
 
 
