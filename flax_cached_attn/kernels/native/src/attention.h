@@ -124,7 +124,8 @@ struct Attention {
 
     // With few rows, a block is also how far ahead memory is asked for: about 32 KB is best.
     const Index token_bytes = std::max<Index>(kv_heads * key_dim * sizeof(T), 1);
-    const Index block = rows > kFewRows ? kBlock : std::clamp<Index>(2048 / token_bytes * 16, 16, kBlock);
+    const Index streamed = std::clamp<Index>(2048 / token_bytes * 16, 16, kBlock);
+    const Index block = rows > kFewRows ? kBlock : streamed;
     for (Index position = span.first_key, keys; position < span.stop_key; position += keys) {
       const Index slot = position % capacity;
       keys = std::min({block, span.stop_key - position, capacity - slot});
@@ -144,13 +145,16 @@ struct Attention {
         const Rows<const float> weights{scores.data, kBlock};
 
         if (busy > kFewRows) {
-          Multiply(q, PackTransposed(k, key_copy, keys, key_dim), scores, busy, key_dim, Padded(keys), false);
+          const auto packed = PackTransposed(k, key_copy, keys, key_dim);
+          Multiply(q, packed, scores, busy, key_dim, Padded(keys), false);
         } else {
           MultiplyTransposed(q, k, scores, busy, key_dim, keys, next_keys);
         }
-        Softmax(span.offset + span.first_query + skip / Group() - position, token, scores, state, busy, keys);
+        const Index diagonal = span.offset + span.first_query + skip / Group() - position;
+        Softmax(diagonal, token, scores, state, busy, keys);
         if (busy > kFewRows) {
-          Multiply(weights, Pack(v, value_copy, keys, value_dim), state, busy, keys, value_dim, true);
+          const auto packed = Pack(v, value_copy, keys, value_dim);
+          Multiply(weights, packed, state, busy, keys, value_dim, true);
         } else {
           Multiply(weights, v, state, busy, keys, value_dim, true, &next_values);
         }
@@ -203,7 +207,8 @@ struct Attention {
   }
 
   // Merges the states of `runs` runs of keys into the output, up to query `stop`.
-  void Finish(const Span& span, Index stop, Index h, float* states, Index runs, Index per_run) const {
+  void Finish(const Span& span, Index stop, Index h, float* states, Index runs,
+              Index per_run) const {
     for (Index r = 0; r < (stop - span.first_query) * Group(); ++r) {
       float* const out = output + HeadIndex(span, h, r) * value_dim;
       std::fill_n(out, value_dim, 0.f);

@@ -51,7 +51,9 @@ struct Matmul {
   void Packed(const Workers& workers, Index threads) const {
     constexpr Index kBlock = 512;
     const Index strips = CeilDiv(columns, kStrip), block = EvenTile(depth, kBlock);
-    const Index bands = std::max(CeilDiv(rows, 264), std::min(CeilDiv(8 * threads, strips), CeilDiv(rows, 128)));
+    // A band of rows stays in cache. More bands, down to 128 rows, give the threads enough tasks.
+    const Index for_threads = std::min(CeilDiv(8 * threads, strips), CeilDiv(rows, 128));
+    const Index bands = std::max(CeilDiv(rows, 264), for_threads);
     const Index height = CeilDiv(CeilDiv(rows, bands), kTileRows) * kTileRows;
 
     workers.Run(strips * CeilDiv(rows, height), [&](Index task) {

@@ -17,7 +17,9 @@ struct Lookahead {
 
   template <int Bytes>
   FCA_INLINE void Advance() {
-    FCA_UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(reinterpret_cast<void*>(next + i));
+    FCA_UNROLL for (int i = 0; i < Bytes; i += 64) {
+      __builtin_prefetch(reinterpret_cast<void*>(next + i));
+    }
     next += Bytes;
   }
 };
@@ -127,7 +129,9 @@ void MultiplyTransposed(Rows<const float> a, Rows<const T> b, Rows<float> c, Ind
       const auto left = a.From(m, 0);
       Lookahead ahead = shared;
       Index n = 0;
-      for (; n + 4 <= columns; n += 4) DotTile<M, 4>(left, b.From(n, 0), c.From(m, n), depth, ahead);
+      for (; n + 4 <= columns; n += 4) {
+        DotTile<M, 4>(left, b.From(n, 0), c.From(m, n), depth, ahead);
+      }
       for (; n < columns; ++n) DotTile<M, 1>(left, b.From(n, 0), c.From(m, n), depth, ahead);
       if (m + tile >= rows) shared = ahead;
     });
