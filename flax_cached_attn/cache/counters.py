@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from flax_cached_attn._checks import is_traced, to_host
-from flax_cached_attn.cache.entry import BAD_ARGUMENT, REWOUND_TOO_FAR, Entry
+from flax_cached_attn.cache.entry import BAD_ARGUMENT, LEFT_BEHIND, REWOUND_TOO_FAR, Entry
 from flax_cached_attn.errors import CacheError, CacheOverflowError
 
 _NO_LIMIT = np.iinfo(np.int32).max
@@ -104,6 +104,7 @@ def raise_fault(entry: Entry, path: str) -> None:
     causes = {
         REWOUND_TOO_FAR: "was rewound past its start, or further than its ring's `rewind_slack`",
         BAD_ARGUMENT: "was given a length, count or row number that is out of range",
+        LEFT_BEHIND: "came in a cache that had nothing for one of the model's layers",
     }
     if fault.any():
         cause = causes.get(int(fault.min()), "is damaged")

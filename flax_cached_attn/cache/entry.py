@@ -23,6 +23,7 @@ Cache = Mapping[str, Any]
 # A row's `fault` is 0 if it is sound, the capacity it needed if it overflowed, or one of these.
 REWOUND_TOO_FAR = -1
 BAD_ARGUMENT = -2
+LEFT_BEHIND = -3
 
 _KIND = re.compile(r"kind_(linear|ring_[1-9]\d*|positions(_[1-9]\d*)?)")
 

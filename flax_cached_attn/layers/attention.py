@@ -107,8 +107,12 @@ class AttentionBase(nn.Module):
             slots = None if self.window else held.capacity
             if writes:
                 counters.check_room(held, tokens.lengths, state.path_of(self))
-            else:
+            elif state.only_allocates(self):
                 state.store(self, held)
+            else:
+                state.store(self, held := state.left_behind(self, held))
+                lost = (held.fault != 0)[..., None, None, None]
+                query = jnp.where(lost, jnp.nan, query)
             entry = held if writes else None
 
         mask, over_new_tokens = masked.for_kernel(

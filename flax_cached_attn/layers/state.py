@@ -3,11 +3,13 @@
 from typing import Any, Literal
 
 import flax.linen as nn
+import jax.numpy as jnp
+from flax import traverse_util
 
-from flax_cached_attn._checks import integers, per_row
+from flax_cached_attn._checks import integers, is_traced, per_row, to_host
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.allocation import request_of
-from flax_cached_attn.cache.entry import Entry, read_entry
+from flax_cached_attn.cache.entry import LEFT_BEHIND, Entry, read_entry
 from flax_cached_attn.errors import CacheError, ModelContractError
 
 Mode = Literal["full", "prefill", "decode"] | None
@@ -90,3 +92,22 @@ def audit_uncached(module: nn.Module, mode: Mode, time: int) -> None:
             "start again at every step. Build it with `decode=True`. If it does not work on the "
             "tokens being generated, call it with mode='full'."
         )
+
+
+def left_behind(module: nn.Module, entry: Entry) -> Entry:
+    """Flags a new, empty entry if another attention layer's already holds tokens.
+
+    The cache was then made for a model with fewer layers, and this one would forget the past.
+    """
+    assert module.scope is not None
+    leaves = traverse_util.flatten_dict(module.scope.root.variables().get("cache", {}))
+    others = (path[:-1] for path in leaves if path[-1] == "cached_key")
+    index = next((leaves.get((*path, "cache_index")) for path in others), None)
+    if index is None:
+        return entry
+    if not is_traced(index) and to_host(index).any():
+        raise CacheError(
+            f"The cache does not fit{counters.place(path_of(module))}: it has nothing for this "
+            "layer, though others hold tokens. Make one for this model with `init_cache`."
+        )
+    return entry.replace(fault=jnp.where(jnp.any(index), LEFT_BEHIND, entry.fault))

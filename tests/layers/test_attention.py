@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import flax_cached_attn as fca
-from tests.toys import close, feed, noise
+from tests.toys import close, feed, ids, noise, toy
 
 
 class Core(nn.Module):
@@ -221,3 +221,15 @@ def test_an_8_bit_float_cache():
     stored = X.astype(jnp.float8_e4m3fn).astype(np.float32)
     output, _ = feed(layer, {}, fca.init_cache(layer, {}, X, max_length=200), X)
     close(output, nn.dot_product_attention(X, stored, stored, mask=np.tri(8)[None, None]))
+
+
+def test_a_cache_that_lacks_a_layer_is_refused():
+    tokens = ids(1, 2)
+    _, cache = feed(*toy(), fca.init_cache(*toy(), tokens, max_length=8), tokens)
+    deeper, variables = toy(windows=(None, None))
+    with pytest.raises(fca.CacheError, match="nothing for this layer"):
+        deeper.apply(variables | {"cache": cache}, tokens, mutable=["cache"])
+    logits, cache = feed(deeper, variables, cache, tokens)
+    assert np.isnan(logits).all()
+    with pytest.raises(fca.CacheError, match="nothing for one of"):
+        fca.check_cache(cache)
