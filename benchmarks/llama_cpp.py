@@ -5,6 +5,7 @@
 
 import functools
 import importlib.util
+import itertools
 import json
 import os
 import shutil
@@ -22,6 +23,7 @@ KINDS = ("Q8_0", "BF16", "F32")
 _FOLDER = tempfile.TemporaryDirectory()
 # Which of these is the fastest depends on the machine and the work, so each is tried.
 _FLASH = [["-fa", "1"], ["-fa", "0"]]
+_CACHE = [[], ["-ctk", "q8_0"]]
 _BLAS = [["-dev", "none", "-nopo", "1"], []]
 
 
@@ -32,16 +34,20 @@ def contenders(
     if not (on_cpu() and shutil.which("llama-bench") and importlib.util.find_spec("gguf")):
         return {f"llama.cpp {kind}": None for kind in kinds}
 
-    def run(command: list[str], new: int = new) -> Seconds:
+    def run(command: list[str], new: int = new, depth: int = depth) -> Seconds:
         work = ["-p", str(prompt), "-n", str(new), "-d", str(depth), "-r", "1", "-o", "json"]
         report = subprocess.run([*command, *work], check=True, capture_output=True).stdout
         return Seconds(json.loads(report)[0]["avg_ns"] / 1e9)
 
     def at_its_best(program: str, kind: str) -> Callable[[], Seconds]:
-        # BLAS is used only for prefill.
-        settings = [flash + blas for flash in _FLASH for blas in (_BLAS if prompt else _BLAS[:1])]
-        commands = [[program, "-m", str(_file(kind)), *setting] for setting in settings]
-        return functools.partial(run, min(commands, key=lambda c: run(c, min(new, 64))))
+        # BLAS is used only for prefill, where it shortens the wait for depth; and the cache's type
+        # tells only at depth.
+        blas = _BLAS if prompt else _BLAS[1:] if depth else _BLAS[:1]
+        choices = (_FLASH, blas, _CACHE if depth else _CACHE[:1])
+        start = [program, "-m", str(_file(kind))]
+        commands = [[*start, *a, *b, *c] for a, b, c in itertools.product(*choices)]
+        best = min(commands, key=lambda command: run(command, min(new, 64), min(depth, 512)))
+        return functools.partial(run, best)
 
     builds = {"": "llama-bench", " from source": os.environ.get("LLAMA_BENCH_FROM_SOURCE")}
     return {
