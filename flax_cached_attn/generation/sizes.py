@@ -96,4 +96,8 @@ class Sizes:
 
     def chunk(self, tokens: int) -> int:
         """How many of so many prompt tokens to feed at a time."""
-        return self.capacity(min(bucket(tokens, _LEAST_CHUNK), 1024 if on_accelerator() else 256))
+        size = min(bucket(tokens, _LEAST_CHUNK), 1024)
+        if size > 128 and not on_accelerator():
+            # Padding costs a CPU as much as real tokens do, and a further pass costs little.
+            size = 64 if tokens <= 192 else 128 if tokens <= 384 else 256
+        return self.capacity(size)

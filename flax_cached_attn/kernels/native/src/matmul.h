@@ -16,15 +16,18 @@ struct Matmul {
   void Run(const Workers& workers, bool transposed) const {
     const Index threads = workers.For(rows * depth * columns, 1 << 16);
     if (transposed) return ByDots(workers, threads);
-    rows <= 16 ? Streamed(workers, threads) : Packed(workers, threads);
+    rows <= kFewRows ? Streamed(workers, threads) : Packed(workers, threads);
   }
 
  private:
+  static constexpr Index kFewRows = 64 / sizeof(T);
+
   // Few rows are bound by memory. Each thread reads its own run of the weights once, in order,
   // and the partial sums are added at the end.
   void Streamed(const Workers& workers, Index threads) const {
-    constexpr Index kBlock = 8;
-    const Index run = CeilDiv(depth, std::min(threads, CeilDiv(depth, 64)) * kBlock) * kBlock;
+    // Sums are loaded and stored once a block, which more rows feel more.
+    const Index block = rows <= 2 ? 8 : rows <= 8 ? 16 : kFewRows;
+    const Index run = CeilDiv(depth, std::min(threads, CeilDiv(depth, 64)) * block) * block;
     const Index runs = CeilDiv(depth, run), size = rows * columns;
     static thread_local Scratch scratch;
     float* const partial = scratch.Take((runs - 1) * size);
@@ -32,10 +35,10 @@ struct Matmul {
     workers.Run(runs, [&](Index part) {
       const Index first = part * run, stop = std::min(depth, first + run);
       const Rows<float> sums{part ? partial + (part - 1) * size : y, columns};
-      Lookahead ahead(weights + first * columns, (kBlock + 2) * columns * sizeof(T));
-      for (Index k = first; k < stop; k += kBlock) {
+      Lookahead ahead(weights + first * columns, (block + 2) * columns * sizeof(T));
+      for (Index k = first; k < stop; k += block) {
         Multiply<T>({x + k, depth}, {weights + k * columns, columns}, sums, rows,
-                    std::min(kBlock, stop - k), columns, k > first, &ahead);
+                    std::min(block, stop - k), columns, k > first, &ahead);
       }
     });
     const Index shares = workers.For((runs - 1) * size, 1 << 12);
@@ -61,11 +64,20 @@ struct Matmul {
       const Rows<float> copy{scratch.Take(kBlock * kStrip), kStrip};
       const Index m = task / strips * height, n = task % strips * kStrip;
       const Index width = std::min<Index>(kStrip, columns - n);
+      const Index stop = std::min(rows, m + height), tile = EvenTile(stop - m, kTileRows);
+      const Index share = CeilDiv(block, CeilDiv(stop - m, tile));
       for (Index k = 0; k < depth; k += block) {
         const Index size = std::min(block, depth - k);
         const auto packed = Pack<T>({weights + k * columns + n, columns}, copy, size, width);
-        Multiply<float>({x + m * depth + k, depth}, packed, {y + m * columns + n, columns},
-                        std::min(height, rows - m), size, width, k > 0);
+        // The block that this thread is likely to pack next is fetched between the tiles.
+        Index next = k + size < depth ? (k + size) * columns + n : n + threads * kStrip;
+        for (Index r = m; r < stop; r += tile) {
+          for (Index i = 0; i < share; ++i, next += columns) {
+            Lookahead(weights, next * sizeof(T)).Advance<kStrip * sizeof(T), kToSecondLevel>();
+          }
+          Multiply<float>({x + r * depth + k, depth}, packed, {y + r * columns + n, columns},
+                          std::min(tile, stop - r), size, width, k > 0);
+        }
       }
     });
   }

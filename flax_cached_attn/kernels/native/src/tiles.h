@@ -7,6 +7,9 @@
 
 namespace fca {
 
+// Which of the processor's caches a prefetch fills.
+constexpr int kToFirstLevel = 3, kToSecondLevel = 2;
+
 // Runs ahead of a product through memory that is wanted next, as fast as the product reads.
 // A tile reads many rows at once, and memory is a fifth faster if it is asked in plain order.
 struct Lookahead {
@@ -15,10 +18,10 @@ struct Lookahead {
   Lookahead() = default;
   Lookahead(const void* data, Index bytes) : next(reinterpret_cast<uintptr_t>(data) + bytes) {}
 
-  template <int Bytes>
+  template <int Bytes, int Locality = kToFirstLevel>
   FCA_INLINE void Advance() {
     FCA_UNROLL for (int i = 0; i < Bytes; i += 64) {
-      __builtin_prefetch(reinterpret_cast<void*>(next + i));
+      __builtin_prefetch(reinterpret_cast<void*>(next + i), 0, Locality);
     }
     next += Bytes;
   }
