@@ -90,11 +90,17 @@ class Rotary:
             a, b = x[..., : dims // 2], x[..., dims // 2 : dims]
         else:
             a, b = x[..., 0:dims:2], x[..., 1:dims:2]
-        pair = jnp.stack(
-            [a * cos - b * sin, b * cos + a * sin], -2 if self.pairing == "halves" else -1
-        )
-        turned = pair.reshape(*x.shape[:-1], dims).astype(x.dtype)
+        # Pairing the waves, and not the results, keeps XLA from computing them for every head.
+        cos, sin = self._paired(cos, cos), self._paired(-sin, sin)
+        turned = (x[..., :dims] * cos + self._paired(b, a) * sin).astype(x.dtype)
         return turned if dims == x.shape[-1] else jnp.concatenate([turned, x[..., dims:]], -1)
+
+    def _paired(
+        self, first: Float[Array, "*shape pairs"], second: Float[Array, "*shape pairs"]
+    ) -> Float[Array, "*shape dims"]:
+        if self.pairing == "halves":
+            return jnp.concatenate([first, second], -1)
+        return jnp.stack([first, second], -1).reshape(*first.shape[:-1], 2 * first.shape[-1])
 
     @property
     def _factor(self) -> float:
