@@ -32,6 +32,7 @@ HALF = {"dtype": "bfloat16"}
 CASES = {
     "decode": Case(((0, 1), (5, 0), (299, 1), (130, 1)), 1, 300),
     "odd sizes": Case(((3, 5), (0, 2), (0, 0)), 5, 11, heads=(3, 3), dims=(7, 19)),
+    "wide tokens": Case(((41, 2), (6, 1)), 2, 50, heads=(9, 9), dims=(64, 64)),
     "one kv head": Case(((61, 3), (2, 1)), 3, 70, heads=(5, 1), dims=(40, 72), softcap=2.0),
     "long prefill": Case(((0, 150), (1000, 131)), 150, 1131, dims=(24, 33)),
     "padded past the end": Case(((5, 2), (0, 8)), 12, 8),

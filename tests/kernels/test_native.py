@@ -24,7 +24,16 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (1, 577, 331), (5, 130, 1100), (16, 33, 7), (17, 1100, 83), (301, 70, 200)]
+    "shape",
+    [
+        (1, 1, 1),
+        (1, 577, 331),
+        (5, 130, 1100),
+        (16, 33, 7),
+        (31, 150, 70),
+        (35, 1100, 83),
+        (301, 70, 200),
+    ],
 )
 def test_matmul(shape, dtype, transposed):
     rows, depth, columns = shape
