@@ -12,7 +12,7 @@ import numpy as np
 
 import flax_cached_attn as fca
 from benchmarks import peers
-from benchmarks.harness import GPT2, SMOL, Row, Seconds, Timing, faster, race, slower
+from benchmarks.harness import GPT2, SMOL, Row, Seconds, faster, race, slower
 from benchmarks.models import NEW, generating, prompts_of
 from flax_cached_attn.kernels import native
 
@@ -120,7 +120,6 @@ def draft_check() -> Iterator[Row]:
         return Seconds((time.perf_counter() - began) / 32)
 
     timings = race({"ours": lambda: timed(5), "one step": lambda: timed(1)}, rounds=9)
-    timings["ours"] = Timing(timings["ours"].seconds, 32 * timings["ours"].compile_seconds)
     yield slower("A 5-token draft check", timings, "ours", "one step", 1.3)
 
 

@@ -29,15 +29,19 @@ def race(contenders: Mapping[str, Callable[[], Any] | None], rounds: int = 5) ->
 
     One that is `None` is not installed, and is left out.
     """
-    times: dict[str, list[float]] = {name: [] for name, run in contenders.items() if run}
+    calls: dict[str, list[tuple[float, float]]] = {n: [] for n, run in contenders.items() if run}
     for _ in range(rounds + 1):
-        for name, taken in times.items():
+        for name, made in calls.items():
             time.sleep(0.05)  # for the last contender's threads to stop spinning
             began = time.perf_counter()
             result = jax.block_until_ready(contenders[name]())
-            taken.append(result if isinstance(result, Seconds) else time.perf_counter() - began)
-    medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
-    return {name: Timing(m, max(times[name][0] - m, 0)) for name, m in medians.items()}
+            whole = time.perf_counter() - began
+            made.append((result if isinstance(result, Seconds) else whole, whole))
+    timings = {}
+    for name, ((_, first), *later) in calls.items():
+        seconds, whole = map(statistics.median, zip(*later, strict=True))
+        timings[name] = Timing(seconds, max(first - whole, 0))
+    return timings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -71,7 +71,7 @@ def deep() -> Iterator[Row]:
 
     contenders = {str(dtype): after_prompt(dtype) for dtype in ("float32", "bfloat16", "int8")}
     llamas = llama_cpp.contenders(("Q8_0",), new=64, depth=4096)
-    timings = race(contenders | llamas, rounds=1)
+    timings = race(contenders | llamas, rounds=3)
     for name, peer in itertools.product(contenders, llamas):
         work = f"SmolLM2 decode at 4,096 tokens, {name} cache"
         target = _target(1.2) if (name, peer) == ("float32", "llama.cpp Q8_0") else None
