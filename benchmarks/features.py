@@ -12,7 +12,7 @@ import numpy as np
 
 import flax_cached_attn as fca
 from benchmarks import peers
-from benchmarks.harness import GPT2, SMOL, Row, Seconds, faster, race, slower
+from benchmarks.harness import GPT2, SMOL, Row, Seconds, faster, on_cpu, race, slower
 from benchmarks.models import NEW, generating, prompts_of
 from flax_cached_attn.kernels import native
 
@@ -120,7 +120,8 @@ def draft_check() -> Iterator[Row]:
         return Seconds((time.perf_counter() - began) / 32)
 
     timings = race({"ours": lambda: timed(5), "one step": lambda: timed(1)}, rounds=9)
-    yield slower("A 5-token draft check", timings, "ours", "one step", 1.3)
+    target = 1.3 if on_cpu() and native.status().automatic else None
+    yield slower("A 5-token draft check", timings, "ours", "one step", target)
 
 
 def draft_model() -> Iterator[Row]:

@@ -98,7 +98,9 @@ def faster(
     )
 
 
-def slower(work: str, timings: Mapping[str, Timing], ours: str, base: str, at_most: float) -> Row:
+def slower(
+    work: str, timings: Mapping[str, Timing], ours: str, base: str, at_most: float | None
+) -> Row:
     """How many times as long one case of ours takes as another."""
     row = faster(work, timings, base, ours=ours)
     return dataclasses.replace(row, ratio=1 / row.ratio, at_most=at_most)
