@@ -102,6 +102,16 @@ def test_long_prompts_in_chunks_and_capacity_in_stages(staged, monkeypatch):
         assert rows(jax.jit(lambda: fca.generate(model, variables, prompts, 12))()) == expected
 
 
+def test_prompts_up_to_2048_need_few_shapes_and_little_padding(monkeypatch):
+    monkeypatch.setattr(sizes, "on_accelerator", lambda: False)
+    shapes = set()
+    for length in range(1, 2049):
+        request = sizes.Sizes(held=0, prompt=length, new=1, limit=None)
+        shapes.add((request.prefill_width, chunk := request.chunk(length)))
+        assert length <= 128 or -length % chunk < length / 2
+    assert len(shapes) <= 8
+
+
 def test_a_cache_is_continued_and_stays_usable():
     model, variables = toy()
     first = fca.generate(model, variables, PROMPTS, 8, return_cache=True, eos_id=[1, 2])
