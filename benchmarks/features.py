@@ -12,8 +12,8 @@ import numpy as np
 
 import flax_cached_attn as fca
 from benchmarks import peers
-from benchmarks.harness import GPT2, SMOL, Row, Seconds, faster, on_cpu, race, slower
-from benchmarks.models import NEW, generating, prompts_of
+from benchmarks.harness import GPT2, SMOL, Row, Seconds, faster, race, slower
+from benchmarks.models import NEW, generating, prompts_of, target_here
 from flax_cached_attn.kernels import native
 
 _TO_EDIT = """Rename the variable `total` to `result` in this function. Reply with code only.
@@ -120,8 +120,7 @@ def draft_check() -> Iterator[Row]:
         return Seconds((time.perf_counter() - began) / 32)
 
     timings = race({"ours": lambda: timed(5), "one step": lambda: timed(1)}, rounds=9)
-    target = 1.3 if on_cpu() and native.status().automatic else None
-    yield slower("A 5-token draft check", timings, "ours", "one step", target)
+    yield slower("A 5-token draft check", timings, "ours", "one step", target_here(1.3))
 
 
 def draft_model() -> Iterator[Row]:

@@ -40,8 +40,8 @@ def contenders(
         return Seconds(json.loads(report)[0]["avg_ns"] / 1e9)
 
     def at_its_best(program: str, kind: str) -> Callable[[], Seconds]:
-        # BLAS is used only for prefill, where it shortens the wait for depth; and the cache's type
-        # tells only at depth.
+        # BLAS affects only prefill, so at depth it is left on to shorten the wait. The cache's
+        # type tells only at depth.
         blas = _BLAS if prompt else _BLAS[1:] if depth else _BLAS[:1]
         choices = (_FLASH, blas, _CACHE if depth else _CACHE[:1])
         start = [program, "-m", str(_file(kind))]

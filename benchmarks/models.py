@@ -32,20 +32,23 @@ def _everyone(name: str, prompts: np.ndarray, new: int) -> dict[str, Callable[[]
     }
 
 
-def _target(native_cpu: float, xla_cpu: float | None = None, gpu: float | None = None) -> Any:
+def target_here(native_cpu: float, xla_cpu: float | None = None, gpu: float | None = None) -> Any:
     return gpu if not on_cpu() else native_cpu if native.status().automatic else xla_cpu
 
 
 def decode() -> Iterator[Row]:
     contenders = _everyone(SMOL, prompts_of(1, 16), NEW) | llama_cpp.contenders(new=NEW)
     timings = race(contenders)
-    targets = {"transformers": _target(4, 1.8, 1.2), "KerasHub": _target(2.5)}
-    targets["llama.cpp Q8_0"] = _target(1.2)
+    targets = {"transformers": target_here(4, 1.8, 1.2), "KerasHub": target_here(2.5)}
+    targets["llama.cpp Q8_0"] = target_here(1.2)
     for peer in list(contenders)[1:]:
         yield faster("SmolLM2 decode, batch 1", timings, peer, targets.get(peer), tokens=NEW)
 
     timings = race(_everyone(SMOL, prompts_of(8, 16), NEW), rounds=3)
-    for peer, target in {"KerasHub": _target(3), "transformers": _target(3, 1.1, 1.2)}.items():
+    for peer, target in {
+        "KerasHub": target_here(3),
+        "transformers": target_here(3, 1.1, 1.2),
+    }.items():
         yield faster("SmolLM2 decode, batch 8", timings, peer, target, tokens=8 * NEW)
 
 
@@ -53,7 +56,7 @@ def prefill() -> Iterator[Row]:
     contenders = _everyone(SMOL, prompts_of(1, 512), 1) | llama_cpp.contenders(prompt=512)
     timings = race(contenders, rounds=7)
     for peer in list(contenders)[1:]:
-        target = _target(1.2, 0.85 if peer == "transformers" else None)
+        target = target_here(1.2, 0.85 if peer == "transformers" else None)
         yield faster("SmolLM2 prefill, 512 tokens", timings, peer, target, tokens=512)
 
 
@@ -74,11 +77,11 @@ def deep() -> Iterator[Row]:
     timings = race(contenders | llamas, rounds=3)
     for name, peer in itertools.product(contenders, llamas):
         work = f"SmolLM2 decode at 4,096 tokens, {name} cache"
-        target = _target(1.2) if (name, peer) == ("float32", "llama.cpp Q8_0") else None
+        target = target_here(1.2) if (name, peer) == ("float32", "llama.cpp Q8_0") else None
         yield faster(work, timings, peer, target, ours=name, tokens=64)
 
 
 def batch() -> Iterator[Row]:
     timings = race(_everyone(GPT2, prompts_of(25, 8), 248), rounds=1)
-    for peer, target in {"transformers": _target(2), "KerasHub": _target(3)}.items():
+    for peer, target in {"transformers": target_here(2), "KerasHub": target_here(3)}.items():
         yield faster("gpt2, 25 sequences of 256 tokens", timings, peer, target)
