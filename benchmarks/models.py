@@ -32,28 +32,40 @@ def _everyone(name: str, prompts: np.ndarray, new: int) -> dict[str, Callable[[]
     }
 
 
+def _in_bfloat16(prompts: np.ndarray, new: int) -> dict[str, Callable[[], Any] | None]:
+    """Peers that round their activations, which is faster on a CPU with instructions for it."""
+    if not on_cpu():
+        return {}
+    transformers = peers.transformers(SMOL, prompts, new, dtype="bfloat16", compiled=new > 1)
+    contenders = {"transformers bfloat16": transformers}
+    if new == 1:
+        contenders["KerasHub bfloat16"] = peers.keras_hub(SMOL, prompts, new, "bfloat16")
+    return contenders
+
+
 def target_here(native_cpu: float, xla_cpu: float | None = None, gpu: float | None = None) -> Any:
     return gpu if not on_cpu() else native_cpu if native.status().automatic else xla_cpu
 
 
 def decode() -> Iterator[Row]:
-    contenders = _everyone(SMOL, prompts_of(1, 16), NEW) | llama_cpp.contenders(new=NEW)
+    contenders = _everyone(SMOL, prompts_of(1, 16), NEW) | _in_bfloat16(prompts_of(1, 16), NEW)
+    contenders |= llama_cpp.contenders(new=NEW)
     timings = race(contenders)
     targets = {"transformers": target_here(4, 1.8, 1.2), "KerasHub": target_here(2.5)}
-    targets["llama.cpp Q8_0"] = target_here(1.2)
+    targets |= {"transformers bfloat16": target_here(4), "llama.cpp Q8_0": target_here(1.2)}
     for peer in list(contenders)[1:]:
         yield faster("SmolLM2 decode, batch 1", timings, peer, targets.get(peer), tokens=NEW)
 
-    timings = race(_everyone(SMOL, prompts_of(8, 16), NEW), rounds=3)
-    for peer, target in {
-        "KerasHub": target_here(3),
-        "transformers": target_here(3, 1.1, 1.2),
-    }.items():
+    contenders = _everyone(SMOL, prompts_of(8, 16), NEW) | _in_bfloat16(prompts_of(8, 16), NEW)
+    timings = race(contenders, rounds=3)
+    for peer in list(contenders)[1:]:
+        target = target_here(3, 1.1, 1.2) if peer == "transformers" else target_here(3)
         yield faster("SmolLM2 decode, batch 8", timings, peer, target, tokens=8 * NEW)
 
 
 def prefill() -> Iterator[Row]:
-    contenders = _everyone(SMOL, prompts_of(1, 512), 1) | llama_cpp.contenders(prompt=512)
+    contenders = _everyone(SMOL, prompts_of(1, 512), 1) | _in_bfloat16(prompts_of(1, 512), 1)
+    contenders |= llama_cpp.contenders(prompt=512)
     timings = race(contenders, rounds=7)
     for peer in list(contenders)[1:]:
         target = target_here(1.2, 0.85 if peer == "transformers" else None)

@@ -19,31 +19,42 @@ def ours(name: str) -> fca.TextModel:
 
 
 @functools.cache
-def _transformers_model(name: str) -> Any:
+def _transformers_model(name: str, dtype: str | None = None) -> Any:
     import torch
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    dtype = getattr(torch, str(ours(name).model.dtype))
+    dtype = getattr(torch, dtype or str(ours(name).model.dtype))
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     model.generation_config.eos_token_id = None
     return model.to("cpu" if on_cpu() else "cuda").eval()
 
 
 def transformers(
-    name: str, prompts: np.ndarray, new: int, draft: str | None = None, **options: Any
+    name: str,
+    prompts: np.ndarray,
+    new: int,
+    draft: str | None = None,
+    dtype: str | None = None,
+    compiled: bool = False,
+    **options: Any,
 ) -> Callable[[], Any] | None:
-    """Its growing cache on a CPU; on a GPU its static cache, with which it compiles the step."""
+    """Its growing cache; if `compiled` or on a GPU, its static cache and a compiled step."""
     if importlib.util.find_spec("transformers") is None or jax.default_backend() == "tpu":
         return None
     import torch
+    from transformers import CompileConfig
 
-    model = _transformers_model(name)
+    model = _transformers_model(name, dtype)
     if draft:
         options["assistant_model"] = _transformers_model(draft)
     elif not on_cpu():
         options["cache_implementation"] = "static"
+    elif compiled:
+        config = CompileConfig(mode="default")
+        config._compile_all_devices = True  # or it compiles only on an accelerator
+        options |= {"cache_implementation": "static", "compile_config": config}
     ids = torch.tensor(prompts, dtype=torch.long, device=model.device)
     options |= {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0}
 
@@ -57,7 +68,7 @@ def transformers(
 
 
 @functools.cache
-def _keras_model(name: str) -> Any:
+def _keras_model(name: str, dtype: str | None) -> Any:
     """The same shapes with random weights, which cost the same."""
     os.environ["KERAS_BACKEND"] = "jax"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -69,7 +80,7 @@ def _keras_model(name: str) -> Any:
         "num_layers": config.layers,
         "hidden_dim": config.features,
         "intermediate_dim": config.mlp_features,
-        "dtype": str(ours(name).model.dtype),
+        "dtype": dtype or str(ours(name).model.dtype),
     }
     if name == GPT2:
         backbone = models.GPT2Backbone(num_heads=config.heads, dropout=0, **sizes)
@@ -82,10 +93,12 @@ def _keras_model(name: str) -> Any:
     return model
 
 
-def keras_hub(name: str, prompts: np.ndarray, new: int) -> Callable[[], Any] | None:
+def keras_hub(
+    name: str, prompts: np.ndarray, new: int, dtype: str | None = None
+) -> Callable[[], Any] | None:
     if importlib.util.find_spec("keras_hub") is None:
         return None
-    model, room = _keras_model(name), ((0, 0), (0, new))
+    model, room = _keras_model(name, dtype), ((0, 0), (0, new))
     inputs = {
         "token_ids": np.pad(prompts, room).astype(np.int32),
         "padding_mask": np.pad(np.ones_like(prompts, bool), room),
