@@ -13,6 +13,8 @@ from flax_cached_attn.generation.runner import Layout
 
 _LEAST_CAPACITY = 256
 _LEAST_CHUNK = 16
+_LEAST_STAGE = 512
+_GROWTH = 4
 _MOST_NEW = 2**28
 
 
@@ -87,11 +89,15 @@ class Sizes:
         return bucket(self.held + self.prompt)
 
     def stage_widths(self) -> list[int]:
-        """On an accelerator a step costs its capacity, so that doubles as the rows fill it."""
-        last = bucket(self.held + self.prompt + self.new)
-        widths = [min(bucket(self.held + self.prompt + 1), last) if on_accelerator() else last]
-        while widths[-1] < last:
-            widths.append(2 * widths[-1])
+        """The widths that the loop is compiled for, in turn.
+
+        On an accelerator a step may cost its capacity, so that grows as the rows fill it. Each
+        stage compiles the model again, so there are few of them.
+        """
+        widths = [bucket(self.held + self.prompt + self.new)]
+        least = bucket(self.held + self.prompt + 1, _LEAST_STAGE)
+        while on_accelerator() and widths[0] // _GROWTH >= least:
+            widths.insert(0, widths[0] // _GROWTH)
         return widths
 
     def chunk(self, tokens: int) -> int:

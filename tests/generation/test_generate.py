@@ -90,6 +90,8 @@ def test_no_gradient_flows_through_it():
 @pytest.mark.parametrize("staged", [False, True])
 def test_long_prompts_in_chunks_and_capacity_in_stages(staged, monkeypatch):
     monkeypatch.setattr(sizes, "on_accelerator", lambda: staged)
+    monkeypatch.setattr(sizes, "_LEAST_STAGE", 256)
+    monkeypatch.setattr(sizes, "_GROWTH", 2)
     model, variables = toy(limit=None)
     prompts = [ids(508)[: 250 if staged else 508].tolist(), [4]]
     expected = [greedy(model, variables, prompt, 12) for prompt in prompts]
@@ -100,6 +102,20 @@ def test_long_prompts_in_chunks_and_capacity_in_stages(staged, monkeypatch):
             rows(fca.generate(model, variables, prompts, 12, draft=fca.PromptLookup())) == expected
         )
         assert rows(jax.jit(lambda: fca.generate(model, variables, prompts, 12))()) == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "new", "widths"),
+    [
+        (16, 128, [256]),
+        (16, 2100, [1024, 4096]),
+        (1024, 2100, [4096]),
+        (16, 8000, [512, 2048, 8192]),
+    ],
+)
+def test_an_accelerator_compiles_few_loops(prompt, new, widths, monkeypatch):
+    monkeypatch.setattr(sizes, "on_accelerator", lambda: True)
+    assert sizes.Sizes(held=0, prompt=prompt, new=new, limit=None).stage_widths() == widths
 
 
 def test_prompts_up_to_2048_need_few_shapes_and_little_padding(monkeypatch):
