@@ -15,18 +15,15 @@ from jaxtyping import Array, Bool, Float, Int
 from flax_cached_attn._checks import as_array, count, is_traced
 from flax_cached_attn._sharding import Placement, under_automatic_axes
 from flax_cached_attn.cache.allocation import Method
-from flax_cached_attn.cache.entry import Cache, Entry, map_entries
+from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.operations import cache_lengths
-from flax_cached_attn.cache.storage import overwrite, slots_of
+from flax_cached_attn.generation.beam_cache import follow_parents
 from flax_cached_attn.generation.prefix import PrefixCache
 from flax_cached_attn.generation.prompts import Prompts
 from flax_cached_attn.generation.request import Request
 from flax_cached_attn.generation.result import Beams
 from flax_cached_attn.generation.sampling import Sampler
 from flax_cached_attn.generation.state import Job, placed, window
-
-# Slots moved at a time when beams change places.
-_BLOCK = 16
 
 
 def beam_search(
@@ -135,7 +132,7 @@ def _search(
     def step(carry: tuple[_Search, Any]) -> tuple[_Search, Any]:
         search, cache = carry
         parents = (search.parents + beams * jnp.arange(batch, dtype=jnp.int32)[:, None]).ravel()
-        cache = _follow(cache, parents, shared, search.step - 1)
+        cache = follow_parents(cache, parents, shared, search.step - 1)
         at = jnp.repeat(lengths, beams) + search.step - 1
         last = window(search.tokens.reshape(-1, width), at, 1)
         logits, cache = job.runner.feed(cache, last, jnp.ones_like(at))
@@ -191,30 +188,6 @@ def _extend(
 
 def _take(array: Array, beams: Int[Array, "batch n"]) -> Array:
     return array[jnp.arange(len(array))[:, None], beams]
-
-
-def _follow(cache: Cache, parents: Array, shared: Array, generated: Array) -> Any:
-    """Makes each row its parent's. Beams share their prompt, so only later slots are moved."""
-
-    def move_block(number: Array, cache: Cache) -> Any:
-        offsets = shared + number * _BLOCK
-        counts = jnp.clip(cache_lengths(cache) - offsets, 0, _BLOCK)
-        slots = offsets[:, None] + jnp.arange(_BLOCK, dtype=jnp.int32)[None]
-
-        def move(path: str, entry: Entry) -> Entry:
-            if entry.kind != "linear":
-                return entry
-            return overwrite(entry, slots_of(entry, parents, slots), offsets, counts)
-
-        return map_entries(move, cache)
-
-    def move_ring(path: str, entry: Entry) -> Entry:
-        if entry.window is None:
-            return entry
-        return entry.map_slots(lambda leaf: jnp.take(leaf, parents, entry.marker.ndim, mode="clip"))
-
-    cache = lax.fori_loop(jnp.int32(0), (generated + _BLOCK - 1) // _BLOCK, move_block, cache)
-    return map_entries(move_ring, cache)
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from flax_cached_attn._checks import as_array, integers, is_traced
 from flax_cached_attn._trees import Mixed
+from flax_cached_attn.generation import filters
 
 Logits = Float[Array, "batch vocab"]
 
@@ -103,10 +104,9 @@ class Sampler:
         logits = logits / jnp.where(cold, 1, self.temperature)
         logits = jnp.where(cold & (ids != best), -jnp.inf, logits)
         if self.top_k is not None:
-            wanted = jnp.where(self.top_k == 0, logits.shape[1], self.top_k)
-            logits = jnp.where(logits < _cut(logits, 1, wanted), -jnp.inf, logits)
+            logits = filters.top_k(logits, self.top_k)
         if self.top_p is not None:
-            logits = _nucleus(logits, self.top_p)
+            logits = filters.top_p(logits, self.top_p)
         if self.min_p is not None:
             logits = jnp.where(logits < jnp.log(self.min_p), -jnp.inf, logits)
         # A filter must not hide a NaN by dropping it.
@@ -139,40 +139,6 @@ def draw(key: PRNGKeyArray, logits: Logits) -> Int[Array, " batch"]:
     block = jax.random.categorical(outer, jnp.log(masses))
     within = jax.random.categorical(inner, blocks[jnp.arange(batch), block])
     return (block * size + within).astype(jnp.int32)
-
-
-def _nucleus(logits: Logits, top_p: Float[Array, "batch 1"]) -> Logits:
-    """Keeps the likeliest tokens until their mass reaches `top_p`. The peak of `logits` is 0."""
-    weights = jnp.exp(logits)
-    wanted = jnp.maximum(top_p * weights.sum(-1, keepdims=True), 1)
-    least = _cut(logits, weights, wanted)
-    tied = logits == least
-
-    def first_few() -> Array:
-        above = jnp.where(logits > least, weights, 0).sum(-1, keepdims=True)
-        earlier = jnp.cumsum(tied, axis=-1) - 1
-        return tied & ((earlier == 0) | (above + earlier * weights < wanted))
-
-    kept = (logits > least) | lax.cond((tied.sum(-1) > 1).any(), first_few, lambda: tied)
-    return jnp.where(kept | (top_p >= 1), logits, -jnp.inf)
-
-
-def _cut(logits: Logits, weights: Any, wanted: Any) -> Float[Array, "batch 1"]:
-    """The greatest logit such that those at or above it weigh `wanted`.
-
-    No logit is positive, so their magnitudes order as their bits do, and the answer is found bit
-    by bit.
-    """
-    depth = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
-
-    def refine(step: Array, known: Array) -> Array:
-        trial = known | (jnp.int32(1 << 30) >> step.astype(jnp.int32))
-        enough = jnp.where(depth < trial, weights, 0).sum(-1, keepdims=True) >= wanted
-        return jnp.where(enough, known, trial)
-
-    found = lax.fori_loop(0, 31, refine, jnp.zeros((len(logits), 1), jnp.int32))
-    infinity = np.float32(np.inf).view(np.int32)
-    return -lax.bitcast_convert_type(jnp.minimum(found, infinity), jnp.float32)
 
 
 def _call(processor: Callable[..., Array], *arguments: Array) -> Logits:
