@@ -11,6 +11,8 @@ from flax_cached_attn._checks import is_traced, to_host
 from flax_cached_attn.cache.entry import BAD_ARGUMENT, LEFT_BEHIND, REWOUND_TOO_FAR, Entry
 from flax_cached_attn.errors import CacheError, CacheOverflowError
 
+# A further value of `Entry.fault`: a key or value was too large for the cache's type.
+OUT_OF_RANGE = -4
 _NO_LIMIT = np.iinfo(np.int32).max
 
 
@@ -83,6 +85,10 @@ def flagged(old: Int[Array, "*rows"], new: Any) -> Int[Array, "*rows"]:
     return jnp.where(old == 0, new, old).astype(jnp.int32)
 
 
+def flag_out_of_range(entry: Entry, rows: Bool[Array, "*rows"]) -> Entry:
+    return entry.replace(fault=flagged(entry.fault, jnp.where(rows, OUT_OF_RANGE, 0)))
+
+
 def overflow(entry: Entry, needed: np.ndarray, path: str) -> CacheOverflowError:
     most = int(needed.max())
     row = row_name(entry, needed == most)
@@ -106,6 +112,11 @@ def raise_fault(entry: Entry, path: str) -> None:
         BAD_ARGUMENT: "was given a length, count or row number that is out of range",
         LEFT_BEHIND: "came in a cache that had nothing for one of the model's layers",
     }
+    if entry.key is not None:
+        causes[OUT_OF_RANGE] = (
+            f"had a key or value too large for a {entry.key.data.dtype} cache; use a "
+            "`cache_dtype` with more range, such as bfloat16 or int8"
+        )
     if fault.any():
         cause = causes.get(int(fault.min()), "is damaged")
         row = row_name(entry, fault == fault.min())

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn.cache.entry import Entry
 from flax_cached_attn.kernels.call import Stored
@@ -19,6 +19,41 @@ def allocate(like: Float[Array, "*batch time kv_heads dim"], capacity: int, dtyp
     # `zeros_like` keeps how the keys are split over devices.
     data = jnp.zeros_like(like, dtype, shape=shape)
     return Stored(data, jnp.zeros_like(data[..., 0], jnp.float32) if dtype == jnp.int8 else None)
+
+
+def with_finite_values(
+    key: Float[Array, "batch time kv_heads key_dim"],
+    value: Float[Array, "batch time kv_heads value_dim"],
+    dtype: Any = None,
+) -> tuple[Array, Array]:
+    """Gives a head that would not be finite in `dtype` a key of NaN and a value of zero.
+
+    Whatever attends to it is NaN, where an infinite key could pass unseen as a weight of zero.
+    Once it is stale, a weight of zero hides it, so that kernels need not mask the values.
+    """
+    if dtype == jnp.int8:  # its codes are finite, and its scales carry a NaN
+        return key, value
+    fine = (_fits(key, dtype) & _fits(value, dtype))[..., None]
+    return jnp.where(fine, key, jnp.nan), jnp.where(fine, value, 0)
+
+
+def out_of_range(
+    key: Float[Array, "batch time kv_heads key_dim"],
+    value: Float[Array, "batch time kv_heads value_dim"],
+    dtype: Any,
+) -> Bool[Array, "batch time"] | None:
+    """The tokens that are finite but too large for `dtype`; `None` if none can be."""
+    if dtype == jnp.int8 or all(
+        float(jnp.finfo(x.dtype).max) <= 1.01 * float(jnp.finfo(dtype).max) for x in (key, value)
+    ):
+        return None
+    finite = _fits(key, None) & _fits(value, None)
+    return (finite & ~(_fits(key, dtype) & _fits(value, dtype))).any(-1)
+
+
+def _fits(x: Float[Array, "*heads dim"], dtype: Any) -> Bool[Array, "*heads"]:
+    most = min(float(jnp.finfo(x.dtype).max), float(jnp.finfo(dtype or x.dtype).max))
+    return (jnp.abs(x) <= most).all(-1)
 
 
 def encode(tokens: Float[Array, "batch time kv_heads dim"], dtype: jnp.dtype) -> Stored:

@@ -12,6 +12,11 @@ SHORT_CHUNK = 16
 _STATIC = {"static": True}
 
 
+def resolved_precision(precision: Any) -> Any:
+    """The precision now in force. A kernel is traced later, outside the caller's `with` block."""
+    return precision or jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stored:
@@ -36,6 +41,9 @@ class Call:
 
     Position `p` lives in slot `p % capacity`. A cache that has not wrapped is just a ring that
     has not wrapped yet, so no kernel tells the two apart. Padded queries give zeros.
+
+    Padded queries, and the keys and scales of stale slots, may be NaN. Float values are always
+    finite (see `storage.with_finite_values`), though only `xla.attend_on_gpu` depends on that.
 
     Attributes:
         offsets: The position of each row's first query.
@@ -72,6 +80,12 @@ class Call:
     def score_dtype(self) -> jnp.dtype:
         """Scores, softmax and sums are never narrower than float32."""
         return jnp.promote_types(self.query.dtype, jnp.float32)
+
+    @property
+    def operand_dtype(self) -> jnp.dtype:
+        """The narrowest type that holds both the queries and the keys."""
+        stored, query = self.key.data.dtype, self.query.dtype
+        return query if stored.itemsize == 1 else jnp.promote_types(query, stored)
 
     def positions(self, slots: Int[Array, " slots"]) -> Int[Array, "batch slots"]:
         """The position in each slot; negative where the slot is empty, stale or out of reach."""

@@ -5,6 +5,7 @@ native forms avoid that, and so does moving such floats as integers.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxtyping import Array, Int, Shaped
 from flax_cached_attn.kernels import native
 from flax_cached_attn.kernels.call import SHORT_CHUNK
 from flax_cached_attn.kernels.gradients import differentiated_as
-from flax_cached_attn.kernels.native.choice import native_or
+from flax_cached_attn.kernels.lowering import Target, by_target
 
 
 def write(
@@ -31,22 +32,27 @@ def write(
     Without `wrap`, the caller sees to it that the real tokens fit.
     """
     plain = functools.partial(_write, wrap=wrap)
+    is_native, is_converted = native.is_allowed(backend), _is_converted(buffer)
 
-    def portable(*args: Array) -> Array:
-        if not _is_converted(args[0]):
-            return plain(*args)
-        return lax.platform_dependent(*args, cpu=_write_as_integers, default=plain)
+    def choose(target: Target) -> Callable[..., Array]:
+        if target.is_one_cpu and is_native:
+            return native.write
+        if target.platform == "cpu" and is_converted:
+            return _write_as_integers
+        # A GPU's compiler copies the cache in order to read a block of it and write it back.
+        return jax.vmap(_write_by_slots) if target.platform == "cuda" else plain
 
-    is_native = backend in ("auto", "native") and native.status().automatic
-    fast = functools.partial(native_or, portable, native.write) if is_native else portable
-    return differentiated_as(plain, fast)(buffer, tokens, offsets, lengths)
+    kernel = differentiated_as(plain, functools.partial(by_target, choose))
+    return kernel(buffer, tokens, offsets, lengths)
 
 
-def take(table: Shaped[Array, "rows *rest"], ids: Int[Array, "*ids"]) -> Array:
+def take(
+    table: Shaped[Array, "rows *rest"], ids: Int[Array, "*ids"], backend: str = "auto"
+) -> Array:
     """`table[ids]`, with the ids clamped to the table."""
-    if not native.status().automatic or not table.size:
+    if not native.is_allowed(backend) or not table.size:
         return _take(table, ids)
-    kernel = differentiated_as(_take, functools.partial(native_or, _take, native.take))
+    kernel = differentiated_as(_take, functools.partial(by_target, _choose_take))
     return kernel(table, ids.astype(jnp.int32))
 
 
@@ -57,6 +63,10 @@ def slots_on_a_cpu(buffer: Array, start: Int[Array, ""], size: int) -> Array:
     # Tied to `start`, or the view as integers is moved out of the loop and becomes a copy.
     buffer, start = lax.optimization_barrier((buffer, start))
     return lax.dynamic_slice_in_dim(_bits(buffer), start, size, axis=1).view(buffer.dtype)
+
+
+def _choose_take(target: Target) -> Callable[..., Array]:
+    return native.take if target.is_one_cpu else _take
 
 
 def _take(table: Array, ids: Array) -> Array:
@@ -70,18 +80,19 @@ def _write(buffer: Array, tokens: Array, offsets: Array, lengths: Array, *, wrap
             buffer = lax.dynamic_update_slice_in_dim(buffer, block, start, axis=0)
         return buffer
 
-    def by_slots(buffer: Array, tokens: Array, offset: Array, length: Array) -> Array:
-        capacity, source = len(buffer), jnp.arange(len(tokens), dtype=jnp.int32)
-        survives = (source < length) & (source >= length - capacity)
-        slots = jnp.where(survives, (offset + source) % capacity, capacity + source)
-        return buffer.at[slots].set(tokens, mode="drop", unique_indices=True)
-
     if buffer.shape[0] == 1:
         return by_blocks(buffer[0], tokens[0], offsets[0], lengths[0])[None]
     # Reading a few slots of every row makes the TPU compiler transpose the whole cache, so a
     # short chunk is written without.
-    one_row = by_slots if tokens.shape[1] <= SHORT_CHUNK else by_blocks
+    one_row = _write_by_slots if tokens.shape[1] <= SHORT_CHUNK else by_blocks
     return jax.vmap(one_row)(buffer, tokens, offsets, lengths)
+
+
+def _write_by_slots(buffer: Array, tokens: Array, offset: Array, length: Array) -> Array:
+    capacity, source = len(buffer), jnp.arange(len(tokens), dtype=jnp.int32)
+    survives = (source < length) & (source >= length - capacity)
+    slots = jnp.where(survives, (offset + source) % capacity, capacity + source)
+    return buffer.at[slots].set(tokens, mode="drop", unique_indices=True)
 
 
 def _blocks(

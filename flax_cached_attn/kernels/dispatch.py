@@ -1,19 +1,21 @@
 """Picks the attention kernel for a call."""
 
+import dataclasses
 import functools
 import importlib
 from collections.abc import Callable
 
-import jax
 from jaxtyping import Array, Float
 
-from flax_cached_attn.kernels import native, reference, xla
-from flax_cached_attn.kernels.call import Call
+from flax_cached_attn.kernels import cuda, native, reference, xla
+from flax_cached_attn.kernels.call import Call, resolved_precision
 from flax_cached_attn.kernels.gradients import differentiated_as
-from flax_cached_attn.kernels.native.choice import native_or
+from flax_cached_attn.kernels.lowering import Target, by_target
 
 # Each is a module of this package with `attend(call)` and `why_not(call)`.
-BACKENDS = ("reference", "xla", "native", "cudnn", "pallas")
+BACKENDS = ("reference", "xla", "native", "cuda", "cudnn", "pallas")
+# The compute capabilities on which the conformance suite has passed.
+_TESTED_GPUS = (9.0,)
 
 
 def check_backend(backend: str) -> None:
@@ -26,30 +28,42 @@ def attend(call: Call, backend: str = "auto") -> Float[Array, "batch time heads 
     check_backend(backend)
     if backend == "reference":
         return reference.attend(call)
+    call = dataclasses.replace(call, precision=resolved_precision(call.precision))
     kernel = _automatic(call) if backend == "auto" else _chosen(call, backend)
     return differentiated_as(reference.attend, lambda call: kernel(call.without_carriers()))(call)
 
 
 def _automatic(call: Call) -> Callable[[Call], Array]:
-    # cuDNN and Pallas are left out until the conformance suite has passed on their hardware.
-    if native.status().automatic and native.why_not(call) is None:
-        return functools.partial(native_or, xla.attend, native.attend)
-    return xla.attend
+    on_cpu = native.status().automatic and native.why_not(call) is None
+    on_gpu = cuda.why_inexpressible(call) is None
+
+    def choose(target: Target) -> Callable[[Call], Array]:
+        if on_cpu and target.is_one_cpu:
+            return native.attend
+        if on_gpu and why_not_automatic_on(target) is None:
+            return functools.partial(cuda.attend, target=target)
+        return xla.for_target(target)
+
+    return functools.partial(by_target, choose)
+
+
+def why_not_automatic_on(target: Target) -> str | None:
+    """Why `"auto"` does not choose the CUDA kernel for this target, if it does not."""
+    if not target.custom_calls:
+        return "the program is exported, partitioned or under `vmap`"
+    if target.gpu is not None and target.capability >= 8 and target.capability not in _TESTED_GPUS:
+        return f"the CUDA kernel is untested on compute capability {target.capability}"
+    return cuda.why_not_on(target)
 
 
 def _chosen(call: Call, backend: str) -> Callable[[Call], Array]:
     # Imported on demand: Pallas alone would add a good part of a second to every start.
     module = importlib.import_module(f"{__package__}.{backend}")
     reason = module.why_not(call)
-    if reason is None and backend == "native" and _default_platform() != "cpu":
-        reason = f"it runs on a CPU, and the default device is a {_default_platform()}"
+    if reason is None and backend == "native" and not Target.default().is_one_cpu:
+        reason = "it runs on a CPU, and the default device is not one"
     if reason is not None:
         raise ValueError(
             f"backend={backend!r} cannot serve this call: {reason}. backend='auto' serves any call."
         )
     return module.attend
-
-
-def _default_platform() -> str:
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return getattr(device, "platform", device) or jax.default_backend()

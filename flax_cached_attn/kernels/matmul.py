@@ -2,49 +2,72 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax.linen.dtypes import canonicalize_dtype
+from jax import lax
 from jaxtyping import Array, Float
 
 from flax_cached_attn._sharding import dot_general
 from flax_cached_attn.kernels import native
+from flax_cached_attn.kernels.call import resolved_precision
 from flax_cached_attn.kernels.gradients import differentiated_as
-from flax_cached_attn.kernels.native.choice import native_or
+from flax_cached_attn.kernels.lowering import Target, by_target
+from flax_cached_attn.kernels.sums import summed_products
+
+# With more rows than this, converting the weights costs less than multiplying without cuBLAS.
+_MOST_SUMMED_ROWS = 40
 
 
-@functools.partial(jax.jit, static_argnames=("transposed", "precision"), inline=True)
+@functools.partial(jax.jit, static_argnames=("transposed", "precision", "backend"), inline=True)
 def matmul(
     x: Float[Array, "*batch depth"],
     weights: Float[Array, "_ _"],
     *,
     transposed: bool = False,
     precision: Any = None,
+    backend: str = "auto",
 ) -> Float[Array, "*batch columns"]:
     """`x @ weights` in the dtype of `x`. `weights` is `[columns, depth]` if `transposed`."""
+    precision = resolved_precision(precision)
     portable = functools.partial(_portable, transposed=transposed, precision=precision)
-    served = (
-        native.status().automatic
-        and x.dtype in (jnp.float32, jnp.bfloat16)
-        and weights.dtype in (jnp.bfloat16, x.dtype)
-        and all(size != 0 for size in x.shape)
-        and not _has_explicit_axes(x, weights)
-    )
-    if not served:
+    if (
+        x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16)
+        or weights.dtype not in (jnp.bfloat16, jnp.float16, x.dtype)
+        or not all(isinstance(size, int) and size for size in x.shape)
+        or _has_explicit_axes(x, weights)
+    ):
         return portable(x, weights)
-    fast = functools.partial(native_or, portable, functools.partial(_native, transposed=transposed))
-    return differentiated_as(portable, fast)(x, weights)
+    dtype, stored, rows = x.dtype, weights.dtype, math.prod(x.shape[:-1])
+    is_native = native.is_allowed(backend) and jnp.float16 not in (dtype, stored)
+
+    def choose(target: Target) -> Callable[..., Array]:
+        if target.is_one_cpu and is_native:
+            return functools.partial(_by_rows, native.matmul, transposed)
+        if target.converts_in_memory(stored, dtype) and rows <= _MOST_SUMMED_ROWS:
+            return functools.partial(_by_rows, _by_summing, transposed)
+        if target.platform == "cuda" and rows <= _MOST_SUMMED_ROWS:
+            # XLA joins the weights of products that share an input, again at every step.
+            return lambda x, weights: portable(*lax.optimization_barrier((x, weights)))
+        return portable
+
+    return differentiated_as(portable, functools.partial(by_target, choose))(x, weights)
 
 
-def stored_dot_general(x: Array, weights: Array, dimensions: Any, precision: Any = None) -> Array:
+def stored_dot_general(
+    x: Array, weights: Array, dimensions: Any, precision: Any = None, backend: str = "auto"
+) -> Array:
     """`matmul` as the `dot_general` of a `DenseGeneral` that sums over the last axes of `x`."""
     if _has_explicit_axes(x, weights):
         return dot_general(x, weights.astype(x.dtype), dimensions, precision=precision)
     summed = len(dimensions[0][0])
     batch, depth = x.shape[:-summed], math.prod(weights.shape[:summed])
-    product = matmul(x.reshape(*batch, depth), weights.reshape(depth, -1), precision=precision)
+    product = matmul(
+        x.reshape(*batch, depth), weights.reshape(depth, -1), precision=precision, backend=backend
+    )
     return product.reshape(batch + weights.shape[summed:])
 
 
@@ -63,7 +86,13 @@ def _portable(x: Array, weights: Array, *, transposed: bool, precision: Any) -> 
     return dot_general(x, weights.astype(x.dtype), contracted, precision=precision)
 
 
-def _native(x: Array, weights: Array, *, transposed: bool) -> Array:
+def _by_summing(x: Float[Array, "rows depth"], weights: Array, *, transposed: bool) -> Array:
+    if transposed:
+        return (x[None] * weights.astype(jnp.float32)[:, None]).sum(-1).T
+    return summed_products(x, weights)
+
+
+def _by_rows(kernel: Callable[..., Array], transposed: bool, x: Array, weights: Array) -> Array:
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    product = native.matmul(rows, weights, transposed=transposed)
+    product = kernel(rows, weights, transposed=transposed)
     return product.reshape(*x.shape[:-1], product.shape[1]).astype(x.dtype)

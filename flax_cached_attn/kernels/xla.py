@@ -13,9 +13,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from flax_cached_attn.kernels import joined_heads
 from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored
 from flax_cached_attn.kernels.copies import slots_on_a_cpu
+from flax_cached_attn.kernels.lowering import Target, by_target
 from flax_cached_attn.kernels.reference import real_queries
+
+# How many scores a GPU holds at a time.
+_MOST_SCORES = 1 << 25
 
 
 class _Plan(NamedTuple):
@@ -41,7 +46,16 @@ def why_not(call: Call) -> str | None:
 
 
 def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
-    return lax.platform_dependent(call, cpu=attend_on_cpu, default=attend_on_accelerator)
+    return by_target(for_target, call)
+
+
+def for_target(target: Target) -> Callable[[Call], Array]:
+    if target.platform == "cpu":
+        return attend_on_cpu
+    # Joining the heads would undo a split of them over devices.
+    if target.platform == "cuda" and not target.partitioned:
+        return functools.partial(attend_on_gpu, target=target)
+    return attend_on_accelerator
 
 
 def attend_on_cpu(call: Call) -> Float[Array, "batch time heads value_dim"]:
@@ -50,12 +64,25 @@ def attend_on_cpu(call: Call) -> Float[Array, "batch time heads value_dim"]:
 
 def attend_on_accelerator(call: Call) -> Float[Array, "batch time heads value_dim"]:
     key_block = call.capacity if call.query.shape[1] <= SHORT_CHUNK else 1024
-    stored = call.key.data.dtype
-    exact = (
-        call.query.dtype if stored.itemsize == 1 else jnp.promote_types(call.query.dtype, stored)
-    )
     slots = functools.partial(lax.dynamic_slice_in_dim, axis=1)
-    return _blockwise(call, _Plan(512, min(key_block, call.capacity), exact, slots))
+    return _blockwise(call, _Plan(512, min(key_block, call.capacity), call.operand_dtype, slots))
+
+
+def attend_on_gpu(call: Call, target: Target) -> Float[Array, "batch time heads value_dim"]:
+    batch, time, heads, _ = call.query.shape
+    if time <= SHORT_CHUNK:
+        return joined_heads.attend(call, target)
+
+    def slots(buffer: Array, start: Array, size: int) -> Array:
+        # With its heads joined, the cache cannot be given the products' layout, which is a copy.
+        joined = buffer.reshape(*buffer.shape[:2], -1)
+        block = lax.optimization_barrier(lax.dynamic_slice_in_dim(joined, start, size, axis=1))
+        return block.reshape(batch, size, *buffer.shape[2:])
+
+    queries, keys = 512, 1024
+    while isinstance(batch, int) and keys > 128 and batch * heads * queries * keys > _MOST_SCORES:
+        queries, keys = queries // 2, keys // 2
+    return _blockwise(call, _Plan(queries, min(keys, call.capacity), call.operand_dtype, slots))
 
 
 def _blockwise(call: Call, plan: _Plan) -> Array:

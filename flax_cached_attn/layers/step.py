@@ -84,12 +84,19 @@ def _compiled(settings: Settings, entry: Entry | None, tokens: Tokens) -> Any:
     if split is None:
         return local(entry, tokens)
     rows, _, kv_heads, _ = tokens.key.shape
-    return split.fitted(rows, kv_heads).run(local, (tokens.query, entry), entry, tokens)
+    split = split.fitted(rows, kv_heads)
+    local = functools.partial(local, head_axes=split.heads)
+    return split.run(local, (tokens.query, entry), entry, tokens)
 
 
 def _step(
-    settings: Settings, kernel: Callable[[Call], Array], entry: Entry | None, tokens: Tokens
+    settings: Settings,
+    kernel: Callable[[Call], Array],
+    entry: Entry | None,
+    tokens: Tokens,
+    head_axes: tuple[str, ...] = (),
 ) -> tuple[Array, Entry | None]:
+    """One device's share of `step`, where heads are split over the mesh axes `head_axes`."""
     query, key, time = tokens.query, tokens.key, tokens.query.shape[1]
     steps = jnp.arange(time, dtype=jnp.int32)[None]
     offsets = jnp.zeros_like(tokens.lengths) if entry is None else entry.index
@@ -99,14 +106,19 @@ def _step(
     if entry is None:
         after, sound = None, (tokens.lengths >= 0) & (tokens.lengths <= time)
         lengths = jnp.where(sound, tokens.lengths, 0)
-        keys, values = Stored(key), Stored(tokens.value)
+        keys, values = map(Stored, storage.with_finite_values(key, tokens.value))
     else:
         assert entry.key is not None and entry.value is not None
+        dtype = entry.key.data.dtype
+        if (too_large := storage.out_of_range(key, tokens.value, dtype)) is not None:
+            rows = (too_large & (steps < tokens.lengths[:, None])).any(-1)
+            entry = counters.flag_out_of_range(entry, _on_any_device(rows, head_axes, entry.fault))
+        key, value = storage.with_finite_values(key, tokens.value, dtype)
         after = counters.advance(entry, tokens.lengths, time)
         sound, lengths = after.fault == 0, after.index - entry.index
         append = functools.partial(storage.append, entry, lengths=lengths, backend=settings.backend)
         kept_keys, keys, offsets = append(entry.key, key)
-        kept_values, values, _ = append(entry.value, tokens.value)
+        kept_values, values, _ = append(entry.value, value)
         after = after.replace(key=kept_keys, value=kept_values)
 
     output = kernel(
@@ -126,3 +138,12 @@ def _step(
     )
     padding = (steps >= tokens.lengths[:, None]) & (tokens.lengths >= 0)[:, None]
     return jnp.where((sound[:, None] | padding)[..., None, None], output, jnp.nan), after
+
+
+def _on_any_device(
+    flags: Bool[Array, " batch"], head_axes: tuple[str, ...], counter: Int[Array, " batch"]
+) -> Bool[Array, " batch"]:
+    """Joins the flags of the devices that share a counter, in our `shard_map` or a caller's."""
+    flags_vary, counter_varies = (jax.typeof(x).mat.varying for x in (flags, counter))
+    axes = (*head_axes, *sorted(flags_vary - counter_varies))
+    return jax.lax.pmax(flags.astype(jnp.int32), axes) > 0 if axes else flags

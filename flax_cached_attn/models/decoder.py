@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.kernels.copies import take
-from flax_cached_attn.kernels.matmul import matmul
+from flax_cached_attn.kernels.matmul import matmul, promote_all_but_kernel, stored_dot_general
 from flax_cached_attn.layers.attention import CachedAttention
-from flax_cached_attn.layers.dense import Dense, QuickParams
+from flax_cached_attn.layers.dense import QuickParams
 from flax_cached_attn.layers.positions import Positions
 from flax_cached_attn.layers.rotary import Rotary
 from flax_cached_attn.layers.state import Mode
@@ -94,19 +94,25 @@ class Decoder(nn.Module):
         if mode is None and not (self.is_mutable_collection("cache") or "cache" in self.variables):
             mode = "full"
         projected = config.embedding_features != config.features
+        dense = functools.partial(
+            _Dense,
+            dtype=self.dtype,
+            dot_general=functools.partial(stored_dot_general, backend=self.backend),
+            promote_dtype=promote_all_but_kernel,
+        )
 
         def table(name: str, rows: int, width: int = config.embedding_features) -> Array:
             return self.param(name, nn.initializers.normal(0.02), (rows, width))
 
         embedding = table("embedding", config.vocabulary)
-        x = _rows(embedding, tokens).astype(self.dtype)
+        x = _rows(embedding, tokens, self.backend).astype(self.dtype)
         if projected:
-            x = Dense(config.features, use_bias=False, dtype=self.dtype, name="project_in")(x)
+            x = dense(config.features, use_bias=False, name="project_in")(x)
         # Rotary models count too, so that going past what they were trained on is an error.
         positions = Positions(self.decode, config.positions, name="counter")(tokens, mode=mode)
         if config.rope is None:
             learned = table("positions", config.positions, config.features)
-            x += _rows(learned, positions).astype(self.dtype)
+            x += _rows(learned, positions, self.backend).astype(self.dtype)
 
         for layer in range(config.layers):
             attention = functools.partial(
@@ -121,7 +127,7 @@ class Decoder(nn.Module):
                 scale=config.scales[layer] if config.scales else None,
                 backend=self.backend,
             )
-            x = _Block(config, self.dtype, attention, name=f"layer_{layer}")(x, mode)
+            x = _Block(config, self.dtype, dense, attention, name=f"layer_{layer}")(x, mode)
 
         if logits_at is not None:
             x = jnp.take_along_axis(x, logits_at[:, None, None], axis=1)
@@ -129,22 +135,22 @@ class Decoder(nn.Module):
             x = _norm(config, self.dtype, "final_norm")(x)
         if projected:
             width = config.embedding_features
-            x = Dense(width, use_bias=False, dtype=self.dtype, name="project_out")(x)
+            x = dense(width, use_bias=False, name="project_out")(x)
         head = embedding if config.tied else table("head", config.vocabulary)
-        return matmul(x, head, transposed=True)
+        return matmul(x, head, transposed=True, backend=self.backend)
 
 
 class _Block(nn.Module):
     config: Config
     dtype: Any
+    make_dense: Callable[..., nn.Dense]
     make_attention: Callable[..., CachedAttention]
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "batch time features"], mode: Mode
     ) -> Float[Array, "batch time features"]:
-        config = self.config
-        dense = functools.partial(Dense, dtype=self.dtype)
+        config, dense = self.config, self.make_dense
 
         def attend(x: Array) -> Array:
             # One product, with each KV head's queries, key and value side by side, so that
@@ -180,6 +186,10 @@ class _Block(nn.Module):
         return x
 
 
+class _Dense(QuickParams, nn.Dense):
+    pass
+
+
 class _RMSNorm(QuickParams, nn.RMSNorm):
     pass
 
@@ -201,12 +211,12 @@ def _norm(config: Config, dtype: Any, name: str) -> nn.Module:
     )
 
 
-def _rows(table: Float[Array, "rows width"], ids: Int[Array, "batch time"]) -> Array:
+def _rows(table: Float[Array, "rows width"], ids: Int[Array, "batch time"], backend: str) -> Array:
     """An id outside the table gives NaN."""
     sharding = jax.typeof(table).sharding
     if sharding.mesh.explicit_axes:
         spec = jax.sharding.PartitionSpec(*jax.typeof(ids).sharding.spec, None)
         rows = table.at[ids].get(mode="clip", out_sharding=sharding.update(spec=spec))
     else:
-        rows = take(table, ids)
+        rows = take(table, ids, backend)
     return jnp.where(((ids >= 0) & (ids < len(table)))[..., None], rows, jnp.nan)

@@ -3,14 +3,17 @@
 import contextlib
 import dataclasses
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from flax_cached_attn.kernels import cudnn, dispatch, native, pallas, xla
+from flax_cached_attn.kernels import cuda, cudnn, dispatch, native, pallas, xla
 from flax_cached_attn.kernels.call import Call, Stored
+from flax_cached_attn.kernels.lowering import Target
+from tests.kernels import emulation
 from tests.toys import close, noise
 
 
@@ -50,10 +53,18 @@ CASES = {
     "half ring": Case(((50, 1), (2, 1)), 1, 8, window=5, **HALF),
     "half masked": Case(((9, 6), (0, 2)), 6, 32, masked=True, **HALF),
     "masked": Case(((140, 4), (0, 3)), 4, 200, masked=True),
+    "half deep": Case(((1500, 1), (3, 1), (700, 0)), 1, 1501, (8, 2), (64, 64), **HALF),
+    "half draft": Case(((600, 5), (0, 2)), 5, 640, (8, 2), (128, 128), **HALF),
+    "half long ring": Case(((2**31 - 9, 3), (70, 1)), 3, 700, (7, 1), (80, 48), window=650, **HALF),
+    "half prefill": Case(((0, 130), (77, 101)), 130, 200, (6, 2), (64, 64), **HALF),
+    "half int8": Case(((530, 1), (9, 1)), 1, 600, (4, 1), (64, 32), stored="int8", **HALF),
+    "float16 int8": Case(((30, 20),), 20, 64, dims=(32, 16), dtype="float16", stored="int8"),
+    "widest heads": Case(((70, 1), (2, 1)), 1, 80, (2, 1), (256, 256)),
+    "float16 storage": Case(((40, 2), (3, 1)), 2, 70, dims=(48, 96), stored="float16"),
 }
 
 
-def build(case):
+def build(case, stale_value=np.nan):
     """A call with NaN wherever nothing may be read, and what it must give."""
     (heads, kv_heads), batch = case.heads, len(case.rows)
     dtype, stored = jnp.dtype(case.dtype), jnp.dtype(case.stored or case.dtype)
@@ -88,8 +99,10 @@ def build(case):
                 scores = case.softcap * np.tanh(scores / case.softcap) if case.softcap else scores
                 expected[b, t, h] = np.exp(scores) / np.exp(scores).sum() @ value[b, slots, kv]
         query[b, length:] = np.nan
-        for poisoned in scales if stored == jnp.int8 else data:
-            poisoned[b, unread] = np.nan
+        if stored == jnp.int8:
+            scales[0][b, unread] = scales[1][b, unread] = np.nan
+        else:
+            data[0][b, unread], data[1][b, unread] = np.nan, stale_value
 
     offsets, lengths = np.array(case.rows, np.int32).T
     call = Call(
@@ -110,6 +123,11 @@ def _through(backend):
     return functools.partial(dispatch.attend, backend=backend)
 
 
+def _as_on_a_gpu(capability):
+    gpu = types.SimpleNamespace(compute_capability=capability)
+    return functools.partial(xla.attend_on_gpu, target=Target("cuda", gpu=gpu))
+
+
 def _on_cpu_only(call):
     return native.why_not(call) if jax.default_backend() == "cpu" else "it runs on a CPU"
 
@@ -120,6 +138,10 @@ KERNELS = {
     "reference": (_through("reference"), xla.why_not),
     "xla": (_through("xla"), xla.why_not),
     "xla as on an accelerator": (xla.attend_on_accelerator, xla.why_not),
+    "xla as on a GPU": (_as_on_a_gpu("9.0"), xla.why_not),
+    "xla as on a GPU without bfloat16": (_as_on_a_gpu("7.5"), xla.why_not),
+    "cuda": (_through("cuda"), cuda.why_not),
+    "emulated CUDA": (emulation.attend, emulation.why_not),
     "native": (_through("native"), _on_cpu_only),
     "cudnn": (_through("cudnn"), cudnn.why_not),
     "xla given the arguments for cu-dnn": (
@@ -133,7 +155,9 @@ KERNELS = {
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_backend(kernel, name):
-    call, expected = build(CASES[name])
+    # XLA's form for a GPU relies on the cache to store only finite values; no other kernel does.
+    on_gpu = kernel in ("auto", "xla") and jax.default_backend() == "gpu"
+    call, expected = build(CASES[name], 6e4 if on_gpu or "as on a GPU" in kernel else np.nan)
     attend, why_not = KERNELS[kernel]
     if reason := why_not(call):
         if kernel in dispatch.BACKENDS:
@@ -142,7 +166,7 @@ def test_backend(kernel, name):
         pytest.skip(reason)
     interpreted = kernel == "pallas" and jax.default_backend() != "tpu"
     with pallas.pltpu.force_tpu_interpret_mode() if interpreted else contextlib.nullcontext():
-        output = jax.jit(attend)(call)
+        output = attend(call) if "emulated" in kernel else jax.jit(attend)(call)
     assert output.dtype == call.query.dtype
     close(output, expected, {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}[str(output.dtype)])
 

@@ -9,6 +9,11 @@ from flax_cached_attn.kernels.call import Call
 from flax_cached_attn.kernels.native.library import status
 
 
+def is_allowed(backend: str) -> bool:
+    """Whether a layer with this `backend` may use the kernels for its products and copies."""
+    return backend in ("auto", "native") and status().automatic
+
+
 def why_not(call: Call) -> str | None:
     if status().instruction_set is None:
         return status().reason

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import jax
 
+from flax_cached_attn.kernels import lowering
+
 SWITCH = "FLAX_CACHED_ATTN_NATIVE"
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _HANDLERS = ("fca_attend", "fca_matmul", "fca_write", "fca_take")
@@ -48,7 +50,7 @@ def status() -> Status:
             handler, jax.ffi.pycapsule(getattr(library, handler)), platform="cpu"
         )
     if wanted or name != "baseline":
-        return Status(name)
+        return Status(name, lowering.why_unavailable())
     why = "is slower than XLA" if platform.machine() == "x86_64" else "is untested on this hardware"
     return Status(name, f"the baseline build {why}; set {SWITCH}=baseline to use it anyway")
 

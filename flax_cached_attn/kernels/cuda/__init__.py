@@ -1,0 +1,78 @@
+"""Flash attention for NVIDIA GPUs, whose cost follows the filled length. See `attention.cu`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from flax_cached_attn.kernels.call import Call
+from flax_cached_attn.kernels.cuda import launch
+from flax_cached_attn.kernels.cuda.plan import TYPES, Plan
+from flax_cached_attn.kernels.lowering import Target, in_isolation
+
+
+def why_not(call: Call) -> str | None:
+    return why_inexpressible(call) or why_not_on(Target.default())
+
+
+def why_inexpressible(call: Call) -> str | None:
+    """The reasons that do not depend on the hardware."""
+    if call.mask is not None:
+        return "it takes lengths, not a mask"
+    dtypes = [x.dtype.name for x in (call.query, call.key.data, call.value.data)]
+    if dtypes[1] != dtypes[2] or not TYPES.keys() >= set(dtypes):
+        return f"it takes {', '.join(TYPES)}, and one type for keys and values, not {dtypes}"
+    if any(size % 16 or size > 256 for size in (call.query.shape[-1], call.output_shape[-1])):
+        return "head sizes must be multiples of 16, up to 256"
+    if 0 in (*call.query.shape, call.capacity):
+        return "it takes no empty arrays"
+    return None
+
+
+@functools.cache
+def why_not_on(target: Target) -> str | None:
+    if target.gpu is None:
+        return f"it needs an NVIDIA GPU, and the device is a {target.platform}"
+    if target.capability < 8:
+        return f"it needs compute capability 8 or more, not {target.capability}"
+    # XLA does not promise to keep its way of launching PTX, and a driver may refuse ours.
+    source = 'extern "C" __global__ void probe(int* from, int* to) { *to = *from; }'
+    number = jax.ShapeDtypeStruct((), jnp.int32)
+    probe = functools.partial(launch.launch, source, "probe", number, blocks=1, threads=1)
+    sharding = jax.sharding.SingleDeviceSharding(target.gpu)
+    try:
+        launch.library()
+        in_isolation(lambda: jax.jit(probe).lower(number.update(sharding=sharding)).compile())
+    except (OSError, RuntimeError) as error:
+        return str(error).splitlines()[0]
+    return None
+
+
+def attend(call: Call, target: Target | None = None) -> Float[Array, "batch time heads value_dim"]:
+    return run(Plan.of(call, (target or Target.default()).multiprocessors), call)
+
+
+def run(plan: Plan, call: Call) -> Float[Array, "batch time heads value_dim"]:
+    kernel = functools.partial(launch.launch, plan.source())
+    rows = call.query.shape[:-1]
+    output = jax.ShapeDtypeStruct(call.output_shape, call.query.dtype)
+    partials = jax.ShapeDtypeStruct((*rows, plan.splits, plan.partial_floats), jnp.float32)
+    unused = jnp.zeros(1, jnp.float32)
+    attended = kernel(
+        "attend",
+        output if plan.splits == 1 else partials,
+        call.query,
+        call.key.data,
+        call.value.data,
+        *(unused if stored.scale is None else stored.scale for stored in (call.key, call.value)),
+        call.offsets,
+        call.lengths,
+        blocks=plan.blocks,
+        threads=plan.threads,
+        shared_bytes=plan.shared_bytes,
+    )
+    if plan.splits == 1:
+        return attended
+    blocks = plan.batch * plan.time * plan.heads
+    return kernel("merge", output, attended, blocks=blocks, threads=plan.value_dim)

@@ -1,0 +1,172 @@
+"""Chooses an implementation when the program is lowered, since only then is its target known.
+
+A kernel of ours is right only on its own platform, in a program that is neither exported (the
+receiver may not have the kernel) nor partitioned by the compiler (which would gather every operand
+onto every device). A primitive defers the choice. This module holds the package's only use of
+JAX's lowering context, and falls back to plain XLA in a JAX that has changed it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+from jax import lax
+from jaxtyping import Array
+
+Implementation = Callable[..., Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a program is lowered for.
+
+    Attributes:
+        platform: `"cpu"`, `"cuda"` or, for any other, `"accelerator"`.
+        custom_calls: Whether it may call kernels that are not XLA's own.
+        gpu: One of the NVIDIA GPUs that it is for, if they are known.
+        partitioned: Whether the compiler will split it over devices.
+    """
+
+    platform: str
+    custom_calls: bool = False
+    gpu: Any = None
+    partitioned: bool = False
+
+    @classmethod
+    def default(cls) -> "Target":
+        """The default device."""
+        chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+        device = chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
+        if device.platform == "gpu" and "cuda" in device.client.platform_version.lower():
+            return cls("cuda", True, device)
+        return cls("cpu" if device.platform == "cpu" else "accelerator", True)
+
+    @property
+    def is_one_cpu(self) -> bool:
+        return self.platform == "cpu" and self.custom_calls
+
+    @property
+    def capability(self) -> float:
+        """The GPU's compute capability. An unknown one is taken to be the first with bfloat16."""
+        return 8.0 if self.gpu is None else float(self.gpu.compute_capability)
+
+    def converts_in_memory(self, stored: Any, operand: Any) -> bool:
+        """Whether XLA would write out a converted copy of an array in order to multiply by it."""
+        is_old_gpu = self.platform == "cuda" and self.capability < 8
+        return is_old_gpu and (stored != operand or operand == jax.dtypes.bfloat16)
+
+    @property
+    def multiprocessors(self) -> int:
+        return getattr(self.gpu, "core_count", 132)
+
+
+Chooser = Callable[[Target], Implementation]
+
+
+def by_target(choose: Chooser, *args: Any) -> Array:
+    """`choose(target)(*args)`. It is linear wherever they are, but not differentiable."""
+    leaves, tree = jax.tree.flatten(args)
+    flat = _Flat(choose, tree)
+    return (
+        _in_xla(*leaves, choose=flat) if why_unavailable() else _choice().bind(*leaves, choose=flat)
+    )
+
+
+def in_isolation(trial: Callable[[], Any]) -> None:
+    """Runs a trial in a thread, which has none of the caller's trace, mesh or settings."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(trial).result()
+
+
+@functools.cache
+def why_unavailable() -> str | None:
+    """Why this JAX does not let a choice wait until lowering, if it does not."""
+
+    def trial() -> None:
+        number = jax.ShapeDtypeStruct((), "int32")
+        traced = jax.jit(lambda x: _choice().bind(x, choose=lambda _: abs)).trace(number)
+        traced.lower(lowering_platforms=("cpu",))
+
+    try:
+        in_isolation(trial)
+    except (AttributeError, ImportError, TypeError, DeprecationWarning) as error:
+        return f"JAX {jax.__version__} has changed how operations are lowered ({error})"
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Flat:
+    """Chooses functions of leaves in place of pytrees; comparable, so that lowerings are shared."""
+
+    choose: Chooser
+    tree: Any
+
+    def __call__(self, target: Target) -> Implementation:
+        return lambda *leaves: self.choose(target)(*jax.tree.unflatten(self.tree, leaves))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batched:
+    choose: Chooser
+    axes: tuple[int | None, ...]
+
+    def __call__(self, target: Target) -> Implementation:
+        return jax.vmap(self.choose(dataclasses.replace(target, custom_calls=False)), self.axes)
+
+
+def _in_xla(*leaves: Array, choose: Chooser) -> Array:
+    cpu, cuda, other = (choose(Target(name)) for name in ("cpu", "cuda", "accelerator"))
+    return lax.platform_dependent(*leaves, cpu=cpu, cuda=cuda, default=other)
+
+
+def _target(platform: str, module: Any) -> Target:
+    axes = module.axis_context
+    if hasattr(axes, "manual_axes"):  # inside `shard_map`
+        alone = all(size == 1 or name in axes.manual_axes for name, size in axes.mesh.shape.items())
+    else:
+        alone = axes.num_devices == 1
+    if module.lowering_parameters.for_export:
+        return Target(platform, partitioned=not alone)
+    backend = module.backend if platform == "cuda" else None
+    gpus = (backend.local_devices() or backend.devices()) if backend else []
+    oldest = min(gpus, key=lambda gpu: float(gpu.compute_capability), default=None)
+    return Target(platform, alone, oldest, partitioned=not alone)
+
+
+@functools.cache
+def _choice() -> Any:
+    from jax.extend.core import Primitive
+    from jax.interpreters import ad, batching, mlir
+
+    def abstract(*avals: Any, choose: Chooser) -> Any:
+        # Any target would do, and the native kernels are the quickest to trace.
+        return jax.make_jaxpr(choose(Target("cpu", True)))(*avals).out_avals[0]
+
+    def batched(leaves: Sequence[Array], axes: Sequence[int | None], *, choose: Chooser) -> Any:
+        return primitive.bind(*leaves, choose=_Batched(choose, tuple(axes))), 0
+
+    def transposed(cotangent: Any, *leaves: Any, choose: Chooser) -> list[Any]:
+        linear = {i: leaf.aval for i, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)}
+
+        def of_linear(given: dict[int, Array]) -> Array:
+            return choose(Target("accelerator"))(*(given.get(i, x) for i, x in enumerate(leaves)))
+
+        (found,) = jax.linear_transpose(of_linear, linear)(ad.instantiate_zeros(cotangent))
+        return [found.get(i) for i in range(len(leaves))]
+
+    def lower(platform: str, context: Any, *operands: Any, choose: Chooser) -> Any:
+        chosen = choose(_target(platform, context.module_context))
+        return mlir.lower_fun(chosen, multiple_results=False)(context, *operands)
+
+    primitive = Primitive("by_target")
+    primitive.def_impl(_in_xla)
+    primitive.def_abstract_eval(abstract)
+    batching.primitive_batchers[primitive] = batched
+    ad.primitive_transposes[primitive] = transposed
+    mlir.register_lowering(primitive, functools.partial(lower, "accelerator"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
+    return primitive
