@@ -28,7 +28,10 @@ def top_p(logits: Logits, top_p: Float[Array, "batch 1"]) -> Logits:
         earlier = jnp.cumsum(tied, axis=-1) - 1
         return tied & ((earlier == 0) | (above + earlier * weights < wanted))
 
-    kept = (logits > least) | lax.cond((tied.sum(-1) > 1).any(), first_few, lambda: tied)
+    def if_needed() -> Array:
+        return lax.cond((tied.sum(-1) > 1).any(), first_few, lambda: tied)
+
+    kept = (logits > least) | lax.platform_dependent(cuda=first_few, default=if_needed)
     return jnp.where(kept | (top_p >= 1), logits, -jnp.inf)
 
 
@@ -36,7 +39,8 @@ def _cut(logits: Logits, weights: Any, wanted: Any) -> Float[Array, "batch 1"]:
     """The greatest logit such that those at or above it weigh `wanted`.
 
     No logit is positive, so their magnitudes order as their bits do, and the answer is found bit
-    by bit.
+    by bit. On a GPU, where each round of a loop and each branch is a trip to the host, it is found
+    four bits at a time with no loop.
     """
     depth = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
 
@@ -45,6 +49,18 @@ def _cut(logits: Logits, weights: Any, wanted: Any) -> Float[Array, "batch 1"]:
         enough = jnp.where(depth < trial, weights, 0).sum(-1, keepdims=True) >= wanted
         return jnp.where(enough, known, trial)
 
-    found = lax.fori_loop(0, 31, refine, jnp.zeros((len(logits), 1), jnp.int32))
+    def by_bits(known: Array) -> Array:
+        return lax.fori_loop(0, 31, refine, known)
+
+    def by_digits(known: Array) -> Array:
+        for shift in range(28, -1, -4):
+            digits = jnp.arange(1, 8 if shift == 28 else 16, dtype=jnp.int32)[None]
+            below = depth[:, None] < (known | (digits << shift))[..., None]
+            masses = jnp.where(below, jnp.broadcast_to(weights, depth.shape)[:, None], 0).sum(-1)
+            known |= (masses < wanted).sum(-1, keepdims=True, dtype=jnp.int32) << shift
+        return known
+
+    nothing = jnp.zeros_like(depth[:, :1])
+    found = lax.platform_dependent(nothing, cuda=by_digits, default=by_bits)
     infinity = np.float32(np.inf).view(np.int32)
     return -lax.bitcast_convert_type(jnp.minimum(found, infinity), jnp.float32)
