@@ -1,0 +1,1 @@
+"""The check and benchmark for a machine that has a GPU."""

@@ -1,0 +1,61 @@
+"""Prints a file of results as Markdown tables: `python -m benchmarks.gpu.report FILE`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+# A work of ours, what it is held against, and the least ratio wanted.
+_TARGETS = [
+    (("cuda", "attention, a step"), ("limits", "memory, read"), 0.8),
+    (("cuda", "attention, a step with its writes"), ("limits", "memory, read"), 0.8),
+    *(
+        ((ours, work), ("transformers", work), least)
+        for ours in ("bundled", "user", "user-scanned")
+        for work, least in [
+            ("decode, batch 1", 1.2),
+            ("decode, batch 32", 1.2),
+            ("prefill 1 x 512", 1),
+            ("prefill 8 x 2,048", 1),
+        ]
+    ),
+]
+
+
+def of(data: dict[str, Any]) -> str:
+    problems = [
+        f"{r['contender']} failed at {r.get('work', 'its start or its deadline')}:\n{r['error']}"
+        for r in data["results"]
+        if "error" in r
+    ]
+    found = {(r["contender"], r["work"]): r for r in data["results"] if "rate" in r}
+    targets = [
+        f"{', '.join(ours)}: {(ratio := found[ours]['rate'] / found[peer]['rate']):.2f} of "
+        f"{peer[0]}; the target is {least}{'' if ratio >= least else ', MISSED'}"
+        for ours, peer, least in _TARGETS
+        if ours in found and peer in found and not data["tiny_shapes"]
+    ]
+    machine = ", ".join(f"{name} {value}" for name, value in data["machine"].items())
+    return "\n\n".join([*problems, machine, *tables(data), "\n".join(targets)]).strip()
+
+
+def tables(data: dict[str, Any]) -> list[str]:
+    """One for each kind of work, with a row for each contender."""
+    kinds: dict[tuple[bool, bool], dict[str, dict[str, str]]] = {}
+    for r in data["results"]:
+        if "rate" in r:
+            rows = kinds.setdefault((r["unit"] == "tokens/s", r["contender"] == "limits"), {})
+            rate, spread = float(f"{r['rate']:.3g}"), (r["highest"] - r["lowest"]) / r["rate"] / 2
+            cell = f"{rate:,.{0 if rate >= 100 else 1}f} ± {spread:.0%}"
+            rows.setdefault(r["contender"], {})[f"{r['work']} ({r['unit']})"] = cell
+    made = []
+    for rows in kinds.values():
+        works = list(dict.fromkeys(work for row in rows.values() for work in row))
+        lines = [["", *works], ["---"] * (1 + len(works))]
+        lines += [[name, *(row.get(work, "") for work in works)] for name, row in rows.items()]
+        made.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+    return made
+
+
+if __name__ == "__main__":
+    print(of(json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))))
