@@ -7,9 +7,7 @@ saving a cache needs no more than the core dependencies.
 import json
 import math
 import os
-import secrets
 import zlib
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import jax.numpy as jnp
@@ -18,11 +16,13 @@ from flax import traverse_util
 from flax.core import unfreeze
 
 from flax_cached_attn._checks import is_traced, to_host
+from flax_cached_attn.cache.atomic_write import replacing
 from flax_cached_attn.cache.entry import Cache, entries
 from flax_cached_attn.errors import CacheError
 
 _FORMAT = "flax_cached_attn.cache"
 _VERSION = 1
+_MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 _DTYPES = {
     "F64": np.dtype("float64"),
     "F32": np.dtype("float32"),
@@ -54,26 +54,22 @@ def save_cache(path: str | os.PathLike[str], cache: Cache) -> None:
         span = [offset, offset := offset + array.nbytes]
         header[name] = {"dtype": codes[array.dtype], "shape": array.shape, "data_offsets": span}
         checksum = zlib.crc32(_bytes(array), checksum)
-    header["__metadata__"] = {"format": _FORMAT, "version": str(_VERSION), "crc32": str(checksum)}
+    header["__metadata__"] = {
+        "format": _FORMAT,
+        "version": str(_VERSION),
+        "crc32": str(checksum),
+        "header_crc32": _header_checksum(header),
+    }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
 
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        with open(partial, "xb") as file:
-            if target.is_file():
-                os.chmod(partial, target.stat().st_mode)
+        with replacing(path) as file:
             file.write(len(text).to_bytes(8, "little") + text)
             for array in arrays.values():
                 file.write(_bytes(array))
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
     except OSError as error:
         raise OSError(error.errno, f"Cannot save the cache: {error.strerror}", str(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load_cache(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -88,8 +84,17 @@ def load_cache(path: str | os.PathLike[str]) -> dict[str, Any]:
             entries(cache)
         except CacheError as error:
             raise CacheError(f"Cannot load '{path}': {error}") from None
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise CacheError(f"Cannot load '{path}': its header is damaged ({error!r}).") from None
+        except (
+            AttributeError,
+            OverflowError,
+            RecursionError,
+            LookupError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise CacheError(
+                f"Cannot load '{path}': its header is damaged ({error!r:.200})."
+            ) from None
     return cache
 
 
@@ -99,6 +104,8 @@ def _read(file: BinaryIO, size: int) -> dict[str, Any]:
         raise CacheError("it is not a safetensors file, so `save_cache` did not write it.")
     if size < 9 or 8 + length > size:
         raise CacheError(f"it is cut short, at {size} bytes. Save it again.")
+    if length > _MAX_HEADER_BYTES:
+        raise ValueError(f"{length} bytes long")
     header = json.loads(b"{" + file.read(max(length - 1, 0)))
     metadata = header.pop("__metadata__", None) or {}
     if metadata.get("format") != _FORMAT:
@@ -108,15 +115,19 @@ def _read(file: BinaryIO, size: int) -> dict[str, Any]:
             f"it has format version {metadata['version']}, and this release reads up to "
             f"{_VERSION}. Upgrade flax_cached_attn."
         )
-    expected = 8 + length + max(item["data_offsets"][1] for item in header.values())
+    # The first release wrote no checksum of the header.
+    if metadata.get("header_crc32") not in (None, _header_checksum(header)):
+        raise CacheError("its header does not match its checksum. Save it again.")
+    tensors = sorted(header.items(), key=lambda pair: pair[1]["data_offsets"])
+    expected = 8 + length + _data_size(tensors)
     if size != expected:
         problem = "it is cut short" if size < expected else "it is too long"
         raise CacheError(f"{problem}, at {size} bytes of {expected}. Save it again.")
 
     flat, checksum = {}, 0
-    for name, item in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
+    for name, item in tensors:
         dtype = _DTYPES[item["dtype"]]
-        data = file.read(min(math.prod(item["shape"]) * dtype.itemsize, size))
+        data = file.read(math.prod(item["shape"]) * dtype.itemsize)
         checksum = zlib.crc32(data, checksum)
         leaf = jnp.asarray(np.frombuffer(data, dtype).reshape(item["shape"]))
         if leaf.dtype != dtype:
@@ -124,7 +135,27 @@ def _read(file: BinaryIO, size: int) -> dict[str, Any]:
         flat[tuple(map(_unescape, name.split("/")))] = leaf
     if checksum != int(metadata["crc32"]):
         raise CacheError("its contents do not match their checksum. Save it again.")
-    return traverse_util.unflatten_dict(flat)
+    cache = traverse_util.unflatten_dict(flat)
+    if len(traverse_util.flatten_dict(cache)) != len(tensors):
+        raise ValueError("two tensors have one name")
+    return cache
+
+
+def _data_size(tensors: list[tuple[str, Any]]) -> int:
+    """The bytes after the header, once the tensors are seen to lie one after another in them."""
+    end = 0
+    for name, item in tensors:
+        if not all(type(size) is int and size >= 0 for size in item["shape"]):
+            raise ValueError(f"the shape of '{name}'")
+        span = [end, end := end + math.prod(item["shape"]) * _DTYPES[item["dtype"]].itemsize]
+        if item["data_offsets"] != span:
+            raise ValueError(f"the offsets of '{name}'")
+    return end
+
+
+def _header_checksum(tensors: dict[str, Any]) -> str:
+    described = [[name, item["dtype"], item["shape"]] for name, item in sorted(tensors.items())]
+    return str(zlib.crc32(json.dumps(described, separators=(",", ":")).encode()))
 
 
 def _bytes(array: np.ndarray) -> memoryview:

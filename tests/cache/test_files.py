@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -84,7 +85,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
 
 
-def test_a_killed_save_leaves_the_old_file(tmp_path):
+def test_a_killed_save_leaves_the_old_file_and_the_next_clears_up(tmp_path):
     (path := tmp_path / "cache").write_bytes(b"old")
     program = """
 import os, signal, sys, flax_cached_attn as fca
@@ -93,3 +94,92 @@ fca.save_cache(sys.argv[1], fca.load_cache(sys.argv[2]))
 """
     run = subprocess.run([sys.executable, "-c", program, path, FIXTURE], check=False)
     assert run.returncode == -signal.SIGKILL and path.read_bytes() == b"old"
+    assert len(list(tmp_path.iterdir())) == 2
+    fca.save_cache(path, fca.load_cache(FIXTURE))
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_save_leaves_alone_another_that_is_under_way(tmp_path, monkeypatch):
+    cache, fsync = fca.load_cache(FIXTURE), os.fsync
+
+    def save_another(descriptor):
+        monkeypatch.setattr(os, "fsync", fsync)
+        fca.save_cache(tmp_path / "second", cache)
+
+    monkeypatch.setattr(os, "fsync", save_another)
+    fca.save_cache(tmp_path / "first", cache)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["first", "second"]
+
+
+def content(cache):
+    leaves = jax.tree.leaves_with_path(cache)
+    return [(path, x.dtype, x.shape, np.asarray(x).tobytes()) for path, x in leaves]
+
+
+def count_refusals(files, path, cache):
+    """Each file must give a `CacheError` or this very cache."""
+    expected, refused = content(cache), 0
+    for data in files:
+        path.write_bytes(data)
+        try:
+            assert content(fca.load_cache(path)) == expected, data
+        except fca.CacheError:
+            refused += 1
+    return refused
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """A file's path, its cache, its bytes, and where its header ends."""
+    cache, path = {"ring": fca.load_cache(FIXTURE)["ring/%"]}, tmp_path / "cache"
+    fca.save_cache(path, cache)
+    data = path.read_bytes()
+    return path, cache, data, 8 + int.from_bytes(data[:8], "little")
+
+
+def test_every_flipped_bit_of_a_header_is_noticed_or_harmless(saved):
+    path, cache, data, end = saved
+    flips = (
+        data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
+        for at in range(end)
+        for bit in range(8)
+    )
+    assert count_refusals(flips, path, cache) > 7 * end
+
+
+def test_wrong_offsets_are_noticed_in_a_file_of_the_first_release(tmp_path):
+    data = FIXTURE.read_bytes()
+    (path := tmp_path / "cache").write_bytes(data.replace(b"[0, ", b"[1, ", 1))
+    with pytest.raises(fca.CacheError, match="offsets"):
+        fca.load_cache(path)
+
+
+def test_fuzzed_files_give_an_error_of_ours_or_the_right_content(saved):
+    path, cache, data, end = saved
+    random = np.random.default_rng(0)
+    odd = [None, True, -1, 0, 1.5, 2**70, float("inf"), "", "F64", "a/b", [], {}, [[1]], [-1, -1]]
+    odd += [[2**40, 2**40], [0, 2**63], [0.0, 8.0], {"shape": []}, "9" * 5000]
+
+    def with_header(text):
+        return len(text).to_bytes(8, "little") + text + data[end:]
+
+    def changed_bytes():
+        first, size = random.integers(len(data)), random.integers(9)
+        return data[:first] + random.bytes(random.choice([0, size])) + data[first + size :]
+
+    def changed_field():
+        node = header = json.loads(data[8:end])
+        if random.random() < 0.5:
+            del header["__metadata__"]["header_crc32"]
+        if random.random() < 0.8:
+            node = header[random.choice(list(header))]
+        name = random.choice(list(node))
+        node[name] = odd[random.integers(len(odd))]
+        if random.random() < 0.1:
+            del node[name]
+        return with_header(json.dumps(header).encode())
+
+    files = [change() for change in (changed_bytes, changed_field) for _ in range(1000)]
+    files += [data[:size] for size in range(0, len(data), 7)]
+    files.append(with_header(b'{"a":' + b"[" * 100_000))
+    assert count_refusals(files, path, cache) > 0.8 * len(files)
