@@ -70,15 +70,22 @@ def test_links_lead_somewhere(page):
 
 
 def examples():
-    for page in PAGES:
-        blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-        if code := "\n".join(blocks):
-            marks = [pytest.mark.network] if code.startswith("# needs") else []
-            yield pytest.param(code, id=page.name, marks=marks)
+    programs = {
+        page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+        for page in PAGES
+    }
+    for page in (ROOT / "tests/released_examples.txt").read_text("utf-8").split("\n==== ")[1:]:
+        name, code = page.split("\n", 1)
+        if code != programs.get(name):
+            programs[f"released {name}"] = code
+    for name, code in programs.items():
+        marks = [pytest.mark.network] if code.startswith("# needs") else []
+        if code:
+            yield pytest.param(code, id=name, marks=marks)
 
 
 @pytest.mark.parametrize("code", list(examples()))
-def test_the_manuals_examples_run(code, tmp_path, monkeypatch):
+def test_the_examples_of_this_manual_and_of_the_released_one_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if code.startswith("# needs four devices"):
         environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
