@@ -1,10 +1,22 @@
 """Small argument checks that every layer of the package shares."""
 
 import numbers
+import sys
+import warnings
 from typing import Any
 
 import jax
 import numpy as np
+
+_FRAMEWORKS = ("flax_cached_attn", "flax", "jax", "contextlib")
+
+
+def warn(message: str) -> None:
+    """Gives a `UserWarning` that points at the user's own code."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORKS:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, level)
 
 
 def is_traced(*trees: Any) -> bool:
@@ -38,7 +50,7 @@ def integers(name: str, value: Any) -> Any:
     return array.astype(np.int32)
 
 
-def count(name: str, value: Any, minimum: int = 1) -> int:
+def count(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:
     """Checks a size that has to be known when compiling."""
     if is_traced(value):
         raise TypeError(f"`{name}` sets a shape, so it must be a Python int: make it static.")
@@ -48,6 +60,8 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
         raise TypeError(f"`{name}` must be an int, got {value!r}.")
     if int(value) < minimum:
         raise ValueError(f"`{name}` must be at least {minimum}, got {value}.")
+    if maximum is not None and int(value) > maximum:
+        raise ValueError(f"`{name}` is {value}, over the limit of {maximum:,}. Ask for fewer.")
     return int(value)
 
 

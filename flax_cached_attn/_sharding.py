@@ -89,20 +89,24 @@ class Placement:
 
     Its programs leave the layout of everything but the cache to the compiler, so arrays on a mesh
     with explicit axes are viewed on one with automatic axes, and viewed back at the end.
+
+    Attributes:
+        device: With no mesh, the device to which the arguments are committed, if they are.
     """
 
     mesh: Mesh | None = None
     split: Split | None = None
+    device: Any = None
 
     @classmethod
-    def of(cls, weights: Any, prompts: Any) -> "Placement":
+    def of(cls, weights: Any, prompts: Any, others: Any = None) -> "Placement":
         try:
             mesh = jax.sharding.get_mesh()
         except ValueError:  # inside `jit`, `grad` or `vmap`, where no mesh can be set
             return cls()
         split = Split.of_arguments(weights, prompts if hasattr(prompts, "shape") else None)
         if split is None:
-            return cls(None if mesh.empty else mesh)
+            return cls(device=committed_device((weights, others))) if mesh.empty else cls(mesh)
         return cls(split.mesh, dataclasses.replace(split, mesh=_automatic(split.mesh)))
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
@@ -110,26 +114,89 @@ class Placement:
 
     def adopt(self, tree: Any) -> Any:
         """The arrays as the programs take them: on the device, and with no gradient."""
+        if self.mesh is None and all(map(_is_on_a_device, jax.tree.leaves(tree))):
+            return tree
 
         def adopt(leaf: Any) -> Any:
             if is_traced(leaf):
                 inexact = jax.numpy.issubdtype(leaf.dtype, np.inexact)
                 return jax.lax.stop_gradient(leaf) if inexact else leaf
+            if isinstance(leaf, np.ndarray):
+                leaf = leaf.copy()  # JAX may use the caller's memory, and read it only later
             if self.mesh is None:
-                return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
+                return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf, self.device)
             return _viewed_on(_automatic(self.mesh), leaf)
 
         return jax.tree.map(adopt, tree)
+
+    def anchor(self) -> Array | None:
+        """An argument that makes a program run on `device`, and commit its results to it."""
+        return None if self.device is None else jax.device_put(np.int32(0), self.device)
 
     def hand_back(self, tree: Any) -> Any:
         mesh = self.mesh
         return jax.tree.map(lambda leaf: _viewed_on(mesh, leaf), tree) if mesh else tree
 
 
+def committed_device(tree: Any) -> Any:
+    """The device of the first array that is committed to just one, or `None`."""
+    for leaf in jax.tree.leaves(tree):
+        if _is_on_a_device(leaf) and leaf.committed and leaf.sharding.num_devices == 1:
+            return next(iter(leaf.devices()))
+    return None
+
+
+def keeping_layout(tree: Any) -> Callable[[Any], Any]:
+    """A function that lays out a program's result as `tree`, its donated argument, is now.
+
+    On a mesh the compiler may choose another layout, with which the next call would compile anew.
+    """
+    leaves = jax.tree.leaves(tree)
+    if not _is_on_a_device(leaves[0]) or not isinstance(leaves[0].sharding, NamedSharding):
+        return lambda result: result
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, tree)
+    return lambda result: jax.tree.map(
+        lambda leaf, to: leaf if leaf.sharding == to else jax.device_put(leaf, to),
+        result,
+        shardings,
+    )
+
+
+def while_loop(condition: Callable[[Any], Array], body: Callable[[Any], Any], carry: Any) -> Any:
+    """`lax.while_loop`. Inside `shard_map`, the carry is first made to vary as the loop's does."""
+
+    def varying(leaf: Any) -> frozenset[str]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    def widened(leaves: list[Array], wanted: list[frozenset[str]]) -> Any:
+        missing = [tuple(axes - varying(leaf)) for leaf, axes in zip(leaves, wanted, strict=True)]
+        cast = [
+            jax.lax.pcast(leaf, axes, to="varying") if axes else leaf
+            for leaf, axes in zip(leaves, missing, strict=True)
+        ]
+        return jax.tree.unflatten(structure, cast)
+
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return jax.lax.while_loop(condition, body, carry)
+    leaves, structure = jax.tree.flatten(carry)
+    wanted = list(map(varying, leaves))
+    while True:
+        carry = widened(leaves, wanted)
+        goes_on, *after = jax.make_jaxpr(lambda c: (condition(c), body(c)))(carry).out_avals
+        found = [
+            axes | goes_on.manual_axis_type.varying | aval.manual_axis_type.varying
+            for axes, aval in zip(wanted, after, strict=True)
+        ]
+        if found == wanted:
+            break
+        wanted = found
+    return jax.lax.while_loop(condition, lambda c: widened(jax.tree.leaves(body(c)), wanted), carry)
+
+
 def under_automatic_axes(function: Callable[[Any], Any], arguments: Any) -> Any:
     """`function(arguments)`. Traced on a mesh with explicit axes, it runs as on automatic ones."""
     leaves, structure = jax.tree.flatten(arguments)
-    traced = [leaf for leaf in leaves if is_traced(leaf)]
+    traced = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
     meshes = [m for m in (jax.typeof(leaf).sharding.mesh for leaf in traced) if m.explicit_axes]
     if not meshes:
         return function(arguments)
@@ -181,10 +248,18 @@ def _viewed_on(mesh: Mesh, leaf: Any) -> Array:
     )
 
 
+def _is_on_a_device(leaf: Any) -> bool:
+    return not isinstance(leaf, jax.core.Tracer) and isinstance(leaf, jax.Array)
+
+
 def _axes(part: Any) -> Axes:
     return (part,) if isinstance(part, str) else tuple(part or ())
 
 
 def _on_a_mesh(tree: Any) -> list[NamedSharding]:
-    found = (getattr(x, "sharding", None) for x in jax.tree.leaves(tree) if not is_traced(x))
+    found = (
+        getattr(x, "sharding", None)
+        for x in jax.tree.leaves(tree)
+        if _is_on_a_device(x) or isinstance(x, jax.ShapeDtypeStruct)
+    )
     return [s for s in found if isinstance(s, NamedSharding) and s.mesh.size > 1]

@@ -1,67 +1,58 @@
 """Passes arbitrary arguments through `jit`: arrays are traced and everything else is static."""
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 
+from flax_cached_attn._fingerprint import fingerprint
 
-def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
-
-
-def fingerprint(value: Any) -> Any:
-    """A key that is equal for equal configurations, even if they hold lists, dicts or arrays."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        skipped = ("parent",) if isinstance(value, nn.Module) else ()
-        names = [field.name for field in dataclasses.fields(value) if field.name not in skipped]
-        return type(value), tuple(fingerprint(getattr(value, name, None)) for name in names)
-    if isinstance(value, Mapping):
-        return type(value), tuple((key, fingerprint(item)) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return type(value), tuple(map(fingerprint, value))
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.tobytes()
-    if hasattr(value, "to_dict") and not isinstance(value, type):  # ml_collections and the like
-        return type(value), fingerprint(value.to_dict())
-    try:
-        hash(value)
-    except TypeError:
-        if is_array(value) or not hasattr(value, "__dict__"):
-            return _Identity(value)
-        return type(value), fingerprint(vars(value))
-    return type(value), value
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
-class _Identity:
-    """Compares by identity, and keeps the object alive so that its id is not used again."""
+class Version:
+    """Stands for a value as it once was, and for all that are equal to that."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    _numbers = itertools.count()
 
-    def __hash__(self) -> int:
-        return id(self.value)
+    def __init__(self) -> None:
+        self.number = next(self._numbers)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+
+_versions: weakref.WeakValueDictionary[Hashable, Version] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def _version_of(value: Any, if_new: Version) -> Version:
+    key = fingerprint(value)
+    with _lock:
+        return _versions.setdefault(key, if_new)
 
 
 class Static:
-    """Any value as a static argument, compared by its fingerprint."""
+    """Any value as a static argument, compared by what it held when this was made."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self._key = fingerprint(value)
-        self._hash = hash(self._key)
+        self.version = _version_of(value, Version())
 
     def __hash__(self) -> int:
-        return self._hash
+        return self.version.number
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and other._key == self._key
+        return isinstance(other, Static) and other.version is self.version
+
+    def has_changed(self) -> bool:
+        return Static(self.value) != self
+
+    def absorb_changes(self) -> None:
+        """Call it after tracing, so that what tracing left in a memo or a log is no change."""
+        _version_of(self.value, self.version)
 
 
 @jax.tree_util.register_dataclass
@@ -75,10 +66,40 @@ class Mixed:
     @classmethod
     def pack(cls, tree: Any) -> "Mixed":
         leaves, structure = jax.tree.flatten(tree)
-        others = [None if is_array(leaf) else leaf for leaf in leaves]
-        return cls([leaf for leaf in leaves if is_array(leaf)], Static((structure, others)))
+        others = [None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
+        arrays = [leaf for leaf, other in zip(leaves, others, strict=True) if other is None]
+        return cls(arrays, Static((structure, others)))
 
     def unpack(self) -> Any:
         structure, others = self.rest.value
         arrays = iter(self.arrays)
         return structure.unflatten([next(arrays) if leaf is None else leaf for leaf in others])
+
+
+def statics_in(tree: Any) -> list[Static]:
+    """Those among the static fields of the tree's dataclasses."""
+    found: list[Static] = []
+
+    def collect(children: Any, data: Any) -> None:
+        if isinstance(data, tuple):
+            found.extend(item for item in data if isinstance(item, Static))
+
+    structure: Any = jax.tree.structure(tree)
+    structure.walk(collect, int, range(structure.num_leaves))
+    return found
+
+
+def with_current_statics(tree: Any) -> Any:
+    """The tree with each `Static` made again, from what its value holds now."""
+
+    def renew(node: Any) -> Any:
+        if isinstance(node, Static):
+            return Static(node.value)
+        if not dataclasses.is_dataclass(node) or not statics_in(node):
+            return node
+        fields = {
+            field.name: renew(getattr(node, field.name)) for field in dataclasses.fields(node)
+        }
+        return dataclasses.replace(node, **fields)  # type: ignore[type-var]
+
+    return jax.tree.map(renew, tree, is_leaf=dataclasses.is_dataclass)

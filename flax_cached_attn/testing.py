@@ -11,10 +11,15 @@ import numpy as np
 from flax_cached_attn.cache import allocation
 from flax_cached_attn.cache.allocation import Method, Request, init_cache
 from flax_cached_attn.cache.entry import entries
-from flax_cached_attn.cache.operations import check_cache, with_lengths
+from flax_cached_attn.cache.operations import check_cache, resize_cache, with_lengths
 from flax_cached_attn.errors import CacheError, ModelContractError
+from flax_cached_attn.generation import model_check
+from flax_cached_attn.generation.inspection import FlaxAttentionLog
 
 __all__ = ["assert_cache_consistent"]
+
+# The lengths to which a short input is drawn out: the first that the model takes.
+_LONG = (512, 256, 128, 64, 32, 16, 8)
 
 
 def assert_cache_consistent(
@@ -29,6 +34,7 @@ def assert_cache_consistent(
     """Checks that a model gives the same outputs however its input is split into calls.
 
     It compares one prefill with two chunks, with single tokens, and with padded ragged chunks.
+    A short input is also drawn out to as many as 512 tokens, which shows a mask of limited reach.
 
     Args:
         model: A linen module built on this package's layers with `decode=True`.
@@ -49,19 +55,20 @@ def assert_cache_consistent(
     variables = allocation.without_cache(model, variables)
 
     def run(request: Request, state: dict[str, Any], x: Any) -> tuple[Any, Any]:
-        return allocation.apply(model, state, request, method, (x,), kwargs)
+        output, changed = allocation.apply(model, state, request, method, (x,), kwargs)
+        return output, changed.get("cache", {})
 
     try:
-        audit = Request(allocate=True, audit=True)
+        audit = Request(allocate=True, audit=True, unsized=True)
         jax.eval_shape(lambda state, x: run(audit, state, x), variables, inputs[:, :1])
         empty = init_cache(model, variables, inputs, max_length=time, method=method, **kwargs)
     except (CacheError, ModelContractError) as error:
         raise AssertionError(str(error)) from error
     apply = jax.jit(lambda state, x: run(Request(), state, x))
 
-    def fed_in(chunks: Sequence[Any]) -> np.ndarray:
+    def fed_in(chunks: Sequence[Any], inputs: Any = inputs, cache: Any = empty) -> np.ndarray:
         """The outputs if each call takes so many tokens of each row."""
-        cache, done = empty, np.zeros(batch, int)
+        time, done = inputs.shape[1], np.zeros(batch, int)
         rows: list[list[np.ndarray]] = [[] for _ in range(batch)]
         for chunk in chunks:
             counts = np.broadcast_to(chunk, batch)
@@ -80,7 +87,8 @@ def assert_cache_consistent(
         check_cache(cache)
         return np.stack([np.concatenate(pieces) for pieces in rows])
 
-    whole = fed_in([time])
+    with nn.intercept_methods(log := FlaxAttentionLog()):
+        whole = fed_in([time])
     if not np.isfinite(whole.astype(np.float64)).all():
         raise AssertionError("The outputs of one prefill are not finite.")
     layers = entries(empty).values()
@@ -89,6 +97,9 @@ def assert_cache_consistent(
         tolerance = 1e-4 if min(widths) >= 4 else 3e-2
     whole = whole.astype(np.float64)
     bound = tolerance * np.abs(whole).max()
+
+    def agrees_at_first() -> bool:
+        return bool(np.abs(fed_in([1] * 3).astype(np.float64) - whole[:, :3]).max() <= bound)
 
     ragged = 1 + np.arange(batch) % (time - 1)
     splits: dict[str, list[Any]] = {
@@ -101,10 +112,34 @@ def assert_cache_consistent(
         for step, row in np.argwhere(~(bound >= errors.T))[:1]:
             in_first_call = step < np.broadcast_to(chunks[0], batch)[row]
             cause = _cause(name, in_first_call, any(entry.key is None for entry in layers))
+            if name != "ragged chunks" and step > 2 and not in_first_call and agrees_at_first():
+                cause = model_check.OWN_MASK
+            for path in [path for path, keys in log.keys.items() if keys == time][:1]:
+                cause = model_check.flax_layer_cause(path)
             raise AssertionError(
                 f"Fed as {name}, row {row} differs from one prefill at position {step}, by "
                 f"{errors[row, step]:.3g} where {bound:.3g} is allowed. {cause}"
             )
+
+    limits = [entry.limit for entry in layers if entry.key is None and entry.limit]
+    for length in (n for n in _LONG if time < n <= min(limits, default=n)):
+        longer = inputs[:, np.random.default_rng(0).integers(0, time, length)]
+        cache = resize_cache(empty, length)
+        try:
+            whole = fed_in([length], longer, cache).astype(np.float64)
+        except (AssertionError, IndexError, TypeError, ValueError):
+            continue  # The model has a block size.
+        if not np.isfinite(whole).all():
+            continue  # It has run off a table of positions.
+        errors = np.abs(fed_in([length // 2] * 2, longer, cache).astype(np.float64) - whole)
+        # Among so many tokens rounding has outliers, but a mask changes all of the last ones.
+        typical = np.median(errors[:, -length // 8 :].reshape(batch, length // 8, -1).max(-1))
+        if not typical <= (bound := tolerance * np.abs(whole).max()):
+            raise AssertionError(
+                f"Drawn out to {length} tokens and fed as two chunks, the input differs from one "
+                f"prefill by {typical:.3g} where {bound:.3g} is allowed. {model_check.OWN_MASK}"
+            )
+        break
 
 
 def _cause(split: str, in_first_call: bool, has_positions: bool) -> str:
@@ -114,14 +149,5 @@ def _cause(split: str, in_first_call: bool, has_positions: bool) -> str:
             "length: look for attention without `decode=True`, or pooling or normalising over time."
         )
     if split == "ragged chunks":
-        return "The model seems to mix rows, or to use one row's position for all of them."
-    mixing = (
-        "something outside the cached layers that mixes tokens, such as a convolution, a shift or "
-        "attention without `decode=True`"
-    )
-    if has_positions:
-        return f"Look for positions that do not come from `Positions`, or {mixing}."
-    return (
-        "The likely cause is positions that ignore the cache, such as `jnp.arange(time)`: take "
-        f"them from `Positions`, or use the layer's `rope`. Failing that, look for {mixing}."
-    )
+        return model_check.MIXED_ROWS
+    return model_check.position_cause(has_positions)

@@ -1,5 +1,6 @@
 """Small models of the kind that users write, and oracles that use no cache."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -25,6 +26,22 @@ def close(actual, expected, tolerance=1e-5):
     actual, expected = (np.asarray(x).astype(np.float64) for x in (actual, expected))
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=False)
+
+
+@contextlib.contextmanager
+def compilations():
+    """The names of the programs that are lowered within the block."""
+    names = []
+
+    def listen(event, seconds, fun_name="", **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def random_variables(model, *args, seed=0, **kwargs):

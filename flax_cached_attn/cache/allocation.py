@@ -1,8 +1,11 @@
 """Makes an empty cache by tracing a model, and carries requests to the layers inside it."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import flax.core
@@ -12,10 +15,10 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from flax_cached_attn._checks import count
-from flax_cached_attn._sharding import Split
+from flax_cached_attn._sharding import Split, committed_device
 from flax_cached_attn._trees import Mixed
 from flax_cached_attn.cache.entry import Cache, Entry, map_entries
-from flax_cached_attn.errors import ModelContractError
+from flax_cached_attn.errors import CacheError, ModelContractError
 
 Method = Callable[..., Any] | str | None
 
@@ -33,13 +36,15 @@ class Request:
         allocate: Make an empty cache and store nothing in it.
         max_length: Overrides the layers' field.
         audit: This is generation's trial pass of one token. Layers raise if they see a breach
-            of the model contract, and give a capacity of 0 where they have no `max_length`.
+            of the model contract.
+        unsized: Layers with no `max_length` give a capacity of 0, for generation to choose.
         split: Where the cache goes on a mesh.
     """
 
     allocate: bool = False
     max_length: int | None = None
     audit: bool = False
+    unsized: bool = False
     split: Split | None = None
 
 
@@ -55,18 +60,73 @@ def apply(
     method: Method,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
+    mutable: Any = ("cache",),
 ) -> tuple[Any, Any]:
-    """`model.apply` with a mutable cache and a request. Returns the output and the cache."""
+    """`model.apply` with a request. Returns the output and the mutable collections."""
     kwargs = dict(kwargs)
+    if type(model).apply is not nn.Module.apply:
+        with _requesting(request, root=type(model)):
+            return _own_apply(model, variables, method, args, kwargs, mutable)
     rngs = kwargs.pop("rngs", None)
 
     def run(scope: Any) -> Any:
         # `Module.apply` binds the model in the same way, but offers no way to set flags.
         return bound_method(model.clone(parent=scope, _deep_clone=True), method)(*args, **kwargs)
 
-    with_flag = flax.core.apply(run, mutable=["cache"], flags={_FLAG: request})
-    output, changed = with_flag(variables, rngs=rngs)
-    return output, changed.get("cache", {})
+    with _requesting(request):
+        return flax.core.apply(run, mutable=mutable, flags={_FLAG: request})(variables, rngs=rngs)
+
+
+@contextlib.contextmanager
+def _requesting(request: Request, root: type | None = None) -> Iterator[None]:
+    """Hands the request to the scopes that a further `apply` makes, which start with no flags."""
+    # What an inner model does with its tokens is its own affair, so it is not audited.
+    inner = dataclasses.replace(request, audit=False)
+
+    def set_flag(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        scope = context.module.scope
+        if scope is not None and _FLAG not in scope.flags and scope.is_mutable_collection("cache"):
+            own = request if type(context.module) is root else inner
+            scope.flags = flax.core.freeze({**scope.flags, _FLAG: own})
+        return call(*args, **kwargs)
+
+    try:
+        with nn.intercept_methods(set_flag):
+            yield
+    except AssertionError as error:
+        # Flax's `scan` fails a bare assertion when a leaf has too few axes to be stacked as asked.
+        innermost = traceback.extract_tb(error.__traceback__)[-1]
+        if not error.args and innermost.filename.endswith("axes_scan.py"):
+            raise CacheError(
+                "`nn.scan` could not stack a collection on the axis that it was given. The cache "
+                "must be stacked on axis 0: use `variable_axes={'cache': 0, ...}`."
+            ) from error
+        raise
+
+
+def _own_apply(
+    model: nn.Module,
+    variables: Mapping[str, Any],
+    method: Method,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    mutable: Any,
+) -> tuple[Any, Any]:
+    kwargs["mutable"] = list(mutable) if isinstance(mutable, tuple) else mutable
+    if method is not None:
+        kwargs["method"] = method
+    problem = (
+        f"{type(model).__name__} overrides `apply`, which must then take `mutable` and `method` "
+        "and return `(output, state)`, as Flax's does. Pass them on, or give it another name."
+    )
+    try:
+        inspect.signature(model.apply).bind(variables, *args, **kwargs)
+    except TypeError as error:
+        raise ModelContractError(f"{problem} Calling it failed: {error}.") from None
+    result = model.apply(variables, *args, **kwargs)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise ModelContractError(problem)
+    return result
 
 
 def bound_method(model: nn.Module, method: Method) -> Callable[..., Any]:
@@ -150,8 +210,25 @@ def init_cache(
 
     def trace(arguments: Mixed) -> Any:
         weights, args, keywords = arguments.unpack()
-        return apply(model, weights, request, method, args, keywords)[1]
+        return apply(model, weights, request, method, args, keywords)[1].get("cache", {})
 
     shapes = jax.eval_shape(trace, Mixed.pack((variables, example_args, kwargs)))
     require_cache(model, shapes)
-    return zeros(shapes, Split.of_arguments(variables, example_args))
+    if max_length is not None:
+        map_entries(functools.partial(_check_capacity, max_length), shapes)
+    split = Split.of_arguments(variables, example_args)
+    device = None if split else committed_device((variables, example_args, kwargs))
+    if device is None:
+        return zeros(shapes, split)
+    with jax.default_device(device):
+        return jax.device_put(zeros(shapes, None), device)
+
+
+def _check_capacity(max_length: int, path: str, entry: Entry) -> Entry:
+    if entry.kind == "linear" and entry.capacity != max_length:
+        raise CacheError(
+            f"`max_length={max_length}` did not reach the layer at '{path}', which has a capacity "
+            f"of {entry.capacity}: the model makes that cache itself. Set the size there and pass "
+            "`max_length=None`, or use `resize_cache`."
+        )
+    return entry

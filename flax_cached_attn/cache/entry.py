@@ -169,8 +169,9 @@ def _foreign(path: str, leaves: Cache) -> CacheError:
         )
     return CacheError(
         f"The cache leaf '{path}{next(iter(leaves))}' is not one of flax_cached_attn's, so there "
-        "is no telling how to keep it in step. Replace a position counter with `Positions`; keep "
-        "any other state in a collection of its own."
+        "is no telling how to keep it in step. Replace a position counter with `Positions`. "
+        "Generation carries no other state: keep that in a collection of its own, and step the "
+        "model yourself, with `apply(..., mutable=['cache', <that collection>])`."
     )
 
 

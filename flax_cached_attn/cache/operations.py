@@ -15,10 +15,28 @@ from flax_cached_attn.errors import CacheError
 
 
 def cache_lengths(cache: Cache) -> Int[Array, "*batch"]:
-    """How many tokens each row has been fed. A ring counts those that it has forgotten too."""
-    entry = next(iter(entries(cache).values()))
-    # A copy, so that it outlives the donation of the cache.
-    return jnp.array(entry.index[(0,) * entry.marker.ndim])
+    """How many tokens each row has been fed. A ring counts those that it has forgotten too.
+
+    Raises:
+        CacheError: The cache has an axis from `vmap`, along which the lengths differ. If they are
+            traced, such a row gets -1.
+    """
+    path, entry = next(iter(entries(cache).items()))
+    if not entry.marker.ndim:
+        return jnp.array(entry.index)  # a copy, so that it outlives the donation of the cache
+    # An axis from `vmap` looks like a stack of layers, but those agree, unless one has a fault.
+    stack, first = tuple(range(entry.marker.ndim)), entry.index[(0,) * entry.marker.ndim]
+    valid = entry.fault == 0
+    longest = jnp.where(valid, entry.index, 0).max(stack, keepdims=True)
+    differs = (valid & (entry.index != longest)).any(stack)
+    if not is_traced(differs) and to_host(differs).any():
+        raise CacheError(
+            f"The lengths{counters.place(path)} disagree along a leading axis: "
+            f"{to_host(entry.index).tolist()}. For a cache that `vmap` returned, call the cache "
+            "functions under `vmap` too, as in `jax.vmap(cache_lengths)(cache)`. In an `nn.scan` "
+            "stack, every layer must be given the same `lengths`."
+        )
+    return jnp.where(differs, -1, first)
 
 
 def with_lengths(cache: Cache, lengths: Any) -> Any:

@@ -1,7 +1,6 @@
 """Beam search, with the scores of transformers."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,17 +11,21 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from flax_cached_attn._checks import as_array, count, is_traced
-from flax_cached_attn._sharding import Placement, under_automatic_axes
+from flax_cached_attn._checks import as_array, count, is_traced, to_host
+from flax_cached_attn._sharding import Placement, keeping_layout, under_automatic_axes, while_loop
 from flax_cached_attn.cache.allocation import Method
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.operations import cache_lengths
 from flax_cached_attn.generation.beam_cache import follow_parents
+from flax_cached_attn.generation.loop import resized
+from flax_cached_attn.generation.pacing import Pace
 from flax_cached_attn.generation.prefix import PrefixCache
+from flax_cached_attn.generation.programs import program
 from flax_cached_attn.generation.prompts import Prompts
 from flax_cached_attn.generation.request import Request
 from flax_cached_attn.generation.result import Beams
 from flax_cached_attn.generation.sampling import Sampler
+from flax_cached_attn.generation.sizes import MAX_BEAMS, copies_of_each
 from flax_cached_attn.generation.state import Job, placed, window
 
 
@@ -45,6 +48,7 @@ def beam_search(
     row_kwargs: Mapping[str, Any] | None = None,
     cache: Cache | None = None,
     prefix_cache: PrefixCache | None = None,
+    check_model: bool = True,
 ) -> Beams:
     """The `num_beams` best continuations of each prompt that a beam of that width finds.
 
@@ -68,12 +72,14 @@ def _begin(
     eos_id: Any,
     **options: Any,
 ) -> Beams:
-    beams, new = count("num_beams", num_beams), count("max_new_tokens", options["max_new_tokens"])
+    new = count("max_new_tokens", options["max_new_tokens"])
     penalty = as_array(length_penalty).astype(np.float32)
     if penalty.ndim or not (is_traced(penalty) or np.isfinite(penalty)):
         raise ValueError(f"`length_penalty` must be one finite number, got {length_penalty!r}.")
-    placement = Placement.of(variables, prompts)
+    others = [options[name] for name in ("cache", "model_kwargs", "row_kwargs")]
+    placement = Placement.of(variables, prompts, others)
     prompts = Prompts.of(prompts, prompt_lengths, attention_mask)
+    beams = copies_of_each("num_beams", num_beams, len(prompts.tokens), MAX_BEAMS)
     scoring = {name: options.pop(name) for name in ("processors", "pad_id", "repetition_penalty")}
     with placement.active():
         request = Request(model, variables, prompts, placement, **options)
@@ -87,9 +93,13 @@ def _begin(
         width = request.sizes.stage_widths()[-1]
         cache, logits = request.prefill()
         cache = request.widened(cache, width, beams)
-        tokens = prompts.padded(width)
-        found, _ = _search(job, cache, logits, tokens, prompts.lengths, penalty, beams)
-        return placement.hand_back(_trimmed(found, prompts.lengths, job.sampler.pad_id, new))
+        without_model = dataclasses.replace(job, runner=None)  # type: ignore[arg-type]
+        search = _start(
+            without_model, logits, prompts.padded(width), prompts.lengths, penalty, beams
+        )
+        search = _to_the_end(job, cache, search, prompts.lengths, penalty)
+        found = _new_tokens(search.finished, prompts.lengths, job.sampler.pad_id)
+        return placement.hand_back(dataclasses.replace(found, tokens=resized(found.tokens, new)))
 
 
 @jax.tree_util.register_dataclass
@@ -105,17 +115,31 @@ class _Search:
     step: Int[Array, ""]
 
 
-@functools.partial(jax.jit, static_argnums=6, donate_argnums=1)
-def _search(
+def _to_the_end(job: Job, cache: Cache, search: _Search, lengths: Any, penalty: Any) -> _Search:
+    """Searches in runs short enough to be interrupted."""
+    pace, left = Pace(), int(job.max_new_tokens) - 1  # type: ignore[arg-type]
+    traced, as_before = is_traced(job, cache, search), keeping_layout((search, cache))
+    while True:
+        steps = left if traced else pace.steps
+        search, cache = as_before(_search(job, cache, search, lengths, penalty, np.int32(steps)))
+        if (left := left - steps) <= 0:
+            return search
+        pace.wait_for(search.open)
+        if not to_host(search.open).any():
+            return search
+
+
+@program(static=(5,))
+def _start(
     job: Job,
-    cache: Cache,
     logits: Float[Array, "batch vocab"],
     prompts: Int[Array, "batch width"],
     lengths: Int[Array, " batch"],
     penalty: Float[Array, ""],
     beams: int,
-) -> tuple[Beams, Any]:
-    batch, width = prompts.shape
+) -> _Search:
+    """The search after its first token."""
+    batch = len(prompts)
     tokens = jnp.repeat(prompts[:, None], beams, axis=1)
     nothing, zeros = jnp.full((batch, beams), -jnp.inf, jnp.float32), jnp.zeros_like(tokens[..., 0])
     search = _Search(
@@ -126,8 +150,21 @@ def _search(
         open=jnp.ones(batch, bool),
         step=jnp.int32(0),
     )
-    extend = functools.partial(_extend, job, lengths, penalty)
-    shared = cache_lengths(cache)
+    return _extend(job, lengths, penalty, search, jnp.repeat(logits, beams, axis=0))
+
+
+@program(donate_argnums=1)
+def _search(
+    job: Job,
+    cache: Cache,
+    search: _Search,
+    lengths: Int[Array, " batch"],
+    penalty: Float[Array, ""],
+    steps: Int[Array, ""],
+) -> tuple[_Search, Any]:
+    """Makes up to `steps` steps, while the search of some prompt is open."""
+    batch, beams, width = search.tokens.shape
+    shared, last_step = cache_lengths(cache) - (search.step - 1), search.step + steps
 
     def step(carry: tuple[_Search, Any]) -> tuple[_Search, Any]:
         search, cache = carry
@@ -136,11 +173,12 @@ def _search(
         at = jnp.repeat(lengths, beams) + search.step - 1
         last = window(search.tokens.reshape(-1, width), at, 1)
         logits, cache = job.runner.feed(cache, last, jnp.ones_like(at))
-        return extend(search, logits[:, 0]), cache
+        return _extend(job, lengths, penalty, search, logits[:, 0]), cache
 
-    first = extend(search, jnp.repeat(logits, beams, axis=0))
-    search, cache = lax.while_loop(lambda carry: carry[0].open.any(), step, (first, cache))
-    return search.finished, cache  # returned so that it can be updated in place
+    def goes_on(carry: tuple[_Search, Any]) -> Array:
+        return carry[0].open.any() & (carry[0].step < last_step)
+
+    return while_loop(goes_on, step, (search, cache))
 
 
 def _extend(
@@ -190,9 +228,9 @@ def _take(array: Array, beams: Int[Array, "batch n"]) -> Array:
     return array[jnp.arange(len(array))[:, None], beams]
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _trimmed(found: Beams, start: Array, pad_id: Array, max_new_tokens: int) -> Beams:
-    lengths = jnp.where(found.scores > -jnp.inf, found.lengths, 0)
-    tokens = jax.vmap(window, (1, None, None), 1)(found.tokens, start, max_new_tokens)
-    real = jnp.arange(max_new_tokens)[None, None] < lengths[..., None]
+@program()
+def _new_tokens(found: Beams, start: Int[Array, " batch"], pad_id: Int[Array, ""]) -> Beams:
+    lengths, width = jnp.where(found.scores > -jnp.inf, found.lengths, 0), found.tokens.shape[-1]
+    tokens = jax.vmap(window, (1, None, None), 1)(found.tokens, start, width)
+    real = jnp.arange(width)[None, None] < lengths[..., None]
     return Beams(tokens=jnp.where(real, tokens, pad_id), lengths=lengths, scores=found.scores)

@@ -17,11 +17,14 @@ from flax_cached_attn.generation.state import Job, State, placed, window
 
 # Prompt lookup takes the longest match in this range. One token predicts too little to pay.
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 6
+MAX_DRAFT_TOKENS = 1024
+# Embedding tables are padded to a round size. Two that differ by more have other tokenizers.
+_MOST_PADDING = 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Draft:
-    """A smaller model with the same vocabulary, which proposes `num_tokens` at a time.
+    """A smaller model with the same tokenizer, which proposes `num_tokens` at a time.
 
     `method`, `model_kwargs` and `row_kwargs` are as for `generate`, and are this model's own.
     """
@@ -35,7 +38,7 @@ class Draft:
     row_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        count("num_tokens", self.num_tokens)
+        count("num_tokens", self.num_tokens, maximum=MAX_DRAFT_TOKENS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +48,11 @@ class PromptLookup:
     num_tokens: int = 4
 
     def __post_init__(self) -> None:
-        count("num_tokens", self.num_tokens)
+        count("num_tokens", self.num_tokens, maximum=MAX_DRAFT_TOKENS)
 
 
 def check_pair(target: Layout, draft: Layout | None, num_tokens: int) -> None:
-    if draft is not None and draft.vocabulary != target.vocabulary:
+    if draft is not None and abs(draft.vocabulary - target.vocabulary) > _MOST_PADDING:
         raise ValueError(
             f"The draft model has a vocabulary of {draft.vocabulary} and the target one of "
             f"{target.vocabulary}, so their token ids differ. Use a draft with the same tokenizer."
@@ -78,7 +81,7 @@ def look_up(job: Job, state: State) -> tuple[Int[Array, "batch drafts"], Int[Arr
     for back in range(_LONGEST_MATCH):
         recent = jnp.take_along_axis(tokens, total - 1 - back, axis=1, mode="clip")
         matching &= (ends >= back) & (jnp.roll(tokens, back, axis=1) == recent)
-        length += matching
+        length += matching.astype(length.dtype)
     best = (length * width + ends).max(-1, keepdims=True)  # the longest, then the latest
     source = best % width + 1
     # A match that runs into the present is a cycle, which goes on as it began.
@@ -97,8 +100,12 @@ def ask_model(
         known = state.total + number
         lengths = jnp.where(number < counts, known - state.draft_fed, 0)
         unseen = window(state.tokens, state.draft_fed, width)
+        unseen = jnp.where(unseen < job.draft_vocabulary, unseen, 0)
         logits, cache = job.drafter.feed(state.draft_cache, unseen, lengths)
-        logits = job.sampler.process(logits[:, 0], state.tokens, known)
+        # Negative padding cuts off the ids that only the draft has.
+        extra = [(0, 0, 0), (0, job.vocabulary - job.draft_vocabulary, 0)]
+        logits = lax.pad(logits[:, 0], jnp.float32(-jnp.inf), extra)
+        logits = job.sampler.process(logits, state.tokens, known)
         # Any proposal keeps the result exact, so a draft that has failed only guesses.
         logits = jnp.where(jnp.isfinite(jax.nn.logsumexp(logits, -1, keepdims=True)), logits, 0)
         token = job.sampler.choose(logits, state.step, 2 + number)

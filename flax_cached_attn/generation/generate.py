@@ -44,6 +44,8 @@ def generate(
     num_samples: int = 1,
     prefix_cache: PrefixCache | None = None,
     draft: Draft | PromptLookup | None = None,
+    max_length: int | None = None,
+    check_model: bool = True,
 ) -> Generation:
     """Continues each prompt, in a loop on the device that stops when every row has ended.
 
@@ -66,7 +68,7 @@ def generate(
         key: A JAX key, which sampling needs.
         processors: Pure functions of `(logits, tokens, lengths)`, or of the first one or two,
             that return logits. They run after the penalty and before the temperature.
-        eos_id: One id or several that end a row.
+        eos_id: One id or several, which end any row.
         pad_id: Fills `tokens` after a row's end.
         method: The model's method to call, as for `apply`.
         model_kwargs: Keyword arguments for it.
@@ -76,6 +78,10 @@ def generate(
         num_samples: Rows for each prompt, from one prefill; a prompt's rows are adjacent.
         prefix_cache: Reuses, and stores, the keys of token prefixes.
         draft: Decodes speculatively. The result's distribution does not change.
+        max_length: The capacity of the cache, which then never grows. It overrides the layers'
+            field. A request that cannot fit raises; under `jit`, a row that overflows is flagged.
+        check_model: Whether to check, the first time that this model is met, that its logits do
+            not depend on how its input is split into calls.
 
     Example:
         >>> import jax, jax.numpy as jnp, flax.linen as nn, flax_cached_attn as fca
@@ -91,13 +97,8 @@ def generate(
 def _to_the_end(arguments: dict[str, Any]) -> Generation:
     run = Run(**arguments)
     run.start()
-    if not run.needs_loop:
-        return run.result()
-    progress = run.advance()
-    # Only a further stage is worth waiting for the device. Under `jit`, every stage is laid out.
-    while run.has_next_stage and (is_traced(progress) or not progress.done):
-        run.next_stage()
-        progress = run.advance()
+    if run.needs_loop:
+        run.run_to_the_end()
     return run.result()
 
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from flax_cached_attn._sharding import while_loop
 from flax_cached_attn.cache.operations import resize_cache
 from flax_cached_attn.generation.drafts import look_up
+from flax_cached_attn.generation.programs import program
 from flax_cached_attn.generation.result import Generation
 from flax_cached_attn.generation.speculative import speculative_step
 from flax_cached_attn.generation.state import RUNNING, Job, State, plain_step, sample, window
@@ -27,7 +28,7 @@ class Progress(NamedTuple):
     cramped: Bool[Array, ""]
 
 
-@jax.jit
+@program()
 def begin(
     job: Job,
     prompts: Int[Array, "prompts width"],
@@ -55,7 +56,7 @@ def begin(
     return state, _progress(job, state, jnp.bool_(False))
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@program(donate_argnums=1)
 def decode(
     job: Job, state: State, steps: Int[Array, ""], room: Int[Array, ""]
 ) -> tuple[State, Progress]:
@@ -69,7 +70,7 @@ def decode(
         return state.busy(job).any() & ~cramped(state) & (state.step - first < steps)
 
     def repeat(step: Callable[[Job, State], State], condition: Any, state: State) -> State:
-        return lax.while_loop(
+        return while_loop(
             lambda state: goes_on(state) & condition(state), functools.partial(step, job), state
         )
 
@@ -86,7 +87,7 @@ def decode(
     return state, _progress(job, state, cramped(state))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@program(static=(1, 2, 3))
 def grow(state: State, width: int, capacity: int, draft_capacity: int) -> State:
     extra = ((0, 0), (0, width - state.tokens.shape[1]))
     draft_cache = state.draft_cache and resize_cache(state.draft_cache, draft_capacity)
@@ -98,21 +99,32 @@ def grow(state: State, width: int, capacity: int, draft_capacity: int) -> State:
     )
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def conclude(
-    state: State, reused: Int[Array, " batch"], pad_id: Int[Array, ""], max_new_tokens: int
-) -> Generation:
-    lengths = state.total - state.start
-    real = jnp.arange(max_new_tokens)[None] < lengths[:, None]
+@program()
+def conclude(state: State, reused: Int[Array, " batch"], pad_id: Int[Array, ""]) -> Generation:
+    """The result, with as many columns as the state has."""
+    lengths, width = state.total - state.start, state.tokens.shape[1]
+    # The last column is always padding, as every row has a prompt.
+    real = jnp.arange(width)[None] < lengths[:, None]
     return Generation(
-        tokens=jnp.where(real, window(state.tokens, state.start, max_new_tokens), pad_id),
+        tokens=jnp.where(real, window(state.tokens, state.start, width), pad_id),
         lengths=lengths,
-        logprobs=jnp.where(real, window(state.logprobs, state.start, max_new_tokens), 0),
+        logprobs=jnp.where(real, window(state.logprobs, state.start, width), 0),
         finish_reason=state.finish,
         reused=reused,
         drafted=state.drafted,
         accepted=state.accepted,
     )
+
+
+@program(static=(1,), limit=32)
+def resized(arrays: Any, width: int) -> Any:
+    """Cuts the last axis to `width`, or repeats its end. No other program depends on that size."""
+
+    def resize(array: Array) -> Array:
+        extra = [(0, 0)] * (array.ndim - 1) + [(0, max(width - array.shape[-1], 0))]
+        return jnp.pad(array[..., :width], extra, mode="edge")
+
+    return jax.tree.map(resize, arrays)
 
 
 def _progress(job: Job, state: State, cramped: Array) -> Progress:

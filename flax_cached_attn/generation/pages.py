@@ -4,15 +4,15 @@ Linear layers are copied in pages of a fixed number of slots, so that prompts wh
 share their pages and one compiled program serves every length. A ring is copied whole.
 """
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from flax_cached_attn.cache.entry import Cache, Entry, entries, map_entries
 from flax_cached_attn.cache.storage import overwrite, slots_of
+from flax_cached_attn.generation.programs import program
 
 PAGE = 64
 
@@ -20,7 +20,25 @@ PAGE = 64
 Page = dict[str, Any]
 
 
-@jax.jit
+@program()
+def valid_rows(cache: Cache) -> Bool[Array, " batch"]:
+    """The rows with no fault, whose keys and values are all finite.
+
+    No prefix of another row is safe to reuse: within a chunk, a NaN reaches earlier tokens too.
+    """
+    flags = []
+    for entry in entries(cache).values():
+        valid = entry.fault == 0
+        for stored in filter(None, (entry.key, entry.value)):
+            numbers = stored.data if stored.scale is None else stored.scale
+            finite = jnp.isfinite(numbers).all(tuple(range(entry.index.ndim + 1, numbers.ndim)))
+            slots = jax.lax.broadcasted_iota(jnp.int32, finite.shape, entry.index.ndim)
+            valid &= (finite | (slots >= entry.index[..., None])).all(-1)
+        flags.append(valid.reshape(-1, *entry.batch))
+    return jnp.concatenate(flags).all(0)
+
+
+@program()
 def take_page(cache: Cache, row: Int[Array, ""], number: Int[Array, ""]) -> Page:
     slots = number * PAGE + jnp.arange(PAGE, dtype=jnp.int32)
     return {
@@ -30,7 +48,7 @@ def take_page(cache: Cache, row: Int[Array, ""], number: Int[Array, ""]) -> Page
     }
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@program(donate_argnums=0)
 def put_pages(
     cache: Cache, pages: list[Page], number: Int[Array, ""], lengths: Int[Array, " batch"]
 ) -> Any:
@@ -46,7 +64,7 @@ def put_pages(
     return map_entries(put, cache)
 
 
-@jax.jit
+@program()
 def take_rings(cache: Cache, row: Int[Array, ""]) -> dict[str, Entry]:
     def one_row(entry: Entry) -> Entry:
         return entry.map_rows(lambda x: jax.lax.dynamic_slice_in_dim(x, row, 1, entry.marker.ndim))
@@ -54,7 +72,7 @@ def take_rings(cache: Cache, row: Int[Array, ""]) -> dict[str, Entry]:
     return {path: one_row(entry) for path, entry in entries(cache).items() if entry.window}
 
 
-@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+@program(donate_argnums=0, keep_unused=True)
 def put_rings_and_lengths(
     cache: Cache, rings: list[dict[str, Entry]], lengths: Int[Array, " batch"]
 ) -> Any:

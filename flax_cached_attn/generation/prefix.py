@@ -1,46 +1,66 @@
 """Keeps the keys of earlier prompts, so that a later one recomputes only what is new."""
 
+import collections
 import dataclasses
 import hashlib
 import threading
-import weakref
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from flax_cached_attn._checks import count, to_host
+from flax_cached_attn._fingerprint import fingerprint
+from flax_cached_attn._trees import Static
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import Cache, Entry, entries
 from flax_cached_attn.generation import pages
 from flax_cached_attn.generation.pages import PAGE, Page
+from flax_cached_attn.generation.prefix_index import PrefixIndex, common_length
 from flax_cached_attn.generation.runner import Runner
+
+Row = Int[np.ndarray, " time"]
+
+_TOKEN_BYTES = 4
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Context(NamedTuple):
+    """What a row's keys depend on, beside its tokens.
+
+    Attributes:
+        digest: Stands for the weights and the model's arguments.
+        statics: Their static parts, which keep their version numbers while they are held.
+    """
+
+    digest: bytes
+    statics: tuple[Static, ...]
+
+    def key(self, tokens: Row) -> bytes:
+        return self.digest + tokens.astype(np.int32).tobytes()
 
 
 @dataclasses.dataclass(eq=False)
 class _Record:
-    """One sequence. Its pages may be other records' too."""
+    """One sequence. Its pages may be other records' too.
 
-    context: Hashable
-    tokens: np.ndarray
+    Attributes:
+        shortest: The shortest prefix that it can serve, if a ring has overwritten older keys.
+    """
+
+    context: Context
+    key: bytes
+    shortest: int
     pages: list[Page]
     rings: dict[str, Entry]
-    ring_counters: list[Entry]
     page_bytes: int
     ring_bytes: int
 
-    def shared(self, context: Hashable, tokens: np.ndarray) -> int:
-        if context != self.context:
-            return 0
-        size = min(len(tokens), len(self.tokens))
-        differences = np.flatnonzero(tokens[:size] != self.tokens[:size])
-        return int(differences[0]) if len(differences) else size
-
-    def usable(self, context: Hashable, tokens: np.ndarray) -> int:
-        """As `shared`, but nothing if a ring has since overwritten what came before that point."""
-        size = self.shared(context, tokens)
-        return size * all(counters.can_return_to(ring, size).all() for ring in self.ring_counters)
+    @property
+    def shortest_key(self) -> bytes:
+        return self.key[: _DIGEST_BYTES + self.shortest * _TOKEN_BYTES]
 
 
 class PrefixCache:
@@ -54,52 +74,59 @@ class PrefixCache:
     def __init__(self, max_bytes: float) -> None:
         whole = isinstance(max_bytes, float) and max_bytes.is_integer()
         self.max_bytes = count("max_bytes", int(max_bytes) if whole else max_bytes, minimum=0)
-        self._records: list[_Record] = []  # the most recently used last
-        self._owner: Any = None
+        self._owner: Hashable = None
         self._generation = 0
         self._lock = threading.RLock()
+        self.clear()
 
     @property
     def nbytes(self) -> int:
         """The bytes of keys and values that it holds."""
-        with self._lock:
-            sizes = {id(page): r.page_bytes for r in self._records for page in r.pages}
-            return sum(sizes.values()) + sum(record.ring_bytes for record in self._records)
+        return self._nbytes
 
     def clear(self) -> None:
         """Forgets everything."""
         with self._lock:
-            self._records.clear()
+            # The most recently used is last.
+            self._records: collections.OrderedDict[_Record, None] = collections.OrderedDict()
+            self._all: PrefixIndex[_Record] = PrefixIndex()
+            # Each record is also in one of these two: by its key if it can serve every prefix, and
+            # by the shortest that it can serve if not.
+            self._whole: PrefixIndex[_Record] = PrefixIndex()
+            self._wrapped: PrefixIndex[_Record] = PrefixIndex()
+            self._page_users: collections.Counter[int] = collections.Counter()
+            self._nbytes = 0
 
-    def _contexts(self, runner: Runner, batch: int) -> list[Hashable]:
-        """Binds to these weights. Returns what, beside its tokens, each row's keys depend on."""
-        # A JAX array never changes, so it is known by identity. A NumPy array may.
-        weights = [
-            _Same(x) if isinstance(x, jax.Array) else _digest([x]) for x in runner.variables.arrays
-        ]
-        owner = (runner.call, runner.variables.rest, weights)
+    def _contexts(self, runner: Runner, batch: int) -> list[Context]:
+        """Binds to these weights, and returns each row's context."""
+        # A JAX array never changes, so it is known by identity, and a NumPy array by its content.
+        owner = (runner.call, runner.variables.rest, fingerprint(runner.variables.arrays))
         with self._lock:
             if owner != self._owner:
                 self.clear()
                 self._owner, self._generation = owner, self._generation + 1
             # The generation keeps a stream that began under earlier weights from storing here.
-            shared = (self._generation, runner.kwargs.rest, runner.row_kwargs.rest)
-        digest = _digest(runner.kwargs.arrays)
+            generation = self._generation
+        statics = (runner.call, runner.kwargs.rest, runner.row_kwargs.rest)
+        numbers = np.array([generation, *(static.version.number for static in statics)])
+        shared = np.frombuffer(_digest([numbers, *runner.kwargs.arrays]), np.uint8)
         rows = [_plain(array) for array in runner.row_kwargs.arrays]
-        return [(*shared, digest, _digest([x[row] for x in rows])) for row in range(batch)]
+        return [
+            Context(_digest([shared, *(x[row] for x in rows)]), statics) for row in range(batch)
+        ]
 
     def _restore(
-        self, cache: Cache, contexts: list[Hashable], prompts: list[np.ndarray]
-    ) -> tuple[Any, np.ndarray]:
+        self, cache: Cache, contexts: list[Context], prompts: list[Row]
+    ) -> tuple[Any, Int[np.ndarray, " batch"]]:
         """Fills an empty cache with what is known of each prompt, and says how much that is."""
         lengths, found = np.zeros(len(prompts), np.int32), {}
         with self._lock:
             for row, (context, prompt) in enumerate(zip(contexts, prompts, strict=True)):
                 # The last token is always fed again, for its logits.
-                sizes = [record.usable(context, prompt[:-1]) for record in self._records]
-                if any(sizes):
-                    lengths[row], found[row] = max(sizes), self._records[int(np.argmax(sizes))]
-                    self._touch(found[row])
+                lengths[row], record = self._longest_usable(context.key(prompt[:-1]))
+                if record is not None:
+                    found[row] = record
+                    self._records.move_to_end(record)
         if not found:
             return cache, lengths
         # A row with nothing to copy is handed any page, and a length that writes none of it.
@@ -110,52 +137,97 @@ class PrefixCache:
             cache = pages.put_pages(cache, column, np.int32(number), lengths)
         return pages.put_rings_and_lengths(cache, [r.rings for r in records], lengths), lengths
 
-    def _store(self, cache: Cache, row: int, context: Hashable, tokens: np.ndarray) -> None:
-        """Remembers a row of `cache`, which holds exactly `tokens`."""
+    def _store(self, cache: Cache, contexts: list[Context], rows: list[Row]) -> None:
+        """Remembers the rows of `cache`, which hold exactly these tokens."""
         layers = entries(cache).values()
         page_bytes = sum(_row_size(e) // e.capacity * PAGE for e in layers if e.kind == "linear")
         ring_bytes = sum(_row_size(entry) for entry in layers if entry.window)
-        if not ring_bytes and page_bytes:
-            tokens = tokens[: self.max_bytes // page_bytes * PAGE]
-        if not len(tokens) or ring_bytes + page_bytes * _page_count(len(tokens)) > self.max_bytes:
-            return
+        valid = to_host(pages.valid_rows(cache))
+        rings = [
+            entry.replace(key=None, value=None, oldest=to_host(entry.oldest))
+            for entry in layers
+            if entry.window
+        ]
+        for row, (context, tokens) in enumerate(zip(contexts, rows, strict=True)):
+            if not ring_bytes and page_bytes:
+                tokens = tokens[: self.max_bytes // page_bytes * PAGE]
+            fits = ring_bytes + page_bytes * _page_count(len(tokens)) <= self.max_bytes
+            if valid[row] and len(tokens) and fits:
+                shortest = _shortest_prefix(rings, row, len(tokens))
+                new = _Record(
+                    context, context.key(tokens), shortest, [], {}, page_bytes, ring_bytes
+                )
+                with self._lock:
+                    self._insert(new, cache, np.int32(row), len(tokens))
 
-        with self._lock:
-            shared = {record: record.shared(context, tokens) for record in self._records}
-            for record, size in shared.items():
-                if size == len(tokens) and record.usable(context, tokens[:-1]) == size - 1:
-                    return self._touch(record)
-            nearest = max(shared, key=shared.__getitem__, default=None)
-            kept = [] if nearest is None else nearest.pages[: shared[nearest] // PAGE]
-            for number in range(len(kept), _page_count(len(tokens)) if page_bytes else 0):
-                kept.append(pages.take_page(cache, np.int32(row), np.int32(number)))
-            rings = pages.take_rings(cache, np.int32(row)) if ring_bytes else {}
-            small = [jax.tree.map(to_host, r.replace(key=None, value=None)) for r in rings.values()]
-            new = _Record(context, tokens.copy(), kept, rings, small, page_bytes, ring_bytes)
+    def _insert(self, new: _Record, cache: Cache, row: np.int32, length: int) -> None:
+        """Fills in a record from a row of the cache and keeps it, unless another serves as well."""
+        size, record = self._longest_usable(new.key)
+        if record is not None and size == length and record.shortest <= max(size - 1, new.shortest):
+            return self._records.move_to_end(record)
+        size, record = _longest_shared(self._all.neighbors(new.key), new.key)
+        new.pages = [] if record is None else record.pages[: size // PAGE]
+        for number in range(len(new.pages), _page_count(length) if new.page_bytes else 0):
+            new.pages.append(pages.take_page(cache, row, np.int32(number)))
+        if new.ring_bytes:
+            new.rings = pages.take_rings(cache, row)
 
-            # A record is of no more use if the new one can serve whatever it could.
-            self._records = [
-                record
-                for record, size in shared.items()
-                if size < len(record.tokens) or any(ring.oldest.any() for ring in small)
-            ] + [new]
-            while self.nbytes > self.max_bytes:
-                del self._records[0]
+        # A record is of no more use if the new one can serve whatever it could.
+        for record in [] if new.shortest else list(self._all.prefixes_of(new.key)):
+            self._remove(record)
+        self._add(new)
+        while self._nbytes > self.max_bytes:
+            self._remove(next(iter(self._records)))
 
-    def _touch(self, record: _Record) -> None:
-        self._records.remove(record)
-        self._records.append(record)
+    def _longest_usable(self, key: bytes) -> tuple[int, _Record | None]:
+        size, record = _longest_shared(self._all.neighbors(key), key)
+        if record is None or size >= record.shortest:
+            return size, record
+        return _longest_shared([*self._whole.neighbors(key), *self._wrapped.prefixes_of(key)], key)
+
+    def _add(self, record: _Record) -> None:
+        self._records[record] = None
+        for index, key in self._places(record):
+            index.add(key, record)
+        unshared = sum(id(page) not in self._page_users for page in record.pages)
+        self._page_users.update(map(id, record.pages))
+        self._nbytes += record.ring_bytes + unshared * record.page_bytes
+
+    def _remove(self, record: _Record) -> None:
+        del self._records[record]
+        for index, key in self._places(record):
+            index.remove(key, record)
+        self._nbytes -= record.ring_bytes
+        for page in map(id, record.pages):
+            self._page_users[page] -= 1
+            if not self._page_users[page]:
+                del self._page_users[page]
+                self._nbytes -= record.page_bytes
+
+    def _places(self, record: _Record) -> list[tuple[PrefixIndex[_Record], bytes]]:
+        if record.shortest:
+            return [(self._all, record.key), (self._wrapped, record.shortest_key)]
+        return [(self._all, record.key), (self._whole, record.key)]
 
 
-class _Same:
-    """Equal for the same array while it lives. It does not keep old weights in memory."""
+def _longest_shared(records: Iterable[_Record], key: bytes) -> tuple[int, _Record | None]:
+    """The most leading tokens that one of the records shares with a key, and that record."""
+    longest, best = 0, None
+    for record in records:
+        size = (common_length(record.key, key) - _DIGEST_BYTES) // _TOKEN_BYTES
+        if size > longest:
+            longest, best = size, record
+    return longest, best
 
-    def __init__(self, array: jax.Array) -> None:
-        self.array = weakref.ref(array)
 
-    def __eq__(self, other: object) -> bool:
-        array = self.array()
-        return isinstance(other, _Same) and array is not None and array is other.array()
+def _shortest_prefix(rings: list[Entry], row: int, length: int) -> int:
+    """The fewest tokens to which every ring can return a row; 0 if they can return to any."""
+    sizes = np.arange(1, length + 1)
+    lost = 0
+    for ring in rings:
+        of_row = ring.replace(oldest=ring.oldest[..., row].max())
+        lost = max(lost, length - int(counters.can_return_to(of_row, sizes).sum()))
+    return lost + 1 if lost else 0
 
 
 def _page_count(tokens: Any) -> int:

@@ -70,6 +70,11 @@ class Prompts:
                 "`attention_mask`; if not, check the tokenizer."
             )
 
+    def within(self, vocabulary: int) -> "Prompts":
+        """With 0 in place of the ids that a smaller embedding table lacks."""
+        tokens = _module(self.tokens).where(self.tokens < vocabulary, self.tokens, 0)
+        return dataclasses.replace(self, tokens=tokens)
+
     def padded(self, width: int) -> Int[Array, "batch width"]:
         tokens = self.tokens[:, :width]
         return _module(tokens).pad(tokens, ((0, 0), (0, width - tokens.shape[1])))

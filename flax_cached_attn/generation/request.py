@@ -1,7 +1,8 @@
 """What every kind of generation starts with: checked arguments, and the prompts prefilled."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -10,14 +11,15 @@ import numpy as np
 from flax.core import unfreeze
 from jaxtyping import Array, Float, Int
 
-from flax_cached_attn._checks import as_array, count, integers, is_traced, to_host
+from flax_cached_attn._checks import as_array, count, integers, is_traced, to_host, warn
 from flax_cached_attn._sharding import Placement
 from flax_cached_attn.cache import operations
 from flax_cached_attn.cache.allocation import Method
 from flax_cached_attn.cache.entry import Cache, entries
 from flax_cached_attn.errors import CacheError
-from flax_cached_attn.generation.prefill import copy_cache, empty_cache, prefill
-from flax_cached_attn.generation.prefix import PrefixCache
+from flax_cached_attn.generation.model_check import ModelCheck
+from flax_cached_attn.generation.prefill import copy_cache, empty_cache, prefill, with_a_chunk
+from flax_cached_attn.generation.prefix import Context, PrefixCache
 from flax_cached_attn.generation.prompts import Prompts
 from flax_cached_attn.generation.runner import Runner
 from flax_cached_attn.generation.sizes import Sizes
@@ -39,29 +41,49 @@ class Request:
         row_kwargs: Mapping[str, Any] | None,
         cache: Cache | None = None,
         prefix_cache: PrefixCache | None = None,
-        name: str = "the model",
+        max_length: int | None = None,
+        check_model: bool = False,
+        is_draft: bool = False,
     ) -> None:
         self.prompts, self.batch = prompts, len(prompts.tokens)
+        self._anchor = placement.anchor()
+        self._max_length = None if max_length is None else count("max_length", max_length)
         self.reused = np.zeros(self.batch, np.int32)
         given = Runner.of(model, variables, method, model_kwargs, row_kwargs, self.batch)
         self.runner = dataclasses.replace(placement.adopt(given), split=placement.split)
         self.layout = self.runner.layout(self.batch)
-        prompts.check_ids(self.layout.vocabulary)
+        if is_draft:
+            self.prompts = prompts.within(self.layout.vocabulary)
+        self.prompts.check_ids(self.layout.vocabulary)
+        self._check = ModelCheck(self.runner, self.layout, self.batch) if check_model else None
+        if self._check and self._check.is_due(traced=True):
+            self._check.by_tracing()
 
         self._cache = None if cache is None else placement.adopt(unfreeze(cache))  # type: ignore[arg-type]
         held, self._given_capacity = (None, 0) if cache is None else self._check_cache()
         new = count("max_new_tokens", max_new_tokens, minimum=0)
-        self.sizes = Sizes.of(name, self.layout, prompts, new, held, self._given_capacity)
+        name = "the draft model" if is_draft else "the model"
+        self.sizes = Sizes.of(
+            name, self.layout, prompts, new, held, self._given_capacity, self._max_length
+        )
 
         self._prefix_cache = prefix_cache
-        self._contexts: list[Hashable] = []
+        self._contexts: list[Context] = []
         if prefix_cache is not None:
             self._check_prefix_cache(given)
             self._contexts = prefix_cache._contexts(given, self.batch)
 
     def eos_ids(self, eos_id: Any) -> Int[np.ndarray, " ids"]:
         listed = sorted(eos_id) if isinstance(eos_id, set | frozenset) else eos_id
-        ids = integers("eos_id", [] if eos_id is None else listed).reshape(-1)
+        ids = integers("eos_id", [] if eos_id is None else listed)
+        if ids.ndim > 1 and len(ids) > 1:
+            if is_traced(ids) or (ids != ids[:1]).any():
+                raise ValueError(
+                    f"`eos_id` has shape {ids.shape}, but all rows share their EOS ids. Pass one "
+                    "id or a flat list, and give rows with other ids a call of their own."
+                )
+            ids = ids[0]
+        ids = ids.reshape(-1)
         if not is_traced(ids) and ((ids < 0) | (ids >= self.layout.vocabulary)).any():
             raise ValueError(
                 f"`eos_id` is {ids.tolist()}, but the model's ids are 0 to "
@@ -72,10 +94,12 @@ class Request:
     def prefill(self) -> tuple[Any, Float[Array, "prompts vocab"]]:
         """A cache that holds the prompts, and their last logits."""
         capacity, split = self.sizes.capacity(self.sizes.prefill_width), self.runner.split
+        empty = functools.partial(empty_cache, self.layout, capacity, split, self._anchor)
+        self._check_model(empty)
         if self._cache is None:
-            cache = empty_cache(self.layout, capacity, split)
+            cache = empty()
         else:
-            cache = copy_cache(self._cache, capacity, split)
+            cache = copy_cache(self._cache, capacity, split, 1, self._anchor)
         if self._prefix_cache is not None:
             rows = [
                 row[:n] for row, n in zip(self.prompts.tokens, self.prompts.lengths, strict=True)
@@ -96,22 +120,43 @@ class Request:
 
     def remember(self, cache: Cache, tokens: Any, lengths: Any) -> None:
         """Offers each row of a cache, which holds these tokens, to the prefix cache."""
-        if self._prefix_cache is None:
+        # If the model has changed since a stream began, so may its keys have.
+        if self._prefix_cache is None or any(s.has_changed() for s in self._contexts[0].statics):
             return
-        tokens, lengths = to_host(tokens), to_host(lengths)
-        copies = len(tokens) // self.batch
-        for row, length in enumerate(lengths):
-            context = self._contexts[row // copies]
-            self._prefix_cache._store(cache, row, context, tokens[row, :length])
+        rows = [row[:length] for row, length in zip(to_host(tokens), to_host(lengths), strict=True)]
+        copies = len(rows) // self.batch
+        contexts = [context for context in self._contexts for _ in range(copies)]
+        self._prefix_cache._store(cache, contexts, rows)
 
     def returned(self, cache: Cache, width: int) -> Any:
         """The cache of a stage of this width, in the capacity that the caller chose if any."""
-        chosen = self._given_capacity or self.layout.limit("linear") or 0
+        capacity = self.sizes.capacity(width)
+        chosen = self._max_length or self._given_capacity or self.layout.limit("linear") or capacity
         needed = self.sizes.held + self.sizes.prompt + self.sizes.new
-        enough = self._cache is None or chosen >= needed
-        if not chosen or not enough or chosen == self.sizes.capacity(width):
-            return cache
-        return copy_cache(cache, chosen, self.runner.split)
+        if self._max_length or self._cache is None or chosen >= needed:
+            return cache if chosen == capacity else copy_cache(cache, chosen, self.runner.split, 1)
+        if is_traced(self._cache) and 0 < self._given_capacity < capacity:
+            warn(
+                f"The returned cache has grown from {chosen} to {capacity} slots, and will grow at "
+                "every call: a traced cache may be full, for all that `generate` can see. Pass "
+                f"`max_length={chosen}` to keep its capacity; a row that overflows is then flagged."
+            )
+        return cache
+
+    def _check_model(self, empty: Callable[[], Cache]) -> None:
+        """Runs before the prefill, so that the two never hold a cache at the same time."""
+        check = self._check
+        if check is None or not check.is_due(traced=False):
+            return
+        if is_traced(self.runner, self.prompts.tokens, self._cache, jax.device_put(0)):
+            return check.without_numbers() if check.is_due(traced=True) else None
+
+        def probe(chunk: int) -> tuple[float, str] | None:
+            return check.probe(
+                empty, self.sizes.prefill_width, chunk, int(self.prompts.tokens.max())
+            )
+
+        check.report(with_a_chunk(probe, self.layout, self.sizes, self.batch, self.prompts.longest))
 
     def _check_cache(self) -> tuple[Any, int]:
         """The lengths and the linear capacity of the cache to continue."""
@@ -139,5 +184,5 @@ class Request:
                 "`prefix_cache` goes by a row's tokens from its start, and those in `cache` are "
                 "not known. Pass one or the other."
             )
-        if is_traced(runner, self.prompts.tokens, jax.numpy.zeros(())):
+        if is_traced(runner, self.prompts.tokens, jax.device_put(0)):
             raise TypeError("`prefix_cache` lives on the host, so it cannot be used under `jit`.")

@@ -8,18 +8,29 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 
-from flax_cached_attn._checks import count
-from flax_cached_attn._sharding import Placement
+from flax_cached_attn._checks import is_traced, to_host
+from flax_cached_attn._sharding import Placement, keeping_layout
 from flax_cached_attn.generation import loop
 from flax_cached_attn.generation.drafts import Draft, PromptLookup, check_pair
+from flax_cached_attn.generation.pacing import Pace
 from flax_cached_attn.generation.prompts import Prompts
 from flax_cached_attn.generation.request import Request
 from flax_cached_attn.generation.result import FinishReason, Generation
 from flax_cached_attn.generation.sampling import Sampler
+from flax_cached_attn.generation.sizes import copies_of_each
 from flax_cached_attn.generation.state import Job, State
 
 _UNBOUNDED = np.iinfo(np.int32).max
-_OF_REQUEST = ("max_new_tokens", "method", "model_kwargs", "row_kwargs", "cache", "prefix_cache")
+_OF_REQUEST = (
+    "max_new_tokens",
+    "method",
+    "model_kwargs",
+    "row_kwargs",
+    "cache",
+    "prefix_cache",
+    "max_length",
+    "check_model",
+)
 
 
 class Run:
@@ -41,10 +52,12 @@ class Run:
     ) -> None:
         if not isinstance(draft, Draft | PromptLookup | None):
             raise TypeError(f"`draft` must be a `Draft` or a `PromptLookup`, got {draft!r:.80}.")
-        self._placement = placement = Placement.of(variables, prompts)
-        self._copies = copies = count("num_samples", num_samples)
+        others = [options[name] for name in ("cache", "key", "model_kwargs", "row_kwargs")]
+        others.append(draft.variables if isinstance(draft, Draft) else None)
+        self._placement = placement = Placement.of(variables, prompts, others)
         self._return_cache = bool(return_cache)
         prompts = Prompts.of(prompts, prompt_lengths, attention_mask)
+        self._copies = copies = copies_of_each("num_samples", num_samples, len(prompts.tokens))
         of_request = {name: options.pop(name) for name in _OF_REQUEST}
 
         with placement.active():
@@ -61,7 +74,7 @@ class Run:
                     method=draft.method,
                     model_kwargs=draft.model_kwargs,
                     row_kwargs=draft.row_kwargs,
-                    name="the draft model",
+                    is_draft=True,
                 )
             num_drafts = 0
             if draft is not None:
@@ -79,6 +92,8 @@ class Run:
                 flush=np.bool_(return_cache),
                 drafter=self._draft.runner.forked(copies) if self._draft else None,
                 num_drafts=num_drafts,
+                vocabulary=self._target.layout.vocabulary,
+                draft_vocabulary=self._draft.layout.vocabulary if self._draft else 0,
             )
         self.pad_id = sampler.pad_id
         self.stage = 0
@@ -111,10 +126,34 @@ class Run:
         room = width - self._target.sizes.held if self.has_next_stage else _UNBOUNDED
         with self._placement.active():
             self._prepare_loop()
-            self._state, progress = loop.decode(
-                self._job, self._state, np.int32(steps), np.int32(room)
-            )
+            as_before = keeping_layout(self._state)
+            state, progress = loop.decode(self._job, self._state, np.int32(steps), np.int32(room))
+            self._state = as_before(state)
         return progress
+
+    def run_to_the_end(self) -> None:
+        """Steps on until every row has ended, in runs short enough to be interrupted."""
+        if is_traced(self._state.total, self._job):
+            self.advance()
+            while self.has_next_stage:
+                self.next_stage()
+                self.advance()
+            return
+        # A step emits at least one token, or feeds the last to a returned cache.
+        pace, left = Pace(), self._target.sizes.new - 1 + self._return_cache
+        while True:
+            progress = self.advance(pace.steps)
+            if left <= pace.steps and not self.has_next_stage:
+                return  # with no need to wait for the device
+            steps = pace.steps
+            pace.wait_for(progress.done)
+            if to_host(progress.done):
+                return
+            if self.has_next_stage and to_host(progress.cramped):
+                self.next_stage()
+                pace = Pace()
+            else:
+                left -= steps
 
     def next_stage(self) -> None:
         self.stage += 1
@@ -132,7 +171,9 @@ class Run:
                 target.remember(state.cache, state.tokens, state.fed)
             small = state.replace(cache=None, draft_cache=None)
             reused = target.reused.repeat(self._copies)
-            result = loop.conclude(small, reused, self.pad_id, target.sizes.new)
+            result = loop.conclude(small, reused, self.pad_id)
+            tokens, logprobs = loop.resized((result.tokens, result.logprobs), target.sizes.new)
+            result = dataclasses.replace(result, tokens=tokens, logprobs=logprobs)
             if self._return_cache:
                 cache = target.returned(state.cache, self._widths[self.stage])
                 result = dataclasses.replace(result, cache=cache)

@@ -1,10 +1,11 @@
 """The one place where generation calls a model."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -12,24 +13,55 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn._sharding import Split
-from flax_cached_attn._trees import Mixed, Static
+from flax_cached_attn._trees import Mixed, Static, statics_in
 from flax_cached_attn.cache import allocation
 from flax_cached_attn.cache.allocation import Method, Request
 from flax_cached_attn.cache.entry import Cache, Entry, entries
 from flax_cached_attn.cache.operations import with_lengths
 from flax_cached_attn.errors import CacheError, ModelContractError
+from flax_cached_attn.generation import inspection
+
+Interceptor = Callable[..., Any]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+class ModelCall(NamedTuple):
+    """What is called, and the interceptors that were active when it was asked for."""
+
+    model: nn.Module
+    method: Method
+    interceptors: tuple[Interceptor, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Layout:
-    """What a trial pass showed of a model.
+    """What a trial pass of one token showed of a model. Two are equal if their caches are alike.
 
     Attributes:
         shapes: Its cache. A layer with no `max_length` has capacity 0 here.
+        rounds_coarsely: Whether it quantizes, or has floats narrower than float32.
+        is_random: Whether it draws random numbers.
+        flax_attention: By path, how many keys each of Flax's own attention layers was given.
+        refused_chunks: The widths of prefill that the model has since turned out not to take.
     """
 
     shapes: Cache
     vocabulary: int
+    takes_logits_at: bool
+    rounds_coarsely: bool
+    is_random: bool
+    flax_attention: dict[str, int]
+    refused_chunks: set[int] = dataclasses.field(default_factory=set)
+
+    def __hash__(self) -> int:
+        return hash(self._cache_type)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and other._cache_type == self._cache_type
+
+    @functools.cached_property
+    def _cache_type(self) -> Hashable:
+        leaves, structure = jax.tree.flatten(self.shapes)
+        return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
     @functools.cached_property
     def entries(self) -> dict[str, Entry]:
@@ -75,18 +107,25 @@ class Runner:
                 )
         if isinstance(getattr(method, "__self__", None), nn.Module):
             method = method.__func__  # type: ignore[union-attr]
-        return cls(
-            Mixed.pack(variables), Mixed.pack(shared), Mixed.pack(rows), Static((model, method))
-        )
+        call = ModelCall(model, method, tuple(nn.module._global_interceptor_stack))
+        return cls(Mixed.pack(variables), Mixed.pack(shared), Mixed.pack(rows), Static(call))
 
     def forked(self, copies: int) -> "Runner":
+        if copies == 1:
+            return self
         rows = jax.tree.map(lambda leaf: jnp.repeat(leaf, copies, axis=0), self.row_kwargs)
         return dataclasses.replace(self, row_kwargs=rows)
+
+    @property
+    def takes_logits_at(self) -> bool:
+        model, method, _ = self.call.value
+        return "logits_at" in inspect.signature(allocation.bound_method(model, method)).parameters
 
     def layout(self, batch: int) -> Layout:
         """Checks the model contract by tracing, once for each model and batch size."""
         leaves, structure = jax.tree.flatten(self)
-        return _layout(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), batch)
+        types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
+        return _layout(structure, types, batch, jax.dtypes.canonicalize_dtype(float))
 
     def feed(
         self,
@@ -101,7 +140,8 @@ class Runner:
         tokens = jnp.where(jnp.arange(time)[None] < lengths[:, None], tokens, 0)
         at = jnp.maximum(lengths - 1, 0) if last_only and time > 1 else None
         request = Request(split=self.split)
-        logits, cache = self._apply(request, {"cache": with_lengths(cache, lengths)}, tokens, at)
+        logits, state = self.apply(request, {"cache": with_lengths(cache, lengths)}, tokens, at)
+        cache = state["cache"]
         if at is not None and logits.shape[1] > 1:
             logits = jnp.take_along_axis(logits, at[:, None, None], axis=1)
         for entry in entries(cache).values():
@@ -111,18 +151,25 @@ class Runner:
                 logits = jnp.where(failed[:, None, None], jnp.nan, logits)
         return logits.astype(jnp.float32), cache
 
-    def _apply(
-        self, request: Request, state: dict[str, Any], tokens: Array, at: Array | None
-    ) -> tuple[Array, Any]:
-        model, method = self.call.value
+    def apply(
+        self,
+        request: Request,
+        state: dict[str, Any],
+        tokens: Int[Array, "batch time"],
+        at: Int[Array, " batch"] | None,
+        mutable: Any = ("cache",),
+        interceptor: Interceptor | None = None,
+    ) -> tuple[Float[Array, "batch #time vocab"], Any]:
+        """One call of the model. Returns its logits and the mutable collections."""
+        model, method, interceptors = self.call.value
         kwargs = self.kwargs.unpack() | self.row_kwargs.unpack()
-        opted_in = (
-            "logits_at" in inspect.signature(allocation.bound_method(model, method)).parameters
-        )
-        if opted_in:
+        if opted_in := self.takes_logits_at:
             kwargs["logits_at"] = at
         variables = self.variables.unpack() | state
-        logits, cache = allocation.apply(model, variables, request, method, (tokens,), kwargs)
+        with _only_interceptors((*interceptors, interceptor) if interceptor else interceptors):
+            logits, state = allocation.apply(
+                model, variables, request, method, (tokens,), kwargs, mutable
+            )
 
         expected = (len(tokens), 1 if opted_in and at is not None else tokens.shape[1])
         if getattr(logits, "shape", ())[:-1] != expected:
@@ -132,19 +179,52 @@ class Runner:
                 f"of logits, [{expected[0]}, {expected[1]}, vocab]; it returned {found}. Pass a "
                 "`method` that returns only the logits."
             )
-        return logits, cache
+        return logits, state
+
+
+@contextlib.contextmanager
+def _only_interceptors(newest_first: Sequence[Interceptor]) -> Iterator[None]:
+    """A stream is traced later than it is asked for, when other interceptors may be active."""
+    stack = nn.module._global_interceptor_stack
+
+    def replace(new: Sequence[Interceptor]) -> list[Interceptor]:
+        old = [stack.pop() for _ in range(len(stack))]
+        for interceptor in reversed(new):
+            stack.push(interceptor)
+        return old
+
+    active = replace(newest_first)
+    try:
+        yield
+    finally:
+        replace(active)
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(structure: Any, types: tuple[Any, ...], batch: int) -> Layout:
+def _layout(structure: Any, types: tuple[Any, ...], batch: int, default_float: Any) -> Layout:
+    """`default_float` keeps what is traced under `jax_enable_x64` apart."""
+    log = inspection.FlaxAttentionLog()
+
     def trial(runner: Runner) -> tuple[Array, Any]:
+        request = Request(allocate=True, audit=True, unsized=True)
         tokens = jnp.zeros((batch, 1), jnp.int32)
-        return runner._apply(Request(allocate=True, audit=True), {}, tokens, None)
+        logits, state = runner.apply(request, {}, tokens, None, interceptor=log)
+        return logits, state.get("cache", {})
 
     runner = structure.unflatten([jax.ShapeDtypeStruct(*of) for of in types])
-    logits, shapes = jax.eval_shape(trial, runner)
-    allocation.require_cache(runner.call.value[0], shapes)
-    layout = Layout(shapes, logits.shape[-1])
+    jaxpr, (logits, shapes) = jax.make_jaxpr(trial, return_shape=True)(runner)
+    for static in statics_in(runner):
+        static.absorb_changes()
+    allocation.require_cache(runner.call.value.model, shapes)
+    equations = list(inspection.equations(jaxpr))
+    layout = Layout(
+        shapes=shapes,
+        vocabulary=logits.shape[-1],
+        takes_logits_at=runner.takes_logits_at,
+        rounds_coarsely=any(map(inspection.rounds_coarsely, equations)),
+        is_random=any(map(inspection.draws_random_numbers, equations)),
+        flax_attention=log.keys,
+    )
     try:
         found = layout.entries
     except CacheError as error:

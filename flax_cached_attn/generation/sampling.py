@@ -1,7 +1,6 @@
 """From logits to a token, with the meanings and order of transformers. Nothing is sorted."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from flax_cached_attn._checks import as_array, integers, is_traced
 from flax_cached_attn._trees import Mixed
 from flax_cached_attn.generation import filters
+from flax_cached_attn.generation.processors import Processor, arguments_of, call
 
 Logits = Float[Array, "batch vocab"]
 
@@ -49,7 +49,7 @@ class Sampler:
         batch: int,
         copies: int,
         *,
-        processors: Sequence[Callable[..., Array]],
+        processors: Sequence[Processor],
         pad_id: Any,
         key: Any = None,
         num_samples: int = 1,
@@ -57,6 +57,8 @@ class Sampler:
     ) -> "Sampler":
         if not isinstance(processors, Sequence) or not all(map(callable, processors)):
             raise TypeError(f"`processors` must be a list of functions, got {processors!r:.80}.")
+        for processor in processors:
+            arguments_of(processor)
         given = {n: _column(n, v, batch, copies) for n, v in numbers.items() if v is not None}
         if num_samples > 1 or given.keys() & {"top_k", "top_p", "min_p"}:
             given.setdefault("temperature", _column("temperature", 1.0, batch, copies))
@@ -91,7 +93,7 @@ class Sampler:
             new = jnp.where(old < 0, old * penalty, old / penalty)
             logits = logits.at[rows, seen].set(new, mode="drop")
         for processor in self.processors.unpack():
-            logits = _call(processor, logits, jnp.where(real, tokens, self.pad_id), lengths)
+            logits = call(processor, logits, jnp.where(real, tokens, self.pad_id), lengths)
         if self.key is None:
             return logits
 
@@ -141,20 +143,6 @@ def draw(key: PRNGKeyArray, logits: Logits) -> Int[Array, " batch"]:
     return (block * size + within).astype(jnp.int32)
 
 
-def _call(processor: Callable[..., Array], *arguments: Array) -> Logits:
-    """Passes as many of `(logits, tokens, lengths)` as the processor has parameters for."""
-    parameters = inspect.signature(processor).parameters.values()
-    needed = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
-    takes_all = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-    result = processor(*arguments[: 3 if takes_all else max(needed, 1)])
-    if getattr(result, "shape", None) != arguments[0].shape:
-        raise ValueError(
-            f"The processor {processor!r} must return logits of the shape it was given, "
-            f"{arguments[0].shape}; it returned {jax.tree.map(jnp.shape, result)}."
-        )
-    return result.astype(jnp.float32)
-
-
 def _column(name: str, value: Any, batch: int, copies: int) -> Any:
     array = integers(name, value) if name == "top_k" else as_array(value)
     if not jnp.issubdtype(array.dtype, jnp.number):
@@ -170,7 +158,7 @@ def _column(name: str, value: Any, batch: int, copies: int) -> Any:
 
 def _typed_key(key: Any) -> PRNGKeyArray:
     if getattr(key, "dtype", None) == np.uint32 and key.ndim == 1:
-        return jax.random.wrap_key_data(key)
+        return jax.random.wrap_key_data(jnp.array(key))
     if not (hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)) or key.ndim:
         raise TypeError(f"`key` must be one JAX key, such as `jax.random.key(0)`; got {key!r}.")
     return key

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from flax_cached_attn._checks import is_traced
+from flax_cached_attn._checks import count, is_traced
 from flax_cached_attn.errors import CacheOverflowError
 from flax_cached_attn.generation.prompts import Prompts
 from flax_cached_attn.generation.runner import Layout
@@ -16,6 +16,13 @@ _LEAST_CHUNK = 16
 _LEAST_STAGE = 512
 _GROWTH = 4
 _MOST_NEW = 2**28
+# What one pass of a prefill may hold, over all rows.
+_PASS_TOKENS_ON_CPU = 512
+_PASS_TOKENS_ON_ACCELERATOR = 8192
+_PASS_LOGITS = 2**26
+
+MAX_BEAMS = 4096
+MAX_FORKED_ROWS = 2**18
 
 
 def on_accelerator() -> bool:
@@ -27,13 +34,24 @@ def bucket(size: int, least: int = _LEAST_CAPACITY) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
+def copies_of_each(name: str, value: Any, batch: int, maximum: int | None = None) -> int:
+    """Checks a number of samples or beams for each of `batch` prompts."""
+    copies = count(name, value, maximum=maximum)
+    if copies > 1 and batch * copies > MAX_FORKED_ROWS:
+        raise ValueError(
+            f"`{name}={copies}` for {batch} prompts makes {batch * copies:,} rows, each with a "
+            f"cache of its own; the limit is {MAX_FORKED_ROWS:,}. Ask for fewer in one call."
+        )
+    return copies
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sizes:
     """How much room one model needs.
 
     Attributes:
         held: At least what any row of a continued cache holds, as far as that takes up capacity.
-        limit: The model's position table or `max_length`.
+        limit: The least of the model's position table and the `max_length` that holds.
     """
 
     held: int
@@ -43,7 +61,14 @@ class Sizes:
 
     @classmethod
     def of(
-        cls, name: str, layout: Layout, prompts: Prompts, new: int, held: Any = None, most: int = 0
+        cls,
+        name: str,
+        layout: Layout,
+        prompts: Prompts,
+        new: int,
+        held: Any = None,
+        most: int = 0,
+        max_length: int | None = None,
     ) -> "Sizes":
         """Raises if the request cannot fit.
 
@@ -54,9 +79,13 @@ class Sizes:
             new: `max_new_tokens`.
             held: The lengths of a continued cache, which may outgrow `max_length`.
             most: That cache's capacity, which stands in for lengths that are traced.
+            max_length: The caller's, which overrides the layers'.
         """
         limits = {"positions": layout.limit("positions")}
-        limits["cache slots (its `max_length`)"] = layout.limit("linear") if held is None else None
+        slots = layout.limit("linear") if held is None else None
+        if max_length is not None and any(e.kind == "linear" for e in layout.entries.values()):
+            slots = count("max_length", max_length, maximum=_MOST_NEW)
+        limits["cache slots (its `max_length`)"] = slots
         lengths = 1 if is_traced(prompts.lengths) else prompts.lengths
         before = int(np.max(lengths + (0 if held is None or is_traced(held) else held)))
         for what, limit in limits.items():
@@ -100,10 +129,24 @@ class Sizes:
             widths.insert(0, widths[0] // _GROWTH)
         return widths
 
-    def chunk(self, tokens: int) -> int:
-        """How many of so many prompt tokens to feed at a time."""
+    def chunk(self, tokens: int, batch: int = 1, logits: int = 0) -> int:
+        """How many of so many prompt tokens to feed at a time.
+
+        Args:
+            tokens: The most that a row has.
+            batch: The rows.
+            logits: How many the model computes for every token; 0 if it takes `logits_at`.
+        """
         size = min(bucket(tokens, _LEAST_CHUNK), 1024)
-        if size > 128 and not on_accelerator():
+        if on_accelerator():
+            most = _PASS_TOKENS_ON_ACCELERATOR // batch
+        else:
             # Padding costs a CPU as much as real tokens do, and a further pass costs little.
-            size = 64 if tokens <= 192 else 128 if tokens <= 384 else 256
+            if size > 128:
+                size = 64 if tokens <= 192 else 128 if tokens <= 384 else 256
+            most = max(_PASS_TOKENS_ON_CPU // batch, _LEAST_CHUNK)
+        if logits:
+            most = min(most, _PASS_LOGITS // (batch * logits))
+        while size > max(most, 2):
+            size //= 2
         return self.capacity(size)

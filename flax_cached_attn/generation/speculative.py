@@ -24,7 +24,7 @@ def speculative_step(job: Job, state: State) -> State:
 
     width = job.num_drafts + 1
     tokens = placed(state.tokens, state.total, drafts)
-    lengths = state.busy(job) + counts
+    lengths = state.busy(job).astype(jnp.int32) + counts
     chunk = window(tokens, state.fed, width)
     raw, cache = job.runner.feed(state.cache, chunk, lengths, last_only=False)
     known = state.total[:, None] + jnp.arange(width, dtype=jnp.int32)[None]

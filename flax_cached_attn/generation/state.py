@@ -28,6 +28,7 @@ class Job:
     Attributes:
         flush: Whether a row that has ended still feeds its last token, for a returned cache.
         drafter: The draft model. `num_drafts` without one means prompt lookup.
+        vocabulary: The target's. `draft_vocabulary` may be padded to another size.
     """
 
     runner: Runner
@@ -37,6 +38,8 @@ class Job:
     flush: Bool[ArrayLike, ""]
     drafter: Runner | None = None
     num_drafts: int = dataclasses.field(default=0, metadata={"static": True})
+    vocabulary: int = dataclasses.field(default=0, metadata={"static": True})
+    draft_vocabulary: int = dataclasses.field(default=0, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

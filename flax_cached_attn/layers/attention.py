@@ -20,7 +20,7 @@ from flax_cached_attn.cache.allocation import request_of
 from flax_cached_attn.cache.entry import Entry
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels import dispatch
-from flax_cached_attn.layers import masked, state
+from flax_cached_attn.layers import masked, own_counters, state
 from flax_cached_attn.layers.rotary import Rotary
 from flax_cached_attn.layers.step import Settings, Tokens, step
 
@@ -107,6 +107,7 @@ class AttentionBase(nn.Module):
             slots = None if self.window else held.capacity
             if writes:
                 counters.check_room(held, tokens.lengths, state.path_of(self))
+                own_counters.check(self, held, tokens.lengths, time)
             elif state.only_allocates(self):
                 state.store(self, held)
             else:
@@ -164,7 +165,7 @@ class AttentionBase(nn.Module):
     @nn.nowrap
     def _allocate(self, tokens: Tokens) -> Entry:
         request = request_of(self)
-        unset = 0 if request.audit else tokens.key.shape[-3]
+        unset = 0 if request.unsized else tokens.key.shape[-3]
         capacity = request.max_length or self.max_length or unset
         if self.window is not None:
             capacity = self.window + self.rewind_slack

@@ -13,7 +13,7 @@ import flax_cached_attn as fca
 from flax_cached_attn._checks import to_host
 from flax_cached_attn.generation import loop
 from tests.models.folders import CHECKPOINTS, TOKENS, logits_of
-from tests.toys import close, feed, ids, noise, random_variables
+from tests.toys import close, compilations, feed, greedy, ids, noise, random_variables, rows, toy
 
 PROMPTS = ids(4, 5)
 COLLECTIVE = re.compile(r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)")
@@ -47,10 +47,14 @@ def bundled(kind):
     kernel = variables["params"]["layer_0"]["qkv"]["kernel"]
     assert kernel.addressable_shards[0].data.size == kernel.size // 2
 
-    out = fca.generate(model, variables, PROMPTS.tolist(), 8, return_cache=True)
+    with compilations() as names:
+        # With a `method`, even a bundled model is checked.
+        options = {"return_cache": True, "method": "__call__"}
+        out = fca.generate(model, variables, PROMPTS.tolist(), 8, **options)
+    assert names.count("jit(_prefill)") == names.count("jit(decode)") == 1
     np.testing.assert_array_equal(to_host(out.tokens), alone.tokens)
     assert_each_device_holds_a_quarter(out.cache)
-    run = fca.stream(model, variables, PROMPTS, 8)._run
+    run = fca.stream(model, variables, PROMPTS, 8, method="__call__")._run
     run.start()
     run.advance(0)
     with run._placement.active():
@@ -109,12 +113,12 @@ def partitioned_parameters():
     for kind in (AxisType.Auto, AxisType.Explicit):
         mesh = mesh_of(kind)
         variables = jax.device_put(boxed, nn.get_sharding(boxed, mesh))
-        rows = jax.device_put(x, NamedSharding(mesh, P("data")))
-        output, state = apply(variables, rows)
+        split = jax.device_put(x, NamedSharding(mesh, P("data")))
+        output, state = apply(variables, split)
         close(output, expected)
         assert_each_device_holds_a_quarter(state)
-        assert_each_device_holds_a_quarter(fca.init_cache(layer, variables, rows, max_length=24))
-        assert_no_collective_moves_the_cache(apply.lower(variables | state, rows).compile(), 24)
+        assert_each_device_holds_a_quarter(fca.init_cache(layer, variables, split, max_length=24))
+        assert_no_collective_moves_the_cache(apply.lower(variables | state, split).compile(), 24)
 
 
 def under_shard_map():
@@ -129,6 +133,37 @@ def under_shard_map():
         close(
             jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec))(x), attend(x)
         )
+
+
+def generation_under_shard_map():
+    model, variables = toy()
+    sampling = {"top_k": 1, "top_p": 0.9, "key": jax.random.key(0)}
+
+    def run(variables, prompts):
+        return (
+            fca.generate(model, variables, prompts, 4).tokens,
+            fca.generate(model, variables, prompts, 4, draft=fca.PromptLookup(), **sampling).tokens,
+            fca.generate(model, variables, prompts, 4, draft=fca.Draft(model, variables)).tokens,
+            fca.beam_search(model, variables, prompts, 4, num_beams=1).tokens[:, 0],
+        )
+
+    specs = {"in_specs": (P(), P("data")), "out_specs": P("data")}
+    sharded = jax.shard_map(run, mesh=mesh_of(AxisType.Auto), **specs)
+    expected = [greedy(model, variables, prompt, 4) for prompt in PROMPTS]
+    for tokens in jax.jit(sharded)(variables, PROMPTS):
+        assert tokens.tolist() == expected
+
+
+def weights_on_the_second_device():
+    (model, variables), second = toy(), jax.devices()[1]
+    expected = [greedy(model, variables, prompt, 8) for prompt in PROMPTS]
+    variables = jax.device_put(variables, second)
+    empty = fca.init_cache(model, variables, PROMPTS, max_length=16)
+    with compilations() as names, jax.transfer_guard_device_to_device("disallow"):
+        out = fca.generate(model, variables, PROMPTS, 8, return_cache=True)
+    assert rows(out) == expected
+    assert names.count("jit(_prefill)") == names.count("jit(decode)") == 1
+    assert {leaf.device for leaf in jax.tree.leaves((empty, out))} == {second}
 
 
 def one_of_two_processes(port, number):

@@ -34,7 +34,14 @@ def finish(*processes):
 
 @pytest.mark.parametrize(
     "scenario",
-    ["explicit_mesh", "every_kind_of_generation", "partitioned_parameters", "under_shard_map"],
+    [
+        "explicit_mesh",
+        "every_kind_of_generation",
+        "partitioned_parameters",
+        "under_shard_map",
+        "generation_under_shard_map",
+        "weights_on_the_second_device",
+    ],
 )
 def test_four_devices(scenario):
     finish(start(4, scenario))

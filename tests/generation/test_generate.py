@@ -1,5 +1,3 @@
-import contextlib
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,23 +8,22 @@ from hypothesis import strategies as st
 
 import flax_cached_attn as fca
 from flax_cached_attn.generation import loop, sizes
-from tests.toys import VOCABULARY, Toy, close, constant, feed, greedy, ids, rows, toy, uncached
+from tests.toys import (
+    VOCABULARY,
+    Toy,
+    close,
+    compilations,
+    constant,
+    feed,
+    greedy,
+    ids,
+    rows,
+    toy,
+    uncached,
+)
 
 PROMPTS = [[3], [5, 0, 6]]
 token = st.integers(0, VOCABULARY - 1)
-
-
-@contextlib.contextmanager
-def compilations():
-    names = []
-
-    def listen(event, seconds, fun_name="", **_):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
-            names.append(fun_name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield names
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @settings(max_examples=25)
@@ -241,6 +238,9 @@ def test_a_closed_stream_has_a_result_with_a_whole_cache():
         ([[1]], {"temperature": float("nan")}, "0 or more"),
         ([[1]], {"temperature": 1, "key": 0}, "JAX key"),
         ([[1]], {"eos_id": 99}, "ids are 0 to 12"),
+        ([[1], [2]], {"eos_id": [[4], [5]]}, "all rows share their EOS"),
+        ([[1]], {"num_samples": 10**6}, "the limit is 262,144"),
+        ([[1, 2]], {"max_length": 3}, "need 4 cache slots"),
         ([[1]], {"row_kwargs": {"extra": jnp.ones(3)}}, "one row for each"),
         ([[1]], {"draft": nn.Dense(1)}, "`Draft` or a `PromptLookup`"),
     ],

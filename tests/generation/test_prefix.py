@@ -1,11 +1,13 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flax_cached_attn as fca
-from tests.toys import close, ids, rows, toy
+from flax_cached_attn.generation import prefix, prefix_index
+from tests.toys import close, constant, ids, rows, toy
 
 LONG = ids(150).tolist()
 
@@ -79,6 +81,50 @@ def test_the_least_recently_used_leaves_first():
     assert store.nbytes == 2 * page
     assert through(small := fca.PrefixCache(page - 1), toy(), [[1, 2]] * 2) == [0, 0]
     assert small.nbytes == 0
+
+
+def test_a_prompt_with_infinite_keys_leaves_nothing_behind():
+    model, variables = toy(windows=(3, None))
+    table = variables["params"]["Embed_0"]["embedding"].at[12].set(jnp.inf)
+    pair = model, {"params": variables["params"] | {"Embed_0": {"embedding": table}}}
+    store = fca.PrefixCache(2**20)
+    out = fca.generate(*pair, [[1, 2, 3, 4, 12, 5], [6, 7]], 1, prefix_cache=store)
+    assert out.finish_reason.tolist() == [fca.FinishReason.NON_FINITE, fca.FinishReason.LENGTH]
+    assert through(store, pair, [[1, 2, 3, 4, 5], [6, 7, 8]], new=1) == [0, 2]
+
+
+def test_a_lookup_compares_few_of_many_entries(monkeypatch):
+    pair, store = constant(np.zeros(16)), fca.PrefixCache(2**26)
+    prompts = [[1, 1, n // 256, n // 16 % 16, n % 16, 2] for n in range(2048)]
+    for first in range(0, 2048, 32):
+        fca.generate(*pair, prompts[first : first + 32], 1, prefix_cache=store)
+    compared, common_length = [], prefix_index.common_length
+    for module in (prefix, prefix_index):
+        monkeypatch.setattr(
+            module, "common_length", lambda *keys: compared.append(1) or common_length(*keys)
+        )
+    out = fca.generate(*pair, [[*p[:5], 3] for p in prompts[::64]], 1, prefix_cache=store)
+    assert out.reused.tolist() == [5] * 32 and 32 <= len(compared) < 32 * 16
+
+
+KEYS = st.lists(st.sampled_from(b"ab"), max_size=6).map(bytes)
+
+
+@given(st.lists(KEYS, max_size=20), KEYS)
+def test_the_index_equals_a_search_of_every_key(keys, query):
+    index = prefix_index.PrefixIndex()
+    for number, key in enumerate(keys):
+        index.add(key, number)
+    for number in range(0, len(keys), 3):
+        index.remove(keys[number], number)
+    kept = [number for number in range(len(keys)) if number % 3]
+
+    def longest(numbers):
+        sizes = range(len(query) + 1)
+        return max((s for n in numbers for s in sizes if keys[n].startswith(query[:s])), default=0)
+
+    assert longest(index.neighbors(query)) == longest(kept)
+    assert sorted(index.prefixes_of(query)) == [n for n in kept if query.startswith(keys[n])]
 
 
 def test_it_is_refused_under_jit():

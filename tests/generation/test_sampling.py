@@ -72,6 +72,39 @@ def test_greedy(options):
     assert rows(fca.generate(*constant([0, 1e30, 1]), [[0]], 3, **options)) == [[1, 1, 1]]
 
 
+def ban(logits, tokens, lengths, token=0):
+    assert tokens.ndim == 2 and lengths.ndim == 1
+    return logits.at[:, token].set(-jnp.inf)
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        lambda logits, tokens=None, lengths=None: ban(logits, tokens, lengths),
+        lambda logits, tokens, token=0, lengths=None: ban(logits, tokens, lengths, token),
+        lambda logits, *, lengths, tokens: ban(logits, tokens, lengths),
+        lambda logits, lengths, tokens: ban(logits, tokens, lengths),
+        lambda logits, tokens=(0,): logits.at[:, list(tokens)].set(-jnp.inf),
+        lambda scores, input_ids, cur_len: ban(scores, input_ids, cur_len),
+        lambda *arguments: ban(*arguments),
+    ],
+)
+def test_a_processor_is_given_what_it_names(processor):
+    sampler = Sampler.of(1, 1, processors=[processor], pad_id=0)
+    processed = sampler.process(jnp.ones((1, 3)), jnp.ones((1, 4), int), jnp.array([2]))
+    assert processed.tolist() == [[-np.inf, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    "processor", [lambda input_ids, scores: scores, lambda x, logits, n: logits, lambda a, b: b]
+)
+def test_a_processor_in_the_order_of_transformers_is_refused(processor):
+    with pytest.raises(
+        (TypeError, ValueError), match=r"\(logits, tokens, lengths\)`, in that order"
+    ):
+        fca.generate(*constant([0, 1, 0]), [[0]], 3, processors=[processor])
+
+
 def test_processors_see_the_tokens_so_far_also_under_speculation():
     def count_up(logits, tokens, lengths):
         return logits + 9 * jax.nn.one_hot(lengths % 3, 5) + 20 * (tokens == -1).all(1)[:, None]

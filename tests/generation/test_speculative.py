@@ -130,10 +130,19 @@ def test_that_test_fails_with_a_broken_rule(monkeypatch):
     assert chi_square(DRAFTS["model"](), Recompiled())[0] > 24.3
 
 
+@pytest.mark.parametrize("size", [5, 9])
+def test_a_draft_whose_table_is_padded_to_another_size(size):
+    target = constant(np.roll(np.eye(7), 1, axis=1))  # counts modulo 7
+    draft = fca.Draft(*constant(np.roll(np.eye(size), 1, axis=1)), num_tokens=2)
+    out = fca.generate(*target, [[6], [2]], 12, draft=draft)
+    assert rows(out) == [[(first + n) % 7 for n in range(1, 13)] for first in (6, 2)]
+    assert (out.accepted > 0).all()
+
+
 @pytest.mark.parametrize(
     ("target", "draft", "message"),
     [
-        ({}, {"vocabulary": 14}, "vocabulary of 14"),
+        ({}, {"vocabulary": 5000}, "vocabulary of 5000"),
         ({}, {"limit": 8}, "the draft model has 8"),
         ({"windows": (4,), "rewind_slack": 3}, {}, "target's ring.*rewind_slack=3"),
     ],
