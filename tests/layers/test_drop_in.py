@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import warnings
 
 import chex
 import flax.linen as nn
@@ -127,6 +128,54 @@ def test_decoding_with_a_mask_over_the_capacity_equals_flaxs():
     jax.tree.map(
         close, *jax.jit(lambda: (decode(fca.MultiHeadAttention), decode(nn.MultiHeadAttention)))()
     )
+
+
+def cached(cls, x=X[:, :1], *args, made_from=X, mutable=("cache",), fields=(), **kwargs):
+    variables = cls(2, decode=True).init(jax.random.key(0), made_from)
+    return cls(2, decode=True, **dict(fields)).apply(variables, x, *args, mutable=mutable, **kwargs)
+
+
+def initialized(cls, *args, heads=2, **kwargs):
+    return cls(heads).init(jax.random.key(0), *args, **kwargs)
+
+
+def without_a_cache(cls):
+    return cls(2, decode=True).apply(initialized(cls, X), X)
+
+
+@pytest.mark.parametrize(
+    ("call", "flaxs", "ours"),
+    [
+        (lambda c: initialized(c, X, inputs_kv=X), "DeprecationWarning", "DeprecationWarning"),
+        (lambda c: initialized(c, X, X, X[..., :4]), "DeprecationWarning", None),
+        (lambda c: initialized(c, X, X, inputs_kv=X), "ValueError", "ValueError"),
+        (lambda c: initialized(c, X, inputs_v=X), "ValueError", "ValueError"),
+        (lambda c: initialized(c, X, heads=4), "AssertionError", "ValueError"),
+        (lambda c: initialized(c, X, X[:1]), "AssertionError", "ValueError"),
+        (lambda c: initialized(c, X, X, X[:, :2]), "AssertionError", "ValueError"),
+        (lambda c: initialized(c, X[0, 0]), "IndexError", "ValueError"),
+        (lambda c: cached(c, X), "ValueError", None),
+        (lambda c: cached(c, X[:, :0]), "ValueError", "ValueError"),
+        (lambda c: cached(c, X[:, :1], X[:, :2]), None, "ValueError"),
+        (lambda c: cached(c, made_from=X[:1]), "ValueError", "CacheError"),
+        (lambda c: cached(c, fields={"dtype": jnp.float16}), "TypeError", None),
+        (without_a_cache, "ScopeCollectionNotFound", "CacheError"),
+        (lambda c: cached(c, mutable=False), "ModifyScopeVariableError", "CacheError"),
+        (lambda c: cached(c, mask=np.ones((2, 1, 1, 3))), "TypeError", "ValueError"),
+        (lambda c: cached(c, mask=np.ones((1, 4))), "AssertionError", None),
+    ],
+)
+def test_warnings_and_errors_differ_as_the_manual_says(call, flaxs, ours):
+    def outcome(cls):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            try:
+                jax.eval_shape(lambda: call(cls))
+            except Exception as error:
+                return type(error).__name__
+        return None
+
+    assert (outcome(nn.MultiHeadAttention), outcome(fca.MultiHeadAttention)) == (flaxs, ours)
 
 
 def test_sown_weights_cover_the_capacity():
