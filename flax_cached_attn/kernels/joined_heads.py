@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from flax_cached_attn.kernels.call import Call, Stored
 from flax_cached_attn.kernels.lowering import Target
 from flax_cached_attn.kernels.reference import real_queries
-from flax_cached_attn.kernels.sums import summed_products
+from flax_cached_attn.kernels.sums import summed_product
 
 
 def attend(call: Call, target: Target) -> Float[Array, "batch time heads value_dim"]:
@@ -72,9 +72,10 @@ def _product(call: Call, subscripts: str, x: Array, stored: Stored) -> Array:
 
 
 def _score_by_sums(call: Call, query: Array) -> Array:
-    query, key = (x.astype(call.score_dtype) for x in (query, call.key.data))
-    return (query[:, None] * key[:, :, :, None]).sum(-1).transpose(0, 2, 3, 1)
+    query, key = query.astype(call.score_dtype)[:, None], call.key.data[:, :, :, None]
+    return summed_product(query, key, axis=4).transpose(0, 2, 3, 1)
 
 
 def _weigh_by_sums(call: Call, weights: Array) -> Array:
-    return summed_products(weights, call.value.data.swapaxes(1, 2))
+    weights, value = weights.transpose(0, 3, 1, 2)[..., None], call.value.data[:, :, :, None]
+    return summed_product(weights, value, axis=1)

@@ -16,7 +16,7 @@ from flax_cached_attn.kernels import native
 from flax_cached_attn.kernels.call import resolved_precision
 from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.lowering import Target, by_target
-from flax_cached_attn.kernels.sums import summed_products
+from flax_cached_attn.kernels.sums import summed_product
 
 # With more rows than this, converting the weights costs less than multiplying without cuBLAS.
 _MOST_SUMMED_ROWS = 40
@@ -88,8 +88,8 @@ def _portable(x: Array, weights: Array, *, transposed: bool, precision: Any) -> 
 
 def _by_summing(x: Float[Array, "rows depth"], weights: Array, *, transposed: bool) -> Array:
     if transposed:
-        return (x[None] * weights.astype(jnp.float32)[:, None]).sum(-1).T
-    return summed_products(x, weights)
+        return summed_product(x[None], weights[:, None], axis=2).T
+    return summed_product(x.T[:, :, None], weights[:, None], axis=0)
 
 
 def _by_rows(kernel: Callable[..., Array], transposed: bool, x: Array, weights: Array) -> Array:
