@@ -123,12 +123,12 @@ def overwrite(
     offsets: Int[Array, " batch"],
     lengths: Int[Array, " batch"],
 ) -> Entry:
-    """Puts what `slots_of` gave into a linear entry's slots. The counters stay as they are."""
+    """Puts what `slots_of` gave at these positions. The counters stay as they are."""
 
     def put(buffer: Array, tokens: Array) -> Array:
         # Layers of a stack are written as further rows.
         flat = (x.reshape(-1, *x.shape[entry.index.ndim :]) for x in (buffer, tokens))
         counts = (jnp.broadcast_to(x, entry.index.shape).ravel() for x in (offsets, lengths))
-        return write(*flat, *counts, wrap=False).reshape(buffer.shape)
+        return write(*flat, *counts, wrap=entry.window is not None).reshape(buffer.shape)
 
     return entry.map_slots(put, entry.replace(key=stored[0], value=stored[1]))

@@ -4,35 +4,39 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
-from flax_cached_attn.cache.entry import Cache, Entry, map_entries
+from flax_cached_attn.cache.entry import Cache, Entry, entries, map_entries
 from flax_cached_attn.cache.operations import cache_lengths
 from flax_cached_attn.cache.storage import overwrite, slots_of
 
 # Slots moved at a time.
-_BLOCK = 16
+_BLOCK = 32
 
 
-def follow_parents(cache: Cache, parents: Array, shared: Array, generated: Array) -> Any:
+def follow_parents(
+    cache: Cache,
+    parents: Int[Array, " rows"],
+    shared: Int[Array, " rows"],
+    generated: Int[Array, ""],
+) -> Any:
     """Makes each row its parent's. Beams share their prompt, so only later slots are moved."""
 
     def move_block(number: Array, cache: Cache) -> Any:
-        offsets = shared + number * _BLOCK
-        counts = jnp.clip(cache_lengths(cache) - offsets, 0, _BLOCK)
-        slots = offsets[:, None] + jnp.arange(_BLOCK, dtype=jnp.int32)[None]
-
         def move(path: str, entry: Entry) -> Entry:
-            if entry.kind != "linear":
+            if entry.key is None:
                 return entry
-            return overwrite(entry, slots_of(entry, parents, slots), offsets, counts)
+            # A ring holds only its latest tokens, and no slot may be moved twice.
+            offsets = shared + jnp.maximum(generated - entry.capacity, 0) + number * _BLOCK
+            size = min(_BLOCK, entry.capacity)
+            counts = jnp.clip(cache_lengths(cache) - offsets, 0, size)
+            slots = (offsets[:, None] + jnp.arange(size, dtype=jnp.int32)[None]) % entry.capacity
+            # Fused with the write, the read would need a copy of the whole cache.
+            moved = lax.optimization_barrier(slots_of(entry, parents, slots))
+            return overwrite(entry, moved, offsets, counts)
 
         return map_entries(move, cache)
 
-    def move_ring(path: str, entry: Entry) -> Entry:
-        if entry.window is None:
-            return entry
-        return entry.map_slots(lambda leaf: jnp.take(leaf, parents, entry.marker.ndim, mode="clip"))
-
-    cache = lax.fori_loop(jnp.int32(0), (generated + _BLOCK - 1) // _BLOCK, move_block, cache)
-    return map_entries(move_ring, cache)
+    capacity = max((e.capacity for e in entries(cache).values() if e.key is not None), default=0)
+    blocks = (jnp.minimum(generated, capacity) + _BLOCK - 1) // _BLOCK
+    return lax.fori_loop(jnp.int32(0), blocks, move_block, cache)
