@@ -28,13 +28,20 @@ class Llama3Scaling:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class YarnScaling:
-    """YaRN. `attention_factor` multiplies queries and keys; `None` is `0.1 ln(factor) + 1`."""
+    """YaRN.
+
+    Attributes:
+        attention_factor: Multiplies queries and keys; `None` is `0.1 ln(factor) + 1`.
+        truncate: Whether the ramp between kept and slowed frequencies begins and ends at whole
+            dimensions.
+    """
 
     factor: float
     original_length: int
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     attention_factor: float | None = None
+    truncate: bool = True
 
     def _kept(self, frequencies: np.ndarray, base: float) -> np.ndarray:
         pairs = len(frequencies)
@@ -42,8 +49,10 @@ class YarnScaling:
         def pair_with(turns: float) -> float:
             return pairs * math.log(self.original_length / (2 * math.pi * turns), base)
 
-        first = max(math.floor(pair_with(self.beta_fast)), 0)
-        last = min(math.ceil(pair_with(self.beta_slow)), 2 * pairs - 1)
+        first, last = pair_with(self.beta_fast), pair_with(self.beta_slow)
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
         return 1 - np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
 
 

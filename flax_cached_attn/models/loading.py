@@ -14,6 +14,7 @@ from jaxtyping import Array
 from flax_cached_attn.kernels import native
 from flax_cached_attn.models.decoder import Decoder
 from flax_cached_attn.models.families import FAMILIES
+from flax_cached_attn.models.formats import read_config
 from flax_cached_attn.models.settings import Settings
 from flax_cached_attn.models.source import Source
 from flax_cached_attn.models.tensors import Tensors
@@ -52,7 +53,7 @@ def load_from(
 ) -> tuple[Decoder, dict[str, Any]]:
     if dtype is not None and not jnp.issubdtype(dtype := jnp.dtype(dtype), jnp.floating):
         raise ValueError(f"`dtype` must be a float type, got {dtype}.")
-    settings = Settings(source.json("config.json"), source.name)
+    settings = Settings(read_config(source), source.name)
     describe, names = FAMILIES[settings.choice("model_type", None, FAMILIES)]
     settings.only("auto_map", None, "code from a checkpoint is never run")
     settings.only("quantization_config", None, "use the checkpoint that it was quantised from")

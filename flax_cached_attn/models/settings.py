@@ -6,6 +6,10 @@ from typing import Any
 from flax_cached_attn.errors import CheckpointError
 from flax_cached_attn.models.decoder import ACTIVATIONS
 
+# Ids and positions are int32.
+LARGEST_SIZE = 2**31 - 1
+_MOST_LAYERS = 10_000
+
 
 class Settings:
     """A config. A setting that is absent or null has the default that transformers gives it."""
@@ -17,12 +21,19 @@ class Settings:
         value = self._get(name, default)
         if type(value) is not int or value < minimum:
             raise self.refusal(name, f"it must be a whole number, {minimum} or more")
+        if value > LARGEST_SIZE:
+            raise self.refusal(name, f"it must be at most {LARGEST_SIZE:,}")
+        return value
+
+    def layers(self, name: str, default: int) -> int:
+        if (value := self.size(name, default)) > _MOST_LAYERS:
+            raise self.refusal(name, f"a model may have at most {_MOST_LAYERS:,} layers")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self._get(name, default)
-        if type(value) not in (int, float) or not value > 0:
-            raise self.refusal(name, "it must be a positive number")
+        if type(value) not in (int, float) or not 0 < value < 1e38:
+            raise self.refusal(name, "it must be a positive number that float32 can hold")
         return float(value)
 
     def flag(self, name: str, default: bool) -> bool:

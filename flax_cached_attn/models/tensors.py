@@ -8,9 +8,11 @@ import numpy as np
 
 from flax_cached_attn._extras import require
 from flax_cached_attn.errors import CheckpointError
+from flax_cached_attn.models.formats import adapter_refusal
 from flax_cached_attn.models.source import Source
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
+_SAFETENSORS_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class Tensors:
@@ -19,16 +21,22 @@ class Tensors:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._places: dict[str, tuple[str, str]] = {}
-        self._unpickled: dict[str, Any] = {}
+        self._unpickled: dict[tuple[str, str], Any] = {}
+        self._index: dict[str, str] = {}
         safe = self._files("model.safetensors")
         if not (files := safe or self._files("pytorch_model.bin")):
+            source.require_known("model.safetensors")
             raise CheckpointError(
                 f"'{source.name}' has no weights: neither model.safetensors nor pytorch_model.bin."
             )
         for file in files:
             for name in self._list_safetensors(file) if safe else self._unpickle(file):
+                if ".lora_" in name:
+                    raise adapter_refusal(source, f"the tensor '{name}' in {file}")
                 short = name.removeprefix("model.").removeprefix("transformer.")
-                self._places[short] = (file, name)
+                # A shard may keep an old copy of a tensor that the index places in another.
+                if short not in self._places or self._index.get(name, file) == file:
+                    self._places[short] = (file, name)
 
     def remaining(self) -> list[str]:
         return list(self._places)
@@ -42,17 +50,12 @@ class Tensors:
                 f"'{self._source.name}' has no tensor '{name}', which its config calls for."
             )
         file, stored_name = self._places.pop(name)
-        if stored_name in self._unpickled:
-            array = _from_torch(self._unpickled.pop(stored_name))
+        if (file, stored_name) in self._unpickled:
+            array = _from_torch(self._unpickled.pop((file, stored_name)))
         else:
             # Opened anew each time, so that the pages already read do not stay mapped.
             with self._open(file) as opened:
-                is_float = opened.get_slice(stored_name).get_dtype() in (
-                    "F64",
-                    "F32",
-                    "F16",
-                    "BF16",
-                )
+                is_float = opened.get_slice(stored_name).get_dtype() in _SAFETENSORS_FLOATS
                 array = opened.get_tensor(stored_name) if is_float else None
         if array is None:
             raise CheckpointError(
@@ -72,6 +75,7 @@ class Tensors:
         places = self._source.json(index).get("weight_map")
         if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):
             raise CheckpointError(f"{index} of '{self._source.name}' has no valid `weight_map`.")
+        self._index = places
         return sorted(set(places.values()))
 
     def _open(self, file: str) -> Any:
@@ -99,7 +103,7 @@ class Tensors:
         except Exception as error:  # a damaged pickle can raise anything
             raise self._damaged(file, "it is not a whole file of plain tensors") from error
         tensors = {name: x for name, x in content.items() if isinstance(x, torch.Tensor)}
-        self._unpickled |= tensors
+        self._unpickled |= {(file, name): tensor for name, tensor in tensors.items()}
         return list(tensors)
 
     def _damaged(self, file: str, cause: object) -> CheckpointError:

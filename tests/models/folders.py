@@ -10,6 +10,22 @@ CHECKPOINTS = Path(__file__).parent.parent / "data/checkpoints"
 TOKENS = np.array([[(7 * i * i + 3 * i) % 23 for i in range(12)]])
 ABSENT = object()
 
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+# Changes to the config of "qwen3-yarn". `data/rope.npz` holds transformers' logits for each.
+ROPE_SETTINGS = {
+    name: {"rope_parameters": _YARN | {"rope_theta": 50.0} | settings}
+    for name, settings in {
+        "plain": {},
+        "mscale alone": {"mscale": 2.0},
+        "both mscales": {"mscale": 2.0, "mscale_all_dim": 0.5},
+        "attention_factor wins": {"mscale": 2.0, "mscale_all_dim": 0.5, "attention_factor": 0.8},
+        "not truncated": {"truncate": False},
+        "not truncated, betas": {"truncate": False, "beta_fast": 2, "beta_slow": 0.25},
+        "truncate is null": {"truncate": None},
+        "attn_factor": {"attn_factor": 0.87, "finetuned": True},
+    }.items()
+}
+
 
 def tensors_of(name):
     return safetensors.numpy.load_file(CHECKPOINTS / name / "model.safetensors")
@@ -17,6 +33,15 @@ def tensors_of(name):
 
 def logits_of(name):
     return np.load(CHECKPOINTS / name / "logits.npy")
+
+
+def with_vocabulary(name, folder, size, **settings):
+    """A copy whose tables repeat their rows until they have `size` of them."""
+    tensors = {
+        key: np.resize(tensor, (size, tensor.shape[1])) if len(tensor) == 23 else tensor
+        for key, tensor in tensors_of(name).items()
+    }
+    return copy(name, folder, tensors, vocab_size=size, **settings)
 
 
 def copy(name, folder, tensors=None, **settings):

@@ -10,7 +10,15 @@ import safetensors.numpy
 
 import flax_cached_attn as fca
 from flax_cached_attn.kernels import native
-from tests.models.folders import ABSENT, CHECKPOINTS, TOKENS, copy, logits_of, tensors_of
+from tests.models.folders import (
+    ABSENT,
+    CHECKPOINTS,
+    ROPE_SETTINGS,
+    TOKENS,
+    copy,
+    logits_of,
+    tensors_of,
+)
 from tests.toys import close, feed, rows
 
 LLAMA3 = json.loads((CHECKPOINTS / "llama3/config.json").read_text())["rope_parameters"]
@@ -61,6 +69,64 @@ def test_a_plain_apply_needs_no_cache():
 )
 def test_configs_of_transformers_4(tmp_path, name, settings):
     matches(copy(name, tmp_path, **settings), name)
+
+
+@pytest.mark.parametrize("name", ROPE_SETTINGS)
+def test_yarn_settings_match_transformers(tmp_path, name):
+    model, variables = fca.models.load(copy("qwen3-yarn", tmp_path, **ROPE_SETTINGS[name]))
+    with np.load(CHECKPOINTS.parent / "rope.npz") as expected:
+        close(jax.jit(model.apply)(variables, TOKENS), expected[name])
+
+
+@pytest.mark.parametrize(("own", "base"), [({}, 1e6), ({"rope_theta": 5e5}, 5e5)])
+def test_added_rope_scaling_keeps_the_base(tmp_path, own, base):
+    settings = {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+        "rope_scaling": {"type": "yarn", "factor": 4.0} | own,
+    }
+    model, _ = fca.models.load(copy("qwen2", tmp_path, **settings))
+    scaling = fca.YarnScaling(factor=4, original_length=64)
+    assert model.config.rope == fca.Rotary(base, scaling=scaling)
+
+
+def test_the_index_says_which_shard_holds_a_tensor(tmp_path):
+    tensors, folder = tensors_of("llama"), copy("llama", tmp_path, {})
+    stale = {EMBEDDING: np.zeros_like(tensors[EMBEDDING])}
+    safetensors.numpy.save_file({EMBEDDING: tensors[EMBEDDING]}, folder / "a.safetensors")
+    safetensors.numpy.save_file(tensors | stale, folder / "b.safetensors")
+    places = dict.fromkeys(tensors, "b.safetensors") | {EMBEDDING: "a.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    close(fca.models.load(folder)[1]["params"]["embedding"], tensors[EMBEDDING], 0)
+
+
+@pytest.mark.parametrize("load", [fca.models.load, fca.TextModel.load])
+@pytest.mark.parametrize(
+    ("base", "file", "message"),
+    [
+        ("whole", "adapter_config.json", r"LoRA .*adapter_config\.json.*merge_and_unload"),
+        ("whole", "adapter_model.safetensors", r"LoRA .*adapter_model\.safetensors"),
+        ("none", "adapter_config.json", r"LoRA .*adapter_config\.json"),
+        ("none", "model-Q4_K_M.gguf", r"GGUF \(model-Q4_K_M\.gguf\)"),
+        ("config", "model-Q4_K_M.gguf", r"GGUF \(model-Q4_K_M\.gguf\)"),
+        ("config", "flax_model.msgpack", r"flax_model\.msgpack"),
+    ],
+)
+def test_other_kinds_of_checkpoint_are_refused_by_name(tmp_path, load, base, file, message):
+    if base != "none":
+        copy("llama", tmp_path, None if base == "whole" else {})
+    (tmp_path / file).write_text("{}")
+    with pytest.raises(fca.CheckpointError, match=message):
+        load(tmp_path)
+
+
+def test_an_adapter_among_the_weights_and_a_gguf_file_beside_them(tmp_path):
+    (copy("llama", tmp_path) / "model.gguf").touch()
+    assert fca.models.load(tmp_path)[0].config.layers == 2
+    with pytest.raises(fca.CheckpointError, match="is a GGUF file"):
+        fca.models.load(tmp_path / "model.gguf")
+    adapter = {"base_model.model.lm_head.lora_A.weight": np.ones((2, 16), np.float32)}
+    with pytest.raises(fca.CheckpointError, match=r"LoRA .*lm_head\.lora_A"):
+        fca.models.load(copy("llama", tmp_path, tensors_of("llama") | adapter))
 
 
 def test_use_cache_changes_nothing(tmp_path):
@@ -121,7 +187,12 @@ def test_bfloat16_shards(tmp_path):
     ("settings", "message"),
     [
         ({"rope_parameters": {"rope_type": "longrope"}}, "`rope_type` is 'longrope'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 2}}, "`mscale` is 2"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2, "mscale": 2}}, "`mscale` is 2"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}, "rope_scaling": LLAMA3}, "`partial_"),
+        ({"rope_parameters": {"full_attention": {}}, "rope_scaling": LLAMA3}, "`full_attention`"),
+        ({"rope_parameters": LLAMA3 | {"high_freq_factor": 0.5}}, "`high_freq_factor` is 0.5"),
+        ({"rms_norm_eps": float("inf")}, "`rms_norm_eps` is inf"),
+        ({"num_hidden_layers": 10**9}, "at most 10,000 layers"),
         ({"hidden_act": "mish"}, "`hidden_act` is 'mish'"),
         ({"model_type": "t5"}, "`model_type` is 't5'"),
         ({"model_type": ABSENT}, "`model_type` is missing"),

@@ -32,7 +32,7 @@ def describe(settings: Settings, activation: str = "gelu_new") -> Config:
         own: settings.values[name] for name, own in _ALIASES.items() if name in settings.values
     }
     settings = Settings({**settings.values, **aliased}, settings.owner)
-    features, layers = settings.size("n_embd", 768), settings.size("n_layer", 12)
+    features, layers = settings.size("n_embd", 768), settings.layers("n_layer", 12)
     heads = settings.divisor("n_head", of=features, default=12)
     scale = (features // heads) ** -0.5 if settings.flag("scale_attn_weights", True) else 1.0
     by_depth = settings.flag("scale_attn_by_inverse_layer_idx", False)

@@ -45,7 +45,7 @@ def common(
     return Config(
         vocabulary=settings.size("vocab_size", 32000),
         positions=positions,
-        layers=settings.size("num_hidden_layers", 32),
+        layers=settings.layers("num_hidden_layers", 32),
         features=features,
         embedding_features=features,
         mlp_features=settings.size("intermediate_size", 11008),

@@ -31,7 +31,7 @@ def describe(settings: Settings) -> Config:
     return Config(
         vocabulary=settings.size("vocab_size", 50272),
         positions=settings.size("max_position_embeddings", 2048),
-        layers=settings.size("num_hidden_layers", 12),
+        layers=settings.layers("num_hidden_layers", 12),
         features=features,
         embedding_features=settings.size("word_embed_proj_dim", features),
         mlp_features=settings.size("ffn_dim", 3072),

@@ -1,0 +1,50 @@
+"""Names the kinds of checkpoint that are not read, so that none is taken for something else."""
+
+from typing import Any
+
+from flax_cached_attn.errors import CheckpointError
+from flax_cached_attn.models.source import Source
+
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_WEIGHTS = [
+    file + index
+    for file in ("model.safetensors", "pytorch_model.bin")
+    for index in ("", ".index.json")
+]
+_OTHER_FORMATS = {
+    ".gguf": "GGUF",
+    ".onnx": "ONNX",
+    ".h5": "TensorFlow's format",
+    ".msgpack": "Flax's format",
+    "consolidated.00.pth": "its authors' own layout",
+    "consolidated.safetensors": "its authors' own layout",
+}
+
+
+def read_config(source: Source) -> dict[str, Any]:
+    """The content of `config.json`, once the checkpoint is known to be a whole model."""
+    for file in source.files():
+        if file in _ADAPTER_FILES:
+            raise adapter_refusal(source, file)
+    if not (source.has("config.json") and any(map(source.has, _WEIGHTS))):
+        _refuse_other_formats(source)
+    return source.json("config.json")
+
+
+def adapter_refusal(source: Source, evidence: str) -> CheckpointError:
+    return CheckpointError(
+        f"'{source.name}' holds a LoRA or other PEFT adapter ({evidence}), and adapters are not "
+        "applied. Merge it into its base model with peft's `merge_and_unload` and load the result. "
+        "To run weights without the adapter, load a folder that holds only those."
+    )
+
+
+def _refuse_other_formats(source: Source) -> None:
+    """Raises if a checkpoint that cannot be read has weights in a format that we recognise."""
+    for file in source.files():
+        for ending, name in _OTHER_FORMATS.items():
+            if file.lower().endswith(ending):
+                raise CheckpointError(
+                    f"'{source.name}' has weights in {name} ({file}), which is not supported. "
+                    "Use a release of the model with config.json and model.safetensors."
+                )
