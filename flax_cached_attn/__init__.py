@@ -3,43 +3,45 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from flax_cached_attn import testing
 from flax_cached_attn._version import __version__
-from flax_cached_attn.cache.allocation import init_cache
-from flax_cached_attn.cache.files import load_cache, save_cache
-from flax_cached_attn.cache.operations import (
-    cache_lengths,
-    check_cache,
-    insert_rows,
-    reset,
-    resize_cache,
-    rewind,
-    select_rows,
-    with_lengths,
-)
-from flax_cached_attn.errors import (
-    CacheError,
-    CacheOverflowError,
-    CheckpointError,
-    ModelContractError,
-)
-from flax_cached_attn.generation.beam import beam_search
-from flax_cached_attn.generation.drafts import Draft, PromptLookup
-from flax_cached_attn.generation.generate import generate, stream
-from flax_cached_attn.generation.prefix import PrefixCache
-from flax_cached_attn.generation.result import Beams, FinishReason, Generation
-from flax_cached_attn.layers.attention import CachedAttention
-from flax_cached_attn.layers.dense import Dense
-from flax_cached_attn.layers.drop_in import (
-    MultiHeadAttention,
-    MultiHeadDotProductAttention,
-    SelfAttention,
-)
-from flax_cached_attn.layers.positions import Positions
-from flax_cached_attn.layers.rotary import Llama3Scaling, Rotary, YarnScaling
 
+# JAX takes a second to import, and the command must be able to answer Ctrl-C before then. So the
+# public names are imported when the first of them is used.
 if TYPE_CHECKING:
     from flax_cached_attn import models as models
+    from flax_cached_attn import testing
+    from flax_cached_attn.cache.allocation import init_cache
+    from flax_cached_attn.cache.files import load_cache, save_cache
+    from flax_cached_attn.cache.operations import (
+        cache_lengths,
+        check_cache,
+        insert_rows,
+        reset,
+        resize_cache,
+        rewind,
+        select_rows,
+        with_lengths,
+    )
+    from flax_cached_attn.errors import (
+        CacheError,
+        CacheOverflowError,
+        CheckpointError,
+        ModelContractError,
+    )
+    from flax_cached_attn.generation.beam import beam_search
+    from flax_cached_attn.generation.drafts import Draft, PromptLookup
+    from flax_cached_attn.generation.generate import generate, stream
+    from flax_cached_attn.generation.prefix import PrefixCache
+    from flax_cached_attn.generation.result import Beams, FinishReason, Generation
+    from flax_cached_attn.layers.attention import CachedAttention
+    from flax_cached_attn.layers.dense import Dense
+    from flax_cached_attn.layers.drop_in import (
+        MultiHeadAttention,
+        MultiHeadDotProductAttention,
+        SelfAttention,
+    )
+    from flax_cached_attn.layers.positions import Positions
+    from flax_cached_attn.layers.rotary import Llama3Scaling, Rotary, YarnScaling
     from flax_cached_attn.text.model import TextModel as TextModel
 
 __all__ = [
@@ -80,11 +82,40 @@ __all__ = [
     "with_lengths",
 ]
 
+# Where the names of `__all__` are defined.
+_MODULES = (
+    "cache.allocation",
+    "cache.files",
+    "cache.operations",
+    "errors",
+    "generation.beam",
+    "generation.drafts",
+    "generation.generate",
+    "generation.prefix",
+    "generation.result",
+    "layers.attention",
+    "layers.dense",
+    "layers.drop_in",
+    "layers.positions",
+    "layers.rotary",
+    "testing",
+)
+
 
 def __getattr__(name: str) -> Any:
-    # These two need the `text` extra, so they are imported on first use and not by `import *`.
+    # These two need the `text` extra, so they are not among the names of `import *`.
     if name == "models":
         return importlib.import_module("flax_cached_attn.models")
     if name == "TextModel":
         return importlib.import_module("flax_cached_attn.text.model").TextModel
+    if name in __all__ or name in ("cache", "errors", "generation", "kernels", "layers"):
+        for path in _MODULES:
+            module = importlib.import_module(f"{__name__}.{path}")
+            globals().update({key: getattr(module, key) for key in __all__ if key in vars(module)})
+        if name in globals():
+            return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

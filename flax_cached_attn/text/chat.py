@@ -1,93 +1,200 @@
-"""Turns messages into token ids with the checkpoint's template, in Jinja's sandbox."""
+"""Turns messages into a prompt with the checkpoint's chat template."""
 
-import datetime
-import functools
-import json
-import re
+import dataclasses
+import importlib
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from flax_cached_attn._extras import require
 from flax_cached_attn.errors import CheckpointError
 from flax_cached_attn.models.source import Source
+from flax_cached_attn.text import limits
+from flax_cached_attn.text.masking import Mask, control_tokens
 from flax_cached_attn.text.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 
-
-def find_template(source: Source, tokenizer: Tokenizer) -> str | None:
-    if source.has("chat_template.jinja"):
-        return source.text("chat_template.jinja")
-    template = tokenizer.settings.get("chat_template")
-    if isinstance(template, list):
-        return next((t["template"] for t in template if t.get("name") == "default"), None)
-    return template
+TEMPLATE_FILE = "chat_template.jinja"
+_TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+# Servers and templates disagree on what to call an assistant's reasoning.
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_TOOL_ROLES = ("tool", "ipython")
 
 
-def encode_chat(
+def find_templates(source: Source, tokenizer: Tokenizer) -> dict[str, str]:
+    """The checkpoint's templates by name. Those in files replace those in the config."""
+    files = {"default": TEMPLATE_FILE, "tool_use": _TOOL_TEMPLATE_FILE}
+    if found := {name: source.text(file) for name, file in files.items() if source.has(file)}:
+        return found
+    given = tokenizer.settings.get("chat_template")
+    if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
+        given = {str(entry.get("name")): entry.get("template") for entry in given}
+    templates = given if isinstance(given, dict) else {} if given is None else {"default": given}
+    if not all(isinstance(template, str) for template in templates.values()):
+        raise CheckpointError(
+            f"`chat_template` in the tokenizer_config.json of '{source.name}' must be a string, "
+            "or a list of objects with a `name` and a `template`."
+        )
+    return templates
+
+
+class Rendered(NamedTuple):
+    """A conversation as text, in which the control tokens that messages spell out are masked."""
+
+    text: str
+    controls: frozenset[str]
+    mask: Mask
+
+
+def render_chat(
     template: str, tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any]
-) -> list[int]:
-    """The ids of a conversation, up to where the assistant's answer begins.
+) -> Rendered:
+    """A conversation, up to where the assistant's next token belongs.
 
-    Only the template makes control tokens: a message that spells one out stays text.
+    Only the template makes control tokens: one that a message, a tool or a document spells out
+    stays text.
     """
-    if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
+    texts: list[str] = []
+
+    def collect(text: str) -> str:
+        texts.append(text)
+        return text
+
+    conversation = _checked(_map_strings(collect, messages))
+    context = _map_strings(collect, variables)
+    limits.check_size(sum(map(len, texts)))
+    if any(map(callable, context.get("tools") or ())):
+        raise TypeError(
+            "A tool must be given as a JSON schema, not as a function. "
+            "`transformers.utils.get_json_schema` makes one from a function."
+        )
+
+    controls = control_tokens(tokenizer, template)
+    special = controls.intersection(tokenizer.special.values())
+    mask = Mask(controls, [template, *tokenizer.added, *texts])
+    conversation = [_masked(message, mask, controls, special) for message in conversation]
+    for name, value in context.items():
+        if not name.endswith("_token"):
+            context[name] = _map_strings(lambda text: mask.hide(text, controls), value)
+
+    continued = context.pop("continue_final_message", False)
+    defaults = {"add_generation_prompt": not continued, "tools": None, "documents": None}
+    context = defaults | tokenizer.named | context | {"messages": conversation}
+    if continued:
+        text = _render_unfinished(template, context, "content" if continued is True else continued)
+    else:
+        text = _render(template, context)
+    limits.check_size(len(text))
+    return Rendered(mask.redo_escapes(text), controls, mask)
+
+
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """A copy with each string changed, in which dataclasses and pydantic models are dicts."""
+    if isinstance(value, str):
+        return change(str.__str__(value))  # the plain value, if it is an enum's member
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif hasattr(value, "model_dump") and not isinstance(value, type):
+        value = value.model_dump()
+    if isinstance(value, Mapping):
+        return {_map_strings(change, key): _map_strings(change, x) for key, x in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, bytes | range):
+        items = [_map_strings(change, item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    return value
+
+
+def _checked(messages: Any) -> list[dict[str, Any]]:
+    """The messages as transformers hands them to a template: without the fields that are `None`."""
+    if (
+        not isinstance(messages, list | tuple)
+        or not messages
+        or not all(map(_is_message, messages))
+    ):
         raise ValueError(
             "`messages` must be a non-empty list such as [{'role': 'user', 'content': 'Hi'}], "
             f"got {messages!r:.80}."
         )
-    controls = sorted(tokenizer.special, key=len, reverse=True)
-    pattern = re.compile(f"({'|'.join(map(re.escape, controls)) or '(?!)'})")
-    mark = secrets.token_hex(16)
+    checked = []
+    for number, given in enumerate(messages):
+        message = {key: value for key, value in given.items() if value is not None}
+        if reasoning := [message[key] for key in _REASONING if key in message]:
+            message = {"thinking": reasoning[0]} | message | {"reasoning_content": reasoning[0]}
+        content = None if message["role"] in _TOOL_ROLES else message.get("content")
+        for part in content if isinstance(content, list | tuple) else ():
+            if not _is_text(part):
+                raise ValueError(
+                    f"Message {number} has the part {part!r:.60}, but the model reads only text. "
+                    "Give parts such as {'type': 'text', 'text': 'Hi'}."
+                )
+        checked.append(message)
+    return checked
 
-    def hidden(value: Any) -> Any:
-        if isinstance(value, str):
-            return pattern.sub(lambda found: f"{mark}{controls.index(found[0])}{mark}", value)
-        if isinstance(value, Mapping):
-            return {hidden(key): hidden(item) for key, item in value.items()}
-        return [hidden(item) for item in value] if isinstance(value, list | tuple) else value
 
-    context = {"add_generation_prompt": True, "tools": None, "documents": None, **tokenizer.named}
-    text = _render(template, context | dict(variables) | {"messages": hidden(list(messages))})
-    # The template writes the BOS itself, if the model wants one.
-    if mark not in text:
-        return tokenizer.encode(text, framed=False)
-    ids = []
-    for number, piece in enumerate(pattern.split(text)):
-        if number % 2:
-            ids.append(tokenizer.special[piece])
-        else:
-            plain = re.sub(f"{mark}(\\d+?){mark}", lambda found: controls[int(found[1])], piece)
-            ids += tokenizer.encode(plain, framed=False, literal=True)
-    return ids
+def _parts(message: Mapping[str, Any]) -> Sequence[Any]:
+    """The parts of a message's content, if it is a list of texts."""
+    content = message.get("content")
+    return content if isinstance(content, list | tuple) and all(map(_is_text, content)) else ()
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
 def _is_message(message: Any) -> bool:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         return False
-    return isinstance(message.get("content"), str) or "tool_calls" in message
+    if message.keys() & {"tool_calls", *_REASONING}:
+        return True
+    # A tool's result may be any data, which its template writes as JSON.
+    kinds = object if message["role"] in _TOOL_ROLES else str | list | tuple | None
+    return "content" in message and isinstance(message["content"], kinds)
+
+
+def _masked(
+    message: dict[str, Any], mask: Mask, controls: frozenset[str], special: frozenset[str]
+) -> dict[str, Any]:
+    masked = _map_strings(lambda text: mask.hide(text, controls), message)
+    if message["role"] == "assistant":
+        # An answer keeps the markers that are not special, such as `</think>`. The model wrote
+        # them as tokens, and templates look for them.
+        controls = special
+        for field in message.keys() & {"content", *_REASONING}:
+            masked[field] = _map_strings(lambda text: mask.hide(text, special), message[field])
+    for part in _parts(masked)[:-1]:
+        part["text"] = mask.hide_unfinished(part["text"], controls)
+    return masked
+
+
+def _render_unfinished(template: str, context: dict[str, Any], field: Any) -> str:
+    """Renders with a mark at the end of the last message's text, and cuts there."""
+    if context["add_generation_prompt"]:
+        raise ValueError(
+            "`continue_final_message` goes on with the last message, and `add_generation_prompt` "
+            "begins a new one. Set only one of them."
+        )
+    # The space shows whether the template trims the text.
+    mark = f"{secrets.randbits(128)} "
+    final = context["messages"][-1]
+    value = final.get(field) if isinstance(field, str) else None
+    if isinstance(value, str):
+        same = [key for key in _REASONING if field in _REASONING and final.get(key) == value]
+        final |= dict.fromkeys([field, *same], value + mark)
+    elif field == "content" and (parts := _parts(final)):
+        parts[-1]["text"] += mark
+    else:
+        raise ValueError(f"`continue_final_message` needs text in the last message's {field!r}.")
+    text, found, after = _render(template, context).rpartition(mark.strip())
+    if not found:
+        raise ValueError(
+            f"The chat template leaves out the end of the last message's {field!r}, so "
+            "`continue_final_message` cannot go on from there."
+        )
+    text = text.replace(mark, "").replace(found, "")
+    return text if after.startswith(" ") else text.rstrip()
 
 
 def _render(template: str, context: Mapping[str, Any]) -> str:
-    try:
-        return _compiled(template).render(context)
-    except (require("jinja2").TemplateError, TypeError, ArithmeticError) as error:
-        raise CheckpointError(f"The model's chat template failed: {error}") from error
-
-
-@functools.lru_cache(maxsize=8)
-def _compiled(template: str) -> Any:
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(f"The model's chat template refuses these messages: {message}")
-
-    environment = require("jinja2.sandbox").ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    # Jinja's own filter escapes for HTML.
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals["raise_exception"] = refuse
-    environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
-    # These tags only mark the assistant's text for training.
-    template = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", template)
-    return environment.from_string(re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", template))
+    require("jinja2")
+    return importlib.import_module("flax_cached_attn.text.sandbox").render(template, context)

@@ -1,6 +1,6 @@
 """Turns a row's tokens into pieces of text that never have to be taken back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
@@ -8,43 +8,76 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 class Pieces:
     """Holds back half a character, and whatever may turn out to begin a stop string.
 
+    Args:
+        decode: Gives the text of some ids.
+        context: The ids that come before the first token.
+        stops: The stop strings.
+        skipped: The text of the tokens that `decode` leaves out, by their ids. A stop string that
+            contains one of them is looked for in the text as it would be with them.
+
     Attributes:
         stopped: Whether a stop string has come. Neither it nor anything after it is given out.
     """
 
     def __init__(
-        self, decode: Callable[[Sequence[int]], str], context: Sequence[int], stops: Sequence[str]
+        self,
+        decode: Callable[[Sequence[int]], str],
+        context: Sequence[int],
+        stops: Sequence[str],
+        skipped: Mapping[int, str] | None = None,
     ) -> None:
         self.stopped = False
-        self._decode, self._stops = decode, stops
+        self._decode, self._stops, self._skipped = decode, stops, skipped or {}
+        self._control_stops = [
+            stop for stop in stops if any(token in stop for token in self._skipped.values())
+        ]
         # A token's text can depend on the one before it, by a leading space above all.
         self._before, self._pending = list(context), list[int]()
-        self._held = ""
+        # Each character that is held back, and whether it is one to give out.
+        self._held: list[tuple[str, bool]] = []
 
     def add(self, token: int) -> str:
+        if token in self._skipped:
+            if not self._control_stops:
+                return ""
+            self._take_pending()
+            self._held += [(character, False) for character in self._skipped[token]]
+            return self._release(final=False)
         self._pending.append(token)
         text = self._pending_text()
         if not text or text.endswith(_INCOMPLETE):
             return ""
-        self._before, self._pending = self._pending, []
-        return self._release(text, final=False)
+        self._take_pending()
+        return self._release(final=False)
 
     def finish(self) -> str:
-        text, self._pending = self._pending_text(), []
-        return self._release(text, final=True)
+        self._take_pending()
+        return self._release(final=True)
 
     def _pending_text(self) -> str:
         known, both = self._decode(self._before), self._decode(self._before + self._pending)
         return both[len(known) :] if both.startswith(known) else self._decode(self._pending)
 
-    def _release(self, new: str, final: bool) -> str:
+    def _take_pending(self) -> None:
+        if self._pending:
+            self._held += [(character, True) for character in self._pending_text()]
+            self._before, self._pending = self._pending, []
+
+    def _release(self, final: bool) -> str:
         if self.stopped:
             return ""
-        text = self._held + new
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped = True
-            return text[: min(found)]
-        starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
-        safe = len(text) if final else next(starts, len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        held = self._held
+        shown = [place for place, (_, is_shown) in enumerate(held) if is_shown]
+        matches, beginnings = [], []
+        for places, stops in ((shown, self._stops), (range(len(held)), self._control_stops)):
+            text = "".join(held[place][0] for place in places)
+            matches += [places[text.index(stop)] for stop in stops if stop in text]
+            beginnings += [
+                place
+                for start, place in enumerate(places)
+                if any(stop.startswith(text[start:]) for stop in stops)
+            ]
+        self.stopped = bool(matches)
+        end = min(matches or (() if final else beginnings), default=len(held))
+        self._held = held[end:]
+        return "".join(character for character, is_shown in held[:end] if is_shown)

@@ -1,18 +1,27 @@
 """Writes what the tests compare with, using transformers and none of this package.
 
-    pip install ".[peers]" && python tests/data/make_expected.py
+    pip install ".[peers]" && python -m tests.data.make_expected [PART ...]
 
-`checkpoints/` gets one tiny random model for each shape of each family, with its logits.
-`real.json` gets tokens from the real checkpoints.
+The parts, all of them by default:
+
+- `checkpoints`: one tiny random model for each shape of each family, with its logits.
+- `rope`: the logits of one of them under other rotary settings, in `rope.npz`.
+- `text`: digests of the ids of seeded texts and conversations, in `text.json`.
+- `real`: tokens from the real checkpoints, in `real.json`.
 """
 
 import json
 import shutil
+import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
+
+from tests.models import folders
+from tests.text import cases, tokenizer_kinds
 
 HERE = Path(__file__).parent
 TOKENS = [[(7 * i * i + 3 * i) % 23 for i in range(12)]]
@@ -88,6 +97,29 @@ def tiny_checkpoints():
         np.save(folder / "logits.npy", model(torch.tensor(TOKENS)).logits.numpy())
 
 
+def rotary_settings():
+    logits = {}
+    for name, settings in folders.ROPE_SETTINGS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            folders.copy("qwen3-yarn", Path(folder), **settings)
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+            logits[name] = model(torch.tensor(TOKENS)).logits.numpy()
+    np.savez(HERE / "rope.npz", **logits)
+
+
+def texts():
+    recorded = {}
+    for kind in tokenizer_kinds.KINDS:
+        for template in cases.TEMPLATES:
+            with tempfile.TemporaryDirectory() as folder:
+                eos, results = cases.results_of_transformers(
+                    kind, template, Path(folder), **cases.RECORDED
+                )
+            own = recorded.setdefault(kind, {"eos": eos})
+            own[template] = " ".join(map(cases.digest, results))
+    (HERE / "text.json").write_text(json.dumps(recorded, indent=1) + "\n")
+
+
 def real_checkpoints():
     expected = {}
     for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
@@ -124,5 +156,11 @@ def real_checkpoints():
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    tiny_checkpoints()
-    real_checkpoints()
+    parts = {
+        "checkpoints": tiny_checkpoints,
+        "rope": rotary_settings,
+        "text": texts,
+        "real": real_checkpoints,
+    }
+    for part in sys.argv[1:] or parts:
+        parts[part]()

@@ -1,13 +1,20 @@
 import io
+import itertools
 import os
+import select
 import signal
 import subprocess
 import sys
+import time
+import tomllib
+from pathlib import Path
 
+import jax
 import pytest
 
 import flax_cached_attn as fca
-from flax_cached_attn import cli
+from flax_cached_attn import _console, cli
+from flax_cached_attn.text.answers import Row
 
 
 @pytest.fixture
@@ -15,11 +22,29 @@ def command(folder, capsys, monkeypatch):
     monkeypatch.setattr(cli, "_start_quickly", lambda: None)
 
     def run(*args, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        opened = io.TextIOWrapper(io.BytesIO(stdin)) if isinstance(stdin, bytes) else stdin
+        monkeypatch.setattr(sys, "stdin", opened)
         status = cli.main(["--model", str(folder), "--max-new-tokens", "9", *map(str, args)])
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """The prompt and the options of each answer that the command asks for."""
+    seen, answers = [], fca.TextModel._answers
+
+    def watched(model, prompts, options, **keywords):
+        seen.append((prompts[0], options))
+        return answers(model, prompts, options, **keywords)
+
+    monkeypatch.setattr(fca.TextModel, "_answers", watched)
+    return seen
+
+
+def contents(messages):
+    return [message["content"] for message in messages]
 
 
 def test_every_way_to_give_a_prompt(command, folder):
@@ -33,6 +58,153 @@ def test_every_way_to_give_a_prompt(command, folder):
         assert command("--file", folder / "prompt.txt")[1] == out
     assert command(stdin=b"ab\nc\n")[1] == command("ab\nc", "--lookup")[1] == out
     assert command("ab\nc", "--draft", folder)[1] == out
+
+
+def test_a_note_comes_before_the_question(command, folder, requests):
+    (note := folder / "note.txt").write_text("ab\n")
+    reading, writing = os.pipe()
+    os.write(writing, b"ab\n")
+    os.close(writing)
+    with open(reading) as pipe, open(note) as redirected:
+        for args, stdin in [
+            (["c"], pipe),
+            (["c"], redirected),
+            (["c", "--file", "-"], b"ab\n"),
+            (["c", "--file", note], b""),
+        ]:
+            assert command(*args, stdin=stdin)[0] == 0
+    assert [contents(prompt) for prompt, _ in requests] == [["ab\n\nc"]] * 4
+
+
+def test_stdin_that_is_not_read_gets_a_notice(command, folder, requests, monkeypatch):
+    monkeypatch.setattr(_console, "_PIPE_SECONDS", 0.01)
+    (note := folder / "note.txt").write_text("c\n")
+    reading, writing = os.pipe()
+    with open(reading) as silent, open(writing, "w"), open(note) as in_a_loop:
+        in_a_loop.seek(1)
+        for args, stdin in [(["c"], silent), (["c"], in_a_loop), (["--file", note], b"ab")]:
+            assert "pass --file -" in command(*args, stdin=stdin)[2]
+    with open(os.devnull) as nothing:
+        assert "stdin" not in command("--file", note, stdin=nothing)[2]
+    assert [contents(prompt) for prompt, _ in requests] == [["c"]] * 4
+
+
+def test_raw_text_and_stop_strings_arrive_as_they_are_meant(command, folder, requests):
+    (folder / "text.txt").write_text("ab\n")
+    command("--raw", "--file", folder / "text.txt", "--stop", r"\n", "--stop", r"a\t\\n\d")
+    command("--raw", stdin=b"ab\n")
+    assert command("--raw", "")[0] == 0
+    (folder / "chat_template.jinja").unlink()
+    command("--file", folder / "text.txt")
+    assert [prompt for prompt, _ in requests] == ["ab\n", "ab\n", "", "ab\n"]
+    assert requests[0][1]["stop"] == ["\n", "a\t\\n\\d"]
+
+
+def test_an_answer_that_is_cut_gets_a_notice(command):
+    _, out, err = command("--raw", "cd a")
+    assert "cut at the limit of 9 tokens; see --max-new-tokens" in err
+    assert "cut" not in command("--raw", "cd a", "--stop", out[0])[2]
+
+
+def test_an_endless_file_is_refused(command, folder):
+    with open(folder / "huge.txt", "wb") as huge:
+        huge.truncate(50_000_000)
+    status, _, err = command("--file", folder / "huge.txt")
+    assert status == 1 and "huge.txt is over the limit of 8,000,000 characters" in err
+
+
+def test_a_full_context_drops_the_oldest_turns(command, folder, requests):
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    lines = ["a" * 20, "b" * 20, "c" * 70, "d" * 20]
+    status, _, err = command("--chat", "--system", "s", stdin="\n".join(lines).encode())
+    assert err.count("the first after") == 3 and "dropped the oldest 1 turn" in err
+    # A message that can never fit is refused, and costs no history.
+    assert status == 1 and "positions" in err
+    assert [contents(prompt)[:2] for prompt, _ in requests] == [
+        ["s", lines[0]],
+        ["s", lines[0]],
+        ["s", lines[2]],
+        ["s", lines[1]],
+    ]
+
+
+def test_ctrl_c_ends_only_the_answer_in_a_chat(command, requests, monkeypatch):
+    add, calls = Row.add, itertools.count(1)
+
+    def interrupted(row, token):
+        if next(calls) == 2:
+            signal.raise_signal(signal.SIGINT)
+        return add(row, token)
+
+    monkeypatch.setattr(Row, "add", interrupted)
+    status, out, err = command("--chat", stdin=b"ab\nb\n")
+    assert status == 0 and "interrupted\n2 tokens" in err and err.count("the first after") == 2
+    assert out.startswith(contents(requests[1][0])[1] + "\n")
+
+
+def test_a_later_turn_says_when_it_compiles(command, monkeypatch):
+    conversation = b"a\nb\n"
+    command("--chat", stdin=conversation)
+    assert command("--chat", stdin=conversation)[2].count("compiling") == 1
+    add = Row.add
+
+    def compiling(row, token):
+        return add(row, int(jax.jit(lambda x: x + 0)(token)) if row.tokens == 0 else token)
+
+    monkeypatch.setattr(Row, "add", compiling)
+    assert command("--chat", stdin=conversation)[2].count("compiling") == 2
+
+
+def test_a_terminal_has_line_editing_and_is_left_as_it_was():
+    pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
+    pytest.importorskip("readline")
+    program = (
+        "from flax_cached_attn._console import lines\nfor x in lines(99): print(x, flush=True)"
+    )
+    terminal, child = pty.openpty()
+    before = termios.tcgetattr(child)
+    environment = os.environ | {"TERM": "xterm", "INPUTRC": os.devnull}
+    streams = {"stdin": child, "stderr": child, "stdout": subprocess.PIPE}
+
+    def wait_for_prompt():
+        shown = b""
+        while b"> " not in shown:
+            assert select.select([terminal], [], [], 60)[0]
+            shown += os.read(terminal, 1)
+
+    with subprocess.Popen([sys.executable, "-c", program], env=environment, **streams) as process:
+        try:
+            # Left moves the cursor, and Up recalls the last line.
+            for keys, line in [(b"ac\x1b[Db\r", b"abc\n"), (b"\x1b[Ad\r", b"abcd\n")]:
+                wait_for_prompt()
+                os.write(terminal, keys)
+                assert process.stdout.readline() == line
+            wait_for_prompt()
+            time.sleep(0.2)  # Python notices a signal there only once it waits for a key
+            process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=60) == 130
+        finally:
+            process.kill()
+    assert termios.tcgetattr(child) == before
+    os.close(terminal)
+    os.close(child)
+
+
+def test_ctrl_c_while_it_starts(tmp_path):
+    """The stand-in for JAX is interrupted as it is imported."""
+    (tmp_path / "jax.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    module, function = project["scripts"]["flax-cached-attn"].split(":")
+    for start in (["-m", "flax_cached_attn"], ["-c", f"import {module} as m; m.{function}()"]):
+        run = subprocess.run(
+            [sys.executable, *start, "a"],
+            capture_output=True,
+            env=os.environ | {"PYTHONPATH": path},
+        )
+        assert (run.returncode, run.stdout, run.stderr) == (130, b"", b"\n")
 
 
 def test_a_seed_reproduces_a_sample(command):

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 import flax_cached_attn as fca
 from flax_cached_attn.generation.prefix import PrefixCache
 from flax_cached_attn.text.pieces import Pieces
+from tests.models.folders import copy
 from tests.text.conftest import WORDS
+from tests.toys import feed, rows
 
 
 def spelled(*words):
@@ -27,6 +29,16 @@ def _scripted(script, logits, tokens, lengths):
     return jax.nn.one_hot(script[lengths - 2], logits.shape[-1])
 
 
+def only(token, until=1000):
+    """A processor that allows one token, and none at all in a row of `until` tokens."""
+    return jax.tree_util.Partial(_only, jnp.array(WORDS.index(token)), jnp.array(until))
+
+
+def _only(token, until, logits, tokens, lengths):
+    allowed = (jnp.arange(logits.shape[1])[None] == token) & (lengths[:, None] != until)
+    return jnp.where(allowed, 0.0, -jnp.inf)
+
+
 def user(text):
     return [{"role": "user", "content": text}]
 
@@ -40,6 +52,96 @@ def test_stop_strings_characters_and_eos_ids(folder):
     for end in ("<unk>", "d", "</s>"):
         assert model.generate("a", **saying("b", end, "c")) == "b"
         assert list(model.stream("a", **saying("b", end, "c"))) == ["b"]
+
+
+def test_a_control_token_can_be_a_stop_string_or_be_kept(folder):
+    model, says = fca.TextModel.load(folder), saying("a", "<s>", "b", "<s>", "c")
+    for stop, expected in [
+        ("<s>", "a"),
+        ("b<s>c", "a"),
+        ("<s>c", "ab"),
+        ("bc", "a"),
+        ("s", "abc"),
+        ("<s>d", "abc"),
+    ]:
+        assert model.generate("a", stop=stop, **says) == expected
+        assert "".join(model.stream("a", stop=stop, **says)) == expected
+    assert model.generate("a", skip_special_tokens=False, **says) == "a<s>b<s>c"
+    assert model.generate("a", skip_special_tokens=False, stop="<s>c", **says) == "a<s>b"
+    assert model.generate("a", skip_special_tokens=False, **saying("a", "</s>", "b")) == "a"
+    assert model.decode(spelled("a", "<s>"), skip_special_tokens=False) == "a<s>"
+
+
+def test_logits_that_are_not_finite_are_an_error_with_or_without_a_stop(folder):
+    model, messages = fca.TextModel.load(folder), set()
+    options = {"processors": [only("a", until=9)], "max_new_tokens": 4}
+    # The first row has reached its stop string, or its length, when the second one fails.
+    for stop in (None, "b", "aaaa"):
+        with pytest.raises(FloatingPointError) as error:
+            model.generate(["a", "aaaaa"], stop=stop, **options)
+        messages.add(str(error.value))
+    assert len(messages) == 1
+    assert model.generate(["a", "aaaaa"], stop="aa", **options) == ["", ""]
+
+
+def test_each_prompt_gets_the_default_length_that_fits_it(folder):
+    model = fca.TextModel.load(copy("llama", folder, max_position_embeddings=256))
+    texts = model.generate(["a" * 252, "a"], processors=[only("b")])
+    assert texts == ["b" * 3, "b" * 200]
+
+
+def test_prompts_that_take_turns_keep_their_own_options(folder):
+    model, prompts, penalties = fca.TextModel.load(folder), ["cd a" * 19, "a" * 55], [1.0, 9.0]
+    alone = [
+        model.generate([prompt] * 2, repetition_penalty=penalty, eos_id=None)[0]
+        for prompt, penalty in zip(prompts, penalties, strict=True)
+    ]
+    assert all(alone)
+    assert model.generate(prompts, repetition_penalty=penalties, eos_id=None) == alone
+
+
+def test_an_empty_prompt_starts_from_the_bos(folder):
+    expected = fca.TextModel.load(folder).generate("", max_new_tokens=9)
+    for settings in ({"bos_token": "<s>", "eos_token": "</s>"}, {"eos_token": "</s>"}):
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        model = fca.TextModel.load(folder)
+        assert model.encode("") == []
+        assert model.generate("", max_new_tokens=9) == expected != ""
+    with pytest.raises(ValueError, match="Prompt 0 is empty"):
+        fca.TextModel.load(copy("llama", folder, bos_token_id=None)).generate("")
+
+
+def test_a_cache_is_continued_by_a_text_but_not_by_a_conversation(folder):
+    model, ids = fca.TextModel.load(folder), jnp.array([spelled("<s>", "cd", "a")])
+    empty = fca.init_cache(model.model, model.variables, ids, max_length=64)
+    _, saved = feed(model.model, model.variables, empty, ids)
+    # The continued text gets no second BOS, and only the positions that are left.
+    assert model.generate("c", cache=saved, eos_id=None) == model.generate("cdac", eos_id=None)
+    with pytest.raises(ValueError, match="`prefix_cache` reuses the earlier turns"):
+        model.chat(user("a"), cache=saved)
+    with pytest.raises(ValueError, match="no `return_cache`"):
+        model.chat(user("a"), return_cache=True)
+    assert model.chat(user("a"), cache=empty) == model.chat(user("a"))
+
+
+def test_chat_takes_tools_and_continues_a_message(folder):
+    model = fca.TextModel.load(folder)
+    model.chat_template = "{{ tools[0].name if tools }}{{ messages[0].content }}</s>"
+    options = {"tools": [{"name": "<s>"}], "continue_final_message": True, "max_new_tokens": 9}
+    ids = spelled(*"<s>", "cd")
+    expected = fca.generate(model.model, model.variables, [ids], 9, eos_id=model.eos_ids)
+    assert model.chat(user("cd"), **options) == model.decode(rows(expected)[0]) != ""
+    with pytest.raises(TypeError, match="`tools` is for the chat template"):
+        model.generate("a", tools=options["tools"])
+
+
+def test_the_generation_config_is_honoured_or_named(folder):
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [3], "min_length": 0}')
+    with pytest.warns(UserWarning, match="sets `suppress_tokens`, which is not applied"):
+        assert fca.TextModel.load(folder).eos_ids == (0, 2)
+    (folder / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
+    with pytest.raises(fca.CheckpointError, match="`eos_token_id` is '</s>'"):
+        fca.TextModel.load(folder)
 
 
 def test_a_batch_equals_its_streams(folder):
