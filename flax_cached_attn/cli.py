@@ -194,8 +194,6 @@ def _converse(model: TextModel, system: Messages, opening: str, options: dict[st
         turn = len(system) + 2 * answered + 1 if answered else 0
         try:
             kept = _latest_turns(model, system, asked, options)
-            if dropped := (len(asked) - len(kept)) // 2:
-                say(f"the context is full: dropped the oldest {_counted(dropped, 'turn')}")
             answer = _answer(model, [*system, *kept], options, turn, in_chat=True)
         except CacheOverflowError as error:
             say(f"flax-cached-attn: {error}")
@@ -208,14 +206,17 @@ def _converse(model: TextModel, system: Messages, opening: str, options: dict[st
 def _latest_turns(
     model: TextModel, system: Messages, messages: list[Any], options: dict[str, Any]
 ) -> list[Any]:
-    """As many turns as leave room for an answer; at the least, the last message."""
-    positions = model._positions(options.get("draft"))
-    room = options["max_new_tokens"] or min(DEFAULT_NEW_TOKENS, positions // 4)
-    while len(messages) > 1:
-        if len(model._encode([*system, *messages], {}, positions)) + room <= positions:
+    """As many turns as leave room for an answer, with a notice if that is not all of them."""
+    positions, asked = model._positions(options.get("draft")), options["max_new_tokens"]
+    for dropped in range(len(messages) // 2 + 1):
+        kept = messages[2 * dropped :]
+        room = positions - len(model._encode([*system, *kept], {}, positions))
+        if room >= (asked or min(DEFAULT_NEW_TOKENS, positions // 4)):
             break
-        messages = messages[2:]
-    return messages
+    # A message that does not fit even alone is about to be refused, and then nothing is dropped.
+    if dropped and room >= (asked or 1):
+        say(f"the context is full: dropped the oldest {_counted(dropped, 'turn')}")
+    return kept
 
 
 def _answer(

@@ -55,15 +55,18 @@ def render_chat(
     Only the template makes control tokens: one that a message, a tool or a document spells out
     stays text.
     """
-    texts: list[str] = []
+    texts, characters = set[str](), 0
 
     def collect(text: str) -> str:
-        texts.append(text)
+        nonlocal characters
+        limits.check_size(characters := characters + len(text))
+        texts.add(text)
         return text
 
+    if isinstance(messages, Sequence):
+        limits.check_messages(len(messages))
     conversation = _checked(_map_strings(collect, messages))
     context = _map_strings(collect, variables)
-    limits.check_size(sum(map(len, texts)))
     if any(map(callable, context.get("tools") or ())):
         raise TypeError(
             "A tool must be given as a JSON schema, not as a function. "

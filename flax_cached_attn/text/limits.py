@@ -6,6 +6,7 @@ from flax_cached_attn.errors import CacheOverflowError
 
 # About twice the text that a million tokens hold.
 MAX_PROMPT_CHARACTERS = 8_000_000
+MAX_MESSAGES = 50_000
 
 _CHUNK = 100_000
 # More than the tokens that cutting a text in two can add.
@@ -17,6 +18,14 @@ def check_size(characters: int) -> None:
         raise ValueError(
             f"The prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it, "
             "or split it into several prompts."
+        )
+
+
+def check_messages(messages: int) -> None:
+    if messages > MAX_MESSAGES:
+        raise ValueError(
+            f"The conversation has {messages:,} messages, and the limit is {MAX_MESSAGES:,}. "
+            "Leave out the oldest."
         )
 
 

@@ -26,6 +26,8 @@ _DEFAULT_CLASSES = {
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 # The `tokenizers` package may allocate a table as long as the largest id.
 _MOST_IDS = 2**24
+# Without merges, a vocabulary can use only its 256 bytes and its added tokens.
+_MOST_WITHOUT_MERGES = 2000
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Qwen's vocabulary was learned on text split in this way, which its two plain files do not say.
 _QWEN_SPLIT = (
@@ -139,7 +141,7 @@ def _check_ids(ids: Mapping[str, Any]) -> None:
     for text, number in ids.items():
         if type(number) is not int or not 0 <= number < _MOST_IDS:
             raise ValueError(
-                f"the id of {text!r:.40} is {number!r:.40}, not one below {_MOST_IDS:,}"
+                f"the id of {text!r:.40} is {number!r:.40}, not a whole number below {_MOST_IDS:,}"
             )
 
 
@@ -180,6 +182,9 @@ def _from_plain_files(source: Source, qwen: bool) -> Spec:
         )
     lines = (line.strip(" \t") for line in source.text("merges.txt").split("\n"))
     merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+    vocabulary = source.json("vocab.json")
+    if not merges and len(vocabulary) > _MOST_WITHOUT_MERGES:
+        raise ValueError("merges.txt is empty")
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     steps = [byte_level | {"use_regex": not qwen}]
     if qwen:
@@ -191,7 +196,7 @@ def _from_plain_files(source: Source, qwen: bool) -> Spec:
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "post_processor": None,
         "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": source.json("vocab.json"), "merges": merges},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
     }
 
 

@@ -93,6 +93,13 @@ def test_an_id_that_the_vocabulary_cannot_give_is_named(tmp_path):
         fca.TextModel.load(tmp_path)
 
 
+def test_an_emptied_merges_file_is_named(tmp_path):
+    (tokenizer_kinds.write("plain files", tmp_path) / "merges.txt").write_text("")
+    (tmp_path / "vocab.json").write_text(json.dumps({str(i): i for i in range(3000)}))
+    with pytest.raises(fca.CheckpointError, match=r"merges\.txt is empty"):
+        fca.TextModel.load(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("messages", "variables", "message"),
     [

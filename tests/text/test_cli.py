@@ -1,3 +1,4 @@
+import ast
 import io
 import itertools
 import os
@@ -119,7 +120,7 @@ def test_a_full_context_drops_the_oldest_turns(command, folder, requests):
     )
     lines = ["a" * 20, "b" * 20, "c" * 70, "d" * 20]
     status, _, err = command("--chat", "--system", "s", stdin="\n".join(lines).encode())
-    assert err.count("the first after") == 3 and "dropped the oldest 1 turn" in err
+    assert err.count("the first after") == 3 and err.count("dropped the oldest 1 turn") == 1
     # A message that can never fit is refused, and costs no history.
     assert status == 1 and "positions" in err
     assert [contents(prompt)[:2] for prompt, _ in requests] == [
@@ -205,6 +206,14 @@ def test_ctrl_c_while_it_starts(tmp_path):
             env=os.environ | {"PYTHONPATH": path},
         )
         assert (run.returncode, run.stdout, run.stderr) == (130, b"", b"\n")
+
+
+def test_the_names_that_load_on_first_use_are_those_that_an_editor_sees():
+    tree = ast.parse(Path(fca.__file__).read_text(encoding="utf-8"))
+    declared = {}
+    exec(ast.unparse(next(node for node in tree.body if isinstance(node, ast.If)).body), declared)
+    for name in {*fca.__all__, "models", "TextModel"} - {"__version__"}:
+        assert getattr(fca, name) is declared[name]
 
 
 def test_a_seed_reproduces_a_sample(command):

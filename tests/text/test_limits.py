@@ -83,6 +83,8 @@ def test_a_prompt_is_refused_before_it_is_tokenized_whole(folder):
         model.generate("a" * 7_000_000)
     with pytest.raises(ValueError, match="limit of 8,000,000 characters"):
         model.encode(HI, {"documents": [{"text": "a" * 8_000_000}]})
+    with pytest.raises(ValueError, match="the limit is 50,000"):
+        model.chat(HI * 1_000_000)
     model.chat_template = "{{ 'a' * 9000000 }}"
     with pytest.raises(ValueError, match="limit of 8,000,000 characters"):
         model.chat(HI)
