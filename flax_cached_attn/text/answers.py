@@ -38,8 +38,9 @@ class Row:
         if token == _PAD:
             raise _not_finite()
         self.tokens += 1
-        text = "" if token in self.eos_ids else self.pieces.add(token)
-        self.ended = token in self.eos_ids or self.pieces.stopped
+        is_eos = token in self.eos_ids
+        text = self.pieces.add_eos(token) if is_eos else self.pieces.add(token)
+        self.ended = is_eos or self.pieces.stopped
         return text
 
 

@@ -50,6 +50,10 @@ class Pieces:
         self._take_pending()
         return self._release(final=False)
 
+    def add_eos(self, token: int) -> str:
+        """An EOS gives no text of its own, but it can complete a stop string."""
+        return self.add(token) if token in self._skipped else ""
+
     def finish(self) -> str:
         self._take_pending()
         return self._release(final=True)

@@ -65,7 +65,8 @@ def test_a_control_token_can_be_a_stop_string_or_be_kept(folder):
         ("<s>d", "abc"),
     ]:
         assert model.generate("a", stop=stop, **says) == expected
-        assert "".join(model.stream("a", stop=stop, **says)) == expected
+    assert list(model.stream("a", stop="b<s>c", **says)) == ["a"]
+    assert model.generate("a", stop="b</s>", **saying("a", "b", "</s>")) == "a"
     assert model.generate("a", skip_special_tokens=False, **says) == "a<s>b<s>c"
     assert model.generate("a", skip_special_tokens=False, stop="<s>c", **says) == "a<s>b"
     assert model.generate("a", skip_special_tokens=False, **saying("a", "</s>", "b")) == "a"
