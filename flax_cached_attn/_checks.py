@@ -19,9 +19,14 @@ def warn(message: str) -> None:
     warnings.warn(message, UserWarning, level)
 
 
+def leaf_types(tree: Any) -> set[type]:
+    """A model has hundreds of leaves of one type, and asking each for its class is slow."""
+    return set(map(type, jax.tree.leaves(tree)))
+
+
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is a tracer, whose value cannot be looked at."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(issubclass(kind, jax.core.Tracer) for kind in leaf_types(trees))
 
 
 def to_host(array: Any) -> np.ndarray:

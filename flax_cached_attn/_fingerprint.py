@@ -197,12 +197,13 @@ class _Walk:
         return self.visit(structure.node_data()), self._each(structure.children())
 
 
-def _is_exact(values: Any) -> bool:
-    """Whether `==` tells all about these nested lists and tuples."""
-    return all(
-        value is None or type(value) is str or (type(value) in (list, tuple) and _is_exact(value))
-        for value in values
-    )
+def _is_exact(values: list[Any]) -> bool:
+    """Whether `==` tells all about these values: nested lists and tuples of names."""
+    while values:
+        if not {str, type(None), list, tuple}.issuperset(map(type, values)):
+            return False
+        values = [item for value in values if type(value) in (list, tuple) for item in value]
+    return True
 
 
 def _as_key(value: Any) -> Hashable:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from flax_cached_attn._checks import is_traced
+from flax_cached_attn._checks import is_traced, leaf_types
 
 Axes = tuple[str, ...]
 
@@ -114,7 +115,7 @@ class Placement:
 
     def adopt(self, tree: Any) -> Any:
         """The arrays as the programs take them: on the device, and with no gradient."""
-        if self.mesh is None and all(map(_is_on_a_device, jax.tree.leaves(tree))):
+        if self.mesh is None and all(map(_is_concrete, leaf_types(tree))):
             return tree
 
         def adopt(leaf: Any) -> Any:
@@ -141,7 +142,7 @@ class Placement:
 def committed_device(tree: Any) -> Any:
     """The device of the first array that is committed to just one, or `None`."""
     for leaf in jax.tree.leaves(tree):
-        if _is_on_a_device(leaf) and leaf.committed and leaf.sharding.num_devices == 1:
+        if _is_concrete(type(leaf)) and leaf.committed and leaf.sharding.num_devices == 1:
             return next(iter(leaf.devices()))
     return None
 
@@ -152,7 +153,7 @@ def keeping_layout(tree: Any) -> Callable[[Any], Any]:
     On a mesh the compiler may choose another layout, with which the next call would compile anew.
     """
     leaves = jax.tree.leaves(tree)
-    if not _is_on_a_device(leaves[0]) or not isinstance(leaves[0].sharding, NamedSharding):
+    if not _is_concrete(type(leaves[0])) or not isinstance(leaves[0].sharding, NamedSharding):
         return lambda result: result
     shardings = jax.tree.map(lambda leaf: leaf.sharding, tree)
     return lambda result: jax.tree.map(
@@ -195,8 +196,10 @@ def while_loop(condition: Callable[[Any], Array], body: Callable[[Any], Any], ca
 
 def under_automatic_axes(function: Callable[[Any], Any], arguments: Any) -> Any:
     """`function(arguments)`. Traced on a mesh with explicit axes, it runs as on automatic ones."""
+    if not is_traced(arguments):
+        return function(arguments)
     leaves, structure = jax.tree.flatten(arguments)
-    traced = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+    traced = [leaf for leaf in leaves if is_traced(leaf)]
     meshes = [m for m in (jax.typeof(leaf).sharding.mesh for leaf in traced) if m.explicit_axes]
     if not meshes:
         return function(arguments)
@@ -248,8 +251,10 @@ def _viewed_on(mesh: Mesh, leaf: Any) -> Array:
     )
 
 
-def _is_on_a_device(leaf: Any) -> bool:
-    return not isinstance(leaf, jax.core.Tracer) and isinstance(leaf, jax.Array)
+@functools.cache
+def _is_concrete(kind: type) -> bool:
+    """Whether values of this type are JAX arrays that lie on devices."""
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
 
 
 def _axes(part: Any) -> Axes:
@@ -258,8 +263,8 @@ def _axes(part: Any) -> Axes:
 
 def _on_a_mesh(tree: Any) -> list[NamedSharding]:
     found = (
-        getattr(x, "sharding", None)
+        x.sharding
         for x in jax.tree.leaves(tree)
-        if _is_on_a_device(x) or isinstance(x, jax.ShapeDtypeStruct)
+        if _is_concrete(type(x)) or type(x) is jax.ShapeDtypeStruct
     )
     return [s for s in found if isinstance(s, NamedSharding) and s.mesh.size > 1]

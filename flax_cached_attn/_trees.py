@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from flax_cached_attn._checks import leaf_types
 from flax_cached_attn._fingerprint import fingerprint
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+_ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
 class Version:
@@ -66,7 +67,8 @@ class Mixed:
     @classmethod
     def pack(cls, tree: Any) -> "Mixed":
         leaves, structure = jax.tree.flatten(tree)
-        others = [None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
+        array_types = {kind for kind in leaf_types(leaves) if issubclass(kind, _ARRAYS)}
+        others = [None if type(leaf) in array_types else leaf for leaf in leaves]
         arrays = [leaf for leaf, other in zip(leaves, others, strict=True) if other is None]
         return cls(arrays, Static((structure, others)))
 

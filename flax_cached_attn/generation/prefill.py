@@ -95,6 +95,8 @@ def _prefill(
         new, cache = runner.feed(cache, window(tokens, fed, chunk), counts)
         return cache, fed + counts, jnp.where((counts > 0)[:, None], new[:, 0], logits)
 
+    # Under a caller's `shard_map`, this gives each shard of the prompts counters of its own.
+    fed = fed + jnp.zeros_like(tokens[:, 0])
     unknown = jnp.full((len(tokens), vocabulary), jnp.nan, jnp.float32)
     cache, _, logits = while_loop(lambda c: (c[1] < lengths).any(), feed, (cache, fed, unknown))
     # Traced ids could not be checked up front.
