@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -152,15 +151,17 @@ def keeping_layout(tree: Any) -> Callable[[Any], Any]:
 
     On a mesh the compiler may choose another layout, with which the next call would compile anew.
     """
-    leaves = jax.tree.leaves(tree)
-    if not _is_concrete(type(leaves[0])) or not isinstance(leaves[0].sharding, NamedSharding):
+    if is_traced(tree):
         return lambda result: result
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, tree)
-    return lambda result: jax.tree.map(
-        lambda leaf, to: leaf if leaf.sharding == to else jax.device_put(leaf, to),
-        result,
-        shardings,
-    )
+    shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(tree)]
+
+    def as_before(result: Any) -> Any:
+        leaves, structure = jax.tree.flatten(result)
+        if is_traced(leaves) or [leaf.sharding for leaf in leaves] == shardings:
+            return result
+        return jax.tree.unflatten(structure, jax.device_put(leaves, shardings))
+
+    return as_before
 
 
 def while_loop(condition: Callable[[Any], Array], body: Callable[[Any], Any], carry: Any) -> Any:
@@ -251,7 +252,6 @@ def _viewed_on(mesh: Mesh, leaf: Any) -> Array:
     )
 
 
-@functools.cache
 def _is_concrete(kind: type) -> bool:
     """Whether values of this type are JAX arrays that lie on devices."""
     return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)

@@ -36,11 +36,17 @@ def _version_of(value: Any, if_new: Version) -> Version:
 
 
 class Static:
-    """Any value as a static argument, compared by what it held when this was made."""
+    """Any value as a static argument, compared by what it held when this was made.
 
-    def __init__(self, value: Any) -> None:
+    Attributes:
+        version: Shared with every equal value, unless one is given.
+    """
+
+    def __init__(self, value: Any, version: Version | None = None) -> None:
         self.value = value
-        self.version = _version_of(value, Version())
+        self.version = version or _version_of(value, Version())
+        self._is_shared = version is None
+        self._detached: Static | None = None
 
     def __hash__(self) -> int:
         return self.version.number
@@ -49,7 +55,13 @@ class Static:
         return isinstance(other, Static) and other.version is self.version
 
     def has_changed(self) -> bool:
-        return Static(self.value) != self
+        """Whether a trace of the value as it is now would be wrong for others of its version."""
+        return self._is_shared and (self._detached is not None or Static(self.value) != self)
+
+    def detached(self) -> "Static":
+        """The value with a version of its own, which it keeps however it goes on changing."""
+        self._detached = self._detached or Static(self.value, Version())
+        return self._detached
 
     def absorb_changes(self) -> None:
         """Call it after tracing, so that what tracing left in a memo or a log is no change."""
@@ -91,12 +103,12 @@ def statics_in(tree: Any) -> list[Static]:
     return found
 
 
-def with_current_statics(tree: Any) -> Any:
-    """The tree with each `Static` made again, from what its value holds now."""
+def with_changes_detached(tree: Any) -> Any:
+    """The tree with each `Static` that has changed replaced by its detached form."""
 
     def renew(node: Any) -> Any:
         if isinstance(node, Static):
-            return Static(node.value)
+            return node.detached() if node.has_changed() else node
         if not dataclasses.is_dataclass(node) or not statics_in(node):
             return node
         fields = {

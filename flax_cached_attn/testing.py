@@ -20,6 +20,7 @@ __all__ = ["assert_cache_consistent"]
 
 # The lengths to which a short input is drawn out: the first that the model takes.
 _LONG = (512, 256, 128, 64, 32, 16, 8)
+_MOST_OUTPUTS = 2**25
 
 
 def assert_cache_consistent(
@@ -122,7 +123,8 @@ def assert_cache_consistent(
             )
 
     limits = [entry.limit for entry in layers if entry.key is None and entry.limit]
-    for length in (n for n in _LONG if time < n <= min(limits, default=n)):
+    longest = min([_MOST_OUTPUTS // whole[:, 0].size, *limits])
+    for length in (n for n in _LONG if time < n <= longest):
         longer = inputs[:, np.random.default_rng(0).integers(0, time, length)]
         cache = resize_cache(empty, length)
         try:

@@ -23,7 +23,10 @@ from flax_cached_attn.generation.state import window
 
 Result = TypeVar("Result")
 
-_ABOUT_LENGTH = r"block|len(gth)?\b|_len|long|size|context|exceed|position|max|limit|most|many"
+_ABOUT_LENGTH = (
+    r"(?<![a-z])(block|len|length|long(er)?|size|context"
+    r"|exceeds?|positions?|max(imum)?|limit|most|many)(?![a-z])"
+)
 
 
 def prefill(

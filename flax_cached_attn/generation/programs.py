@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from flax_cached_attn._trees import statics_in, with_current_statics
+from flax_cached_attn._trees import statics_in, with_changes_detached
 
 # How many different models, methods and processors a function keeps programs for.
 MAX_VARIANTS = 16
@@ -40,9 +40,9 @@ class Program:
         try:
             return self._jitted(args)(*args)
         except _Changed:
-            # A stream outlives its arguments. What is traced now is kept under what they are now.
-            args = with_current_statics(args)
-            return self._jitted(args)(*args)
+            # A stream outlives the state of its arguments. It goes on with programs of its own.
+            args = with_changes_detached(args)
+        return self(*args)
 
     def trace(self, *args: Any) -> Any:
         return self._jitted(args).trace(*args)
@@ -66,7 +66,8 @@ class Program:
         @functools.wraps(self._function)
         def guarded(*args: Any) -> Any:
             statics = statics_in(args)
-            if any(static.has_changed() for static in statics):
+            if changed := [static for static in statics if static.has_changed()]:
+                changed[0].detached()  # which it then stays, even if it changes back
                 raise _Changed
             result = self._function(*args)
             for static in statics:

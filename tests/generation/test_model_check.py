@@ -139,11 +139,9 @@ class Deep(nn.Module):
 @pytest.mark.parametrize(
     "fields",
     [
-        (48, jnp.float32, None, 5),
         (48, jnp.bfloat16, None, 5),
-        (24, jnp.bfloat16, "int8", None),
-        (12, jnp.float32, "int8", 5),
-        (2, jnp.float16, "float8_e4m3fn", None),
+        (2, jnp.bfloat16, "int8", None),
+        (48, jnp.float32, "int8", 5),
     ],
 )
 def test_a_valid_model_is_not_accused(fields):

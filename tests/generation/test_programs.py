@@ -138,6 +138,15 @@ def test_a_change_under_a_stream_spoils_no_later_call():
     assert first_token(*FLAT, processors=[Force(4)]) == 4
 
 
+def test_an_object_that_a_streams_reader_keeps_changing_compiles_once():
+    force = Force(7)
+    force.read = []
+    with compilations() as names:
+        for column in fca.stream(*FLAT, [[0]], 12, processors=[force]):
+            force.read.append(int(column[0]))
+    assert force.read == [7] * 12 and names.count("jit(decode)") == 1
+
+
 def test_interceptors_count_where_the_call_is_made():
     def prefer_two(call, args, kwargs, context):
         output = call(*args, **kwargs)

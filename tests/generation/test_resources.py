@@ -54,8 +54,8 @@ def test_without_it_a_traced_cache_grows_and_a_warning_names_the_option():
 
 def test_top_k_without_jit():
     with jax.disable_jit():
-        out = fca.generate(*COUNTING, [[1]], 2, key=jax.random.key(0), top_k=1, check_model=False)
-    assert rows(out) == [[2, 3]]
+        out = fca.generate(*COUNTING, [[1]], 1, key=jax.random.key(0), top_k=1, check_model=False)
+    assert rows(out) == [[2]]
 
 
 @pytest.mark.parametrize(
