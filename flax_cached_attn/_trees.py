@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from flax_cached_attn._checks import leaf_types
 from flax_cached_attn._fingerprint import fingerprint
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+_ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
 class Version:
@@ -35,11 +36,17 @@ def _version_of(value: Any, if_new: Version) -> Version:
 
 
 class Static:
-    """Any value as a static argument, compared by what it held when this was made."""
+    """Any value as a static argument, compared by what it held when this was made.
 
-    def __init__(self, value: Any) -> None:
+    Attributes:
+        version: Shared with every equal value, unless one is given.
+    """
+
+    def __init__(self, value: Any, version: Version | None = None) -> None:
         self.value = value
-        self.version = _version_of(value, Version())
+        self.version = version or _version_of(value, Version())
+        self._is_shared = version is None
+        self._detached: Static | None = None
 
     def __hash__(self) -> int:
         return self.version.number
@@ -48,7 +55,13 @@ class Static:
         return isinstance(other, Static) and other.version is self.version
 
     def has_changed(self) -> bool:
-        return Static(self.value) != self
+        """Whether a trace of the value as it is now would be wrong for others of its version."""
+        return self._is_shared and (self._detached is not None or Static(self.value) != self)
+
+    def detached(self) -> "Static":
+        """The value with a version of its own, which it keeps however it goes on changing."""
+        self._detached = self._detached or Static(self.value, Version())
+        return self._detached
 
     def absorb_changes(self) -> None:
         """Call it after tracing, so that what tracing left in a memo or a log is no change."""
@@ -66,7 +79,8 @@ class Mixed:
     @classmethod
     def pack(cls, tree: Any) -> "Mixed":
         leaves, structure = jax.tree.flatten(tree)
-        others = [None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
+        array_types = {kind for kind in leaf_types(leaves) if issubclass(kind, _ARRAYS)}
+        others = [None if type(leaf) in array_types else leaf for leaf in leaves]
         arrays = [leaf for leaf, other in zip(leaves, others, strict=True) if other is None]
         return cls(arrays, Static((structure, others)))
 
@@ -89,12 +103,12 @@ def statics_in(tree: Any) -> list[Static]:
     return found
 
 
-def with_current_statics(tree: Any) -> Any:
-    """The tree with each `Static` made again, from what its value holds now."""
+def with_changes_detached(tree: Any) -> Any:
+    """The tree with each `Static` that has changed replaced by its detached form."""
 
     def renew(node: Any) -> Any:
         if isinstance(node, Static):
-            return Static(node.value)
+            return node.detached() if node.has_changed() else node
         if not dataclasses.is_dataclass(node) or not statics_in(node):
             return node
         fields = {

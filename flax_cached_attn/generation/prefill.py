@@ -23,7 +23,10 @@ from flax_cached_attn.generation.state import window
 
 Result = TypeVar("Result")
 
-_ABOUT_LENGTH = r"block|len(gth)?\b|_len|long|size|context|exceed|position|max|limit|most|many"
+_ABOUT_LENGTH = (
+    r"(?<![a-z])(block|len|length|long(er)?|size|context"
+    r"|exceeds?|positions?|max(imum)?|limit|most|many)(?![a-z])"
+)
 
 
 def prefill(
@@ -95,6 +98,8 @@ def _prefill(
         new, cache = runner.feed(cache, window(tokens, fed, chunk), counts)
         return cache, fed + counts, jnp.where((counts > 0)[:, None], new[:, 0], logits)
 
+    # Under a caller's `shard_map`, this gives each shard of the prompts counters of its own.
+    fed = fed + jnp.zeros_like(tokens[:, 0])
     unknown = jnp.full((len(tokens), vocabulary), jnp.nan, jnp.float32)
     cache, _, logits = while_loop(lambda c: (c[1] < lengths).any(), feed, (cache, fed, unknown))
     # Traced ids could not be checked up front.
