@@ -23,7 +23,7 @@ from flax_cached_attn._version import __version__
 from flax_cached_attn.errors import CacheOverflowError
 from flax_cached_attn.generation.drafts import PromptLookup
 from flax_cached_attn.generation.sampling import Sampler
-from flax_cached_attn.kernels import native
+from flax_cached_attn.kernels import dispatch
 from flax_cached_attn.text.chat import Messages
 from flax_cached_attn.text.limits import MAX_PROMPT_CHARACTERS
 from flax_cached_attn.text.model import DEFAULT_NEW_TOKENS, TextModel
@@ -303,17 +303,8 @@ def _start_quickly() -> None:
 
 
 def _info() -> str:
-    device, status = jax.devices()[0], native.status()
-    if device.platform != "cpu":
-        kernels = f"xla, because the default device is a {device.platform}"
-    elif status.automatic:
-        kernels = (
-            f"native ({status.instruction_set}), because they are built and this CPU runs them"
-        )
-    else:
-        kernels = f"xla, because {status.reason}"
     return (
         f"flax-cached-attn {__version__}, jax {jax.__version__}, flax {flax.__version__}\n"
-        f"devices: {jax.device_count()} x {device.device_kind}\n"
-        f"kernels: {kernels}"
+        f"devices: {jax.device_count()} x {jax.devices()[0].device_kind}\n"
+        f"kernels: {dispatch.describe_automatic()}"
     )

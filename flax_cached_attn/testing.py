@@ -14,7 +14,7 @@ from flax_cached_attn.cache.entry import entries
 from flax_cached_attn.cache.operations import check_cache, resize_cache, with_lengths
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.generation import model_check
-from flax_cached_attn.generation.inspection import FlaxAttentionLog
+from flax_cached_attn.generation.inspection import AttentionLog
 
 __all__ = ["assert_cache_consistent"]
 
@@ -88,7 +88,7 @@ def assert_cache_consistent(
         check_cache(cache)
         return np.stack([np.concatenate(pieces) for pieces in rows])
 
-    with nn.intercept_methods(log := FlaxAttentionLog()):
+    with nn.intercept_methods(log := AttentionLog()):
         whole = fed_in([time])
     if not np.isfinite(whole.astype(np.float64)).all():
         raise AssertionError("The outputs of one prefill are not finite.")

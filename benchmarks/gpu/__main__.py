@@ -67,8 +67,9 @@ def race(names: list[str], setup: Setup, only: str, deadline: float) -> list[dic
             results.append({"contender": name, "error": traceback.format_exc()})
             processes.pop(name).close()
 
-    warming = {name: p.submit(worker.warm_up, name, setup, only) for name, p in processes.items()}
-    timing_begins = deadline - min(6 * len(names), (deadline - time.monotonic()) / 3)
+    timing_begins = deadline - min(5 * len(names), (deadline - time.monotonic()) / 3)
+    arguments = (setup, only, timing_begins - time.monotonic())
+    warming = {name: p.submit(worker.warm_up, name, *arguments) for name, p in processes.items()}
     for name, future in warming.items():
         collect(name, future, timing_begins)
     for name, process in list(processes.items()):

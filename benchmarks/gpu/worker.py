@@ -29,16 +29,20 @@ def describe() -> tuple[dict[str, Any], Setup]:
     return machine | {n: installed[n] for n in _PACKAGES if n in installed}, Setup.here()
 
 
-def warm_up(contender: str, setup: Setup, only: str) -> list[dict[str, Any]]:
+def warm_up(contender: str, setup: Setup, only: str, seconds: float) -> list[dict[str, Any]]:
     """Compiles each work whose name holds `only`. Returns the results of those that failed."""
-    failed = []
+    failed, began, longest = [], time.monotonic(), 0.0
     for work in CONTENDERS[contender](setup):
         if only not in work.name:
             continue
         result = {"contender": contender, "work": work.name, "unit": work.unit}
+        if time.monotonic() - began + 1.5 * longest > seconds:
+            failed.append(result | {"error": "There was no time left to compile it."})
+            continue
         try:
             run = work.prepare()
             result["first_call_seconds"] = round(_seconds(run), 1)
+            longest = max(longest, result["first_call_seconds"])
             _seconds(run)  # torch records its CUDA graphs in a second call
             _ready.append((result, work.amount, run))
         except Exception as error:

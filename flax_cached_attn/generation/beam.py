@@ -89,6 +89,7 @@ def _begin(
             eos_ids=request.eos_ids(eos_id),
             max_new_tokens=np.int32(new),
             flush=np.bool_(False),
+            backend=request.layout.backend,
         )
         width = request.sizes.stage_widths()[-1]
         cache, logits = request.prefill()
@@ -169,7 +170,7 @@ def _search(
     def step(carry: tuple[_Search, Any]) -> tuple[_Search, Any]:
         search, cache = carry
         parents = (search.parents + beams * jnp.arange(batch, dtype=jnp.int32)[:, None]).ravel()
-        cache = follow_parents(cache, parents, shared, search.step - 1)
+        cache = follow_parents(cache, parents, shared, search.step - 1, job.backend)
         at = jnp.repeat(lengths, beams) + search.step - 1
         last = window(search.tokens.reshape(-1, width), at, 1)
         logits, cache = job.runner.feed(cache, last, jnp.ones_like(at))

@@ -19,6 +19,7 @@ def follow_parents(
     parents: Int[Array, " rows"],
     shared: Int[Array, " rows"],
     generated: Int[Array, ""],
+    backend: str,
 ) -> Any:
     """Makes each row its parent's. Beams share their prompt, so only later slots are moved."""
 
@@ -32,8 +33,8 @@ def follow_parents(
             counts = jnp.clip(cache_lengths(cache) - offsets, 0, size)
             slots = (offsets[:, None] + jnp.arange(size, dtype=jnp.int32)[None]) % entry.capacity
             # Fused with the write, the read would need a copy of the whole cache.
-            moved = lax.optimization_barrier(slots_of(entry, parents, slots))
-            return overwrite(entry, moved, offsets, counts)
+            moved = lax.optimization_barrier(slots_of(entry, parents, slots, backend))
+            return overwrite(entry, moved, offsets, counts, backend)
 
         return map_entries(move, cache)
 

@@ -25,7 +25,7 @@ def top_p(logits: Logits, top_p: Float[Array, "batch 1"]) -> Logits:
 
     def first_few() -> Array:
         above = jnp.where(logits > least, weights, 0).sum(-1, keepdims=True)
-        earlier = jnp.cumsum(tied, axis=-1) - 1
+        earlier = (jnp.cumsum(tied, axis=-1) - 1).astype(weights.dtype)
         return tied & ((earlier == 0) | (above + earlier * weights < wanted))
 
     def if_needed() -> Array:
@@ -45,7 +45,7 @@ def _cut(logits: Logits, weights: Any, wanted: Any) -> Float[Array, "batch 1"]:
     depth = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
 
     def refine(step: Array, known: Array) -> Array:
-        trial = known | (jnp.int32(1 << 30) >> step.astype(jnp.int32))
+        trial = known | (jnp.int32(1 << 30) >> jnp.int32(step))
         enough = jnp.where(depth < trial, weights, 0).sum(-1, keepdims=True) >= wanted
         return jnp.where(enough, known, trial)
 

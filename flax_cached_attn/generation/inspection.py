@@ -11,20 +11,24 @@ from flax_cached_attn.layers.attention import AttentionBase
 from flax_cached_attn.layers.state import path_of
 
 
-class FlaxAttentionLog:
-    """An interceptor that notes the calls of Flax's own attention layers.
+class AttentionLog:
+    """An interceptor that notes the calls of attention layers.
 
     Attributes:
-        keys: By a layer's path, how many keys it was given.
+        keys: By the path of one of Flax's own layers, how many keys it was given.
+        backend: That of our layers, or `"auto"` unless all have the same.
     """
 
     def __init__(self) -> None:
         self.keys: dict[str, int] = {}
+        self.backend: str | None = None
 
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
         is_flaxs = isinstance(layer, nn.MultiHeadDotProductAttention)
-        if is_flaxs and not isinstance(layer, AttentionBase) and context.method_name == "__call__":
+        if isinstance(layer, AttentionBase):
+            self.backend = layer.backend if self.backend in (None, layer.backend) else "auto"
+        elif is_flaxs and context.method_name == "__call__":
             positional = args[:1] if isinstance(layer, nn.SelfAttention) else args[:2]
             named = [kwargs.get(name) for name in ("inputs_k", "inputs_kv")]
             for inputs in (*named, *reversed(positional), kwargs.get("inputs_q")):

@@ -22,7 +22,7 @@ from flax_cached_attn.cache.allocation import Request
 from flax_cached_attn.cache.entry import Cache, Entry, map_entries
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.generation import sizes
-from flax_cached_attn.generation.inspection import FlaxAttentionLog
+from flax_cached_attn.generation.inspection import AttentionLog
 from flax_cached_attn.generation.prefill import _prefill
 from flax_cached_attn.generation.runner import Layout, Runner
 
@@ -89,7 +89,7 @@ class ModelCheck:
         suspects = [path for path, keys in self._layout.flax_attention.items() if keys == 1]
         if not suspects:
             return
-        log = FlaxAttentionLog()
+        log = AttentionLog()
         self._trace(time=2, mutable=("cache",), interceptor=log)
         for path in suspects:
             if log.keys.get(path) == 2:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from flax_cached_attn._checks import is_traced
 from flax_cached_attn._sharding import Split, keeping_layout, while_loop
-from flax_cached_attn.cache import allocation
+from flax_cached_attn.cache import allocation, stacks
 from flax_cached_attn.cache.entry import Cache, entries, map_entries
 from flax_cached_attn.cache.operations import resize_cache, select_rows
 from flax_cached_attn.generation.pacing import Pace
@@ -119,15 +119,22 @@ def empty_cache(layout: Layout, capacity: int, split: Split | None, anchor: Any 
 
         return entry.map_slots(resize) if entry.kind == "linear" else entry
 
-    return allocation.zeros(map_entries(sized, layout.shapes), split)
+    return allocation.zeros(map_entries(sized, layout.unstacked_shapes), split)
 
 
 @program(static=(1, 2, 3), keep_unused=True)
 def copy_cache(
     cache: Cache, capacity: int, split: Split | None, copies: int, anchor: Any = None
 ) -> Any:
-    """A new cache with this capacity, and with each row `copies` times."""
+    """A new, unstacked cache with this capacity, and with each row `copies` times."""
+    cache = stacks.unstacked(cache)
     if copies > 1:
         rows = jnp.arange(next(iter(entries(cache).values())).batch[0] * copies) // copies
         cache = select_rows(cache, rows)
     return allocation.placed(jax.tree.map(jnp.copy, resize_cache(cache, capacity)), split)
+
+
+@program(static=(1, 2))
+def model_cache(cache: Cache, capacity: int, split: Split | None) -> Any:
+    """Generation's cache as the model has it, with this capacity."""
+    return allocation.placed(stacks.restacked(resize_cache(cache, capacity)), split)

@@ -33,10 +33,12 @@ class Context(NamedTuple):
     Attributes:
         digest: Stands for the weights and the model's arguments.
         statics: Their static parts, which keep their version numbers while they are held.
+        backend: The model's, for copying pages.
     """
 
     digest: bytes
     statics: tuple[Static, ...]
+    backend: str
 
     def key(self, tokens: Row) -> bytes:
         return self.digest + tokens.astype(np.int32).tobytes()
@@ -97,7 +99,7 @@ class PrefixCache:
             self._page_users: collections.Counter[int] = collections.Counter()
             self._nbytes = 0
 
-    def _contexts(self, runner: Runner, batch: int) -> list[Context]:
+    def _contexts(self, runner: Runner, batch: int, backend: str) -> list[Context]:
         """Binds to these weights, and returns each row's context."""
         # A JAX array never changes, so it is known by identity, and a NumPy array by its content.
         owner = (runner.call, runner.variables.rest, fingerprint(runner.variables.arrays))
@@ -112,7 +114,8 @@ class PrefixCache:
         shared = np.frombuffer(_digest([numbers, *runner.kwargs.arrays]), np.uint8)
         rows = [_plain(array) for array in runner.row_kwargs.arrays]
         return [
-            Context(_digest([shared, *(x[row] for x in rows)]), statics) for row in range(batch)
+            Context(_digest([shared, *(x[row] for x in rows)]), statics, backend)
+            for row in range(batch)
         ]
 
     def _restore(
@@ -134,7 +137,9 @@ class PrefixCache:
         records = [found.get(row, filler) for row in range(len(prompts))]
         for number in range(min(_page_count(lengths.max()), len(filler.pages))):
             column = [record.pages[min(number, len(record.pages) - 1)] for record in records]
-            cache = pages.put_pages(cache, column, np.int32(number), lengths)
+            cache = pages.put_pages(
+                cache, column, np.int32(number), lengths, filler.context.backend
+            )
         return pages.put_rings_and_lengths(cache, [r.rings for r in records], lengths), lengths
 
     def _store(self, cache: Cache, contexts: list[Context], rows: list[Row]) -> None:
@@ -168,7 +173,7 @@ class PrefixCache:
         size, record = _longest_shared(self._all.neighbors(new.key), new.key)
         new.pages = [] if record is None else record.pages[: size // PAGE]
         for number in range(len(new.pages), _page_count(length) if new.page_bytes else 0):
-            new.pages.append(pages.take_page(cache, row, np.int32(number)))
+            new.pages.append(pages.take_page(cache, row, np.int32(number), new.context.backend))
         if new.ring_bytes:
             new.rings = pages.take_rings(cache, row)
 

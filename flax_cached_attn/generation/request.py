@@ -13,12 +13,18 @@ from jaxtyping import Array, Float, Int
 
 from flax_cached_attn._checks import as_array, count, integers, is_traced, to_host, warn
 from flax_cached_attn._sharding import Placement
-from flax_cached_attn.cache import operations
+from flax_cached_attn.cache import operations, stacks
 from flax_cached_attn.cache.allocation import Method
 from flax_cached_attn.cache.entry import Cache, entries
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.generation.model_check import ModelCheck
-from flax_cached_attn.generation.prefill import copy_cache, empty_cache, prefill, with_a_chunk
+from flax_cached_attn.generation.prefill import (
+    copy_cache,
+    empty_cache,
+    model_cache,
+    prefill,
+    with_a_chunk,
+)
 from flax_cached_attn.generation.prefix import Context, PrefixCache
 from flax_cached_attn.generation.prompts import Prompts
 from flax_cached_attn.generation.runner import Runner
@@ -71,7 +77,7 @@ class Request:
         self._contexts: list[Context] = []
         if prefix_cache is not None:
             self._check_prefix_cache(given)
-            self._contexts = prefix_cache._contexts(given, self.batch)
+            self._contexts = prefix_cache._contexts(given, self.batch, self.layout.backend)
 
     def eos_ids(self, eos_id: Any) -> Int[np.ndarray, " ids"]:
         listed = sorted(eos_id) if isinstance(eos_id, set | frozenset) else eos_id
@@ -130,18 +136,20 @@ class Request:
 
     def returned(self, cache: Cache, width: int) -> Any:
         """The cache of a stage of this width, in the capacity that the caller chose if any."""
-        capacity = self.sizes.capacity(width)
+        size = capacity = self.sizes.capacity(width)
         chosen = self._max_length or self._given_capacity or self.layout.limit("linear") or capacity
         needed = self.sizes.held + self.sizes.prompt + self.sizes.new
         if self._max_length or self._cache is None or chosen >= needed:
-            return cache if chosen == capacity else copy_cache(cache, chosen, self.runner.split, 1)
-        if is_traced(self._cache) and 0 < self._given_capacity < capacity:
+            size = chosen
+        elif is_traced(self._cache) and 0 < self._given_capacity < capacity:
             warn(
                 f"The returned cache has grown from {chosen} to {capacity} slots, and will grow at "
                 "every call: a traced cache may be full, for all that `generate` can see. Pass "
                 f"`max_length={chosen}` to keep its capacity; a row that overflows is then flagged."
             )
-        return cache
+        if size == capacity and not stacks.is_unstacked(cache):
+            return cache
+        return model_cache(cache, size, self.runner.split)
 
     def _check_model(self, empty: Callable[[], Cache]) -> None:
         """Runs before the prefill, so that the two never hold a cache at the same time."""

@@ -14,7 +14,8 @@ from jaxtyping import Array, Float, Int
 
 from flax_cached_attn._sharding import Split
 from flax_cached_attn._trees import Mixed, Static, statics_in
-from flax_cached_attn.cache import allocation
+from flax_cached_attn._unrolling import without_stacking
+from flax_cached_attn.cache import allocation, stacks
 from flax_cached_attn.cache.allocation import Method, Request
 from flax_cached_attn.cache.entry import Cache, Entry, entries
 from flax_cached_attn.cache.operations import with_lengths
@@ -38,6 +39,8 @@ class Layout:
 
     Attributes:
         shapes: Its cache. A layer with no `max_length` has capacity 0 here.
+        unstacked_shapes: That cache as generation holds it, with an entry for each scanned layer.
+        backend: Its attention layers', which also decides how their keys are copied.
         rounds_coarsely: Whether it quantizes, or has floats narrower than float32.
         is_random: Whether it draws random numbers.
         flax_attention: By path, how many keys each of Flax's own attention layers was given.
@@ -45,6 +48,8 @@ class Layout:
     """
 
     shapes: Cache
+    unstacked_shapes: Cache
+    backend: str
     vocabulary: int
     takes_logits_at: bool
     rounds_coarsely: bool
@@ -135,19 +140,27 @@ class Runner:
         *,
         last_only: bool = True,
     ) -> tuple[Float[Array, "batch #time vocab"], Any]:
-        """Appends each row's first `lengths` tokens. Returns float32 logits and the cache."""
+        """Appends each row's first `lengths` tokens. Returns float32 logits and the cache.
+
+        The cache is unstacked, and a scan over its layers is unrolled to update them in place.
+        """
         time = tokens.shape[1]
         tokens = jnp.where(jnp.arange(time)[None] < lengths[:, None], tokens, 0)
         at = jnp.maximum(lengths - 1, 0) if last_only and time > 1 else None
         request = Request(split=self.split)
-        logits, state = self.apply(request, {"cache": with_lengths(cache, lengths)}, tokens, at)
-        cache = state["cache"]
+
+        def call() -> tuple[Array, Any]:
+            given = stacks.restacked(with_lengths(cache, lengths))
+            logits, state = self.apply(request, {"cache": given}, tokens, at)
+            return logits, stacks.unstacked(state["cache"])
+
+        logits, cache = without_stacking(call) if stacks.is_unstacked(cache) else call()
         if at is not None and logits.shape[1] > 1:
             logits = jnp.take_along_axis(logits, at[:, None, None], axis=1)
         for entry in entries(cache).values():
             # A failed attention layer gives NaN by itself, but a table lookup may just clamp.
             if entry.key is None:
-                failed = entry.fault.reshape(-1, len(tokens)).any(0)
+                failed = entry.fault != 0
                 logits = jnp.where(failed[:, None, None], jnp.nan, logits)
         return logits.astype(jnp.float32), cache
 
@@ -203,7 +216,7 @@ def _only_interceptors(newest_first: Sequence[Interceptor]) -> Iterator[None]:
 @functools.lru_cache(maxsize=64)
 def _layout(structure: Any, types: tuple[Any, ...], batch: int, default_float: Any) -> Layout:
     """`default_float` keeps what is traced under `jax_enable_x64` apart."""
-    log = inspection.FlaxAttentionLog()
+    log = inspection.AttentionLog()
 
     def trial(runner: Runner) -> tuple[Array, Any]:
         request = Request(allocate=True, audit=True, unsized=True)
@@ -216,19 +229,23 @@ def _layout(structure: Any, types: tuple[Any, ...], batch: int, default_float: A
     for static in statics_in(runner):
         static.absorb_changes()
     allocation.require_cache(runner.call.value.model, shapes)
+    try:
+        found = entries(shapes)
+    except CacheError as error:
+        raise ModelContractError(str(error)) from None
+    is_stacked = any(entry.marker.ndim for entry in found.values())
+    unstacked_shapes = jax.eval_shape(stacks.unstacked, shapes) if is_stacked else shapes
     equations = list(inspection.equations(jaxpr))
     layout = Layout(
         shapes=shapes,
+        unstacked_shapes=unstacked_shapes,
+        backend=log.backend or "auto",
         vocabulary=logits.shape[-1],
         takes_logits_at=runner.takes_logits_at,
         rounds_coarsely=any(map(inspection.rounds_coarsely, equations)),
         is_random=any(map(inspection.draws_random_numbers, equations)),
         flax_attention=log.keys,
     )
-    try:
-        found = layout.entries
-    except CacheError as error:
-        raise ModelContractError(str(error)) from None
     for path, entry in found.items():
         if entry.batch != (batch,):
             raise ModelContractError(

@@ -27,6 +27,7 @@ class Job:
 
     Attributes:
         flush: Whether a row that has ended still feeds its last token, for a returned cache.
+        backend: The model's, for moving beams.
         drafter: The draft model. `num_drafts` without one means prompt lookup.
         vocabulary: The target's. `draft_vocabulary` may be padded to another size.
     """
@@ -37,6 +38,7 @@ class Job:
     max_new_tokens: Int[ArrayLike, ""]
     flush: Bool[ArrayLike, ""]
     drafter: Runner | None = None
+    backend: str = dataclasses.field(default="auto", metadata={"static": True})
     num_drafts: int = dataclasses.field(default=0, metadata={"static": True})
     vocabulary: int = dataclasses.field(default=0, metadata={"static": True})
     draft_vocabulary: int = dataclasses.field(default=0, metadata={"static": True})

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from flax_cached_attn.kernels import cuda, native, reference, xla
 from flax_cached_attn.kernels.call import Call, resolved_precision
 from flax_cached_attn.kernels.gradients import differentiated_as
-from flax_cached_attn.kernels.lowering import Target, by_target
+from flax_cached_attn.kernels.lowering import Target, by_target, why_unavailable
 
 # Each is a module of this package with `attend(call)` and `why_not(call)`.
 BACKENDS = ("reference", "xla", "native", "cuda", "cudnn", "pallas")
@@ -33,6 +33,18 @@ def attend(call: Call, backend: str = "auto") -> Float[Array, "batch time heads 
     return differentiated_as(reference.attend, lambda call: kernel(call.without_carriers()))(call)
 
 
+def describe_automatic() -> str:
+    """The kernel that `"auto"` prefers on the default device, and why."""
+    target, status = Target.default(), native.status()
+    if target.platform == "cpu":
+        reason = status.reason
+        best = f"native ({status.instruction_set}), because they are built and this CPU runs them"
+    else:
+        reason = why_unavailable() or _why_not_cuda(target)
+        best = "cuda, because NVRTC is installed and this GPU runs them"
+    return best if reason is None else f"xla, because {reason}"
+
+
 def _automatic(call: Call) -> Callable[[Call], Array]:
     on_cpu = native.status().automatic and native.why_not(call) is None
     on_gpu = cuda.why_inexpressible(call) is None
@@ -40,14 +52,14 @@ def _automatic(call: Call) -> Callable[[Call], Array]:
     def choose(target: Target) -> Callable[[Call], Array]:
         if on_cpu and target.is_one_cpu:
             return native.attend
-        if on_gpu and why_not_automatic_on(target) is None:
+        if on_gpu and _why_not_cuda(target) is None:
             return functools.partial(cuda.attend, target=target)
         return xla.for_target(target)
 
     return functools.partial(by_target, choose)
 
 
-def why_not_automatic_on(target: Target) -> str | None:
+def _why_not_cuda(target: Target) -> str | None:
     """Why `"auto"` does not choose the CUDA kernel for this target, if it does not."""
     if not target.custom_calls:
         return "the program is exported, partitioned or under `vmap`"

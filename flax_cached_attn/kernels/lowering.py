@@ -142,8 +142,9 @@ def _choice() -> Any:
     from jax.interpreters import ad, batching, mlir
 
     def abstract(*avals: Any, choose: Chooser) -> Any:
-        # Any target would do, and the native kernels are the quickest to trace.
-        return jax.make_jaxpr(choose(Target("cpu", True)))(*avals).out_avals[0]
+        # The native kernels are the quickest to trace, but lose the axes of a `shard_map`.
+        target = Target("cpu", custom_calls=not any(aval.mat.varying for aval in avals))
+        return jax.make_jaxpr(choose(target))(*avals).out_avals[0]
 
     def batched(leaves: Sequence[Array], axes: Sequence[int | None], *, choose: Chooser) -> Any:
         return primitive.bind(*leaves, choose=_Batched(choose, tuple(axes))), 0

@@ -109,7 +109,7 @@ def _step(
         keys, values = map(Stored, storage.with_finite_values(key, tokens.value))
     else:
         assert entry.key is not None and entry.value is not None
-        dtype = entry.key.data.dtype
+        dtype, old_keys, old_values = entry.key.data.dtype, entry.key, entry.value
         if (too_large := storage.out_of_range(key, tokens.value, dtype)) is not None:
             rows = (too_large & (steps < tokens.lengths[:, None])).any(-1)
             entry = counters.flag_out_of_range(entry, _on_any_device(rows, head_axes, entry.fault))
@@ -117,8 +117,8 @@ def _step(
         after = counters.advance(entry, tokens.lengths, time)
         sound, lengths = after.fault == 0, after.index - entry.index
         append = functools.partial(storage.append, entry, lengths=lengths, backend=settings.backend)
-        kept_keys, keys, offsets = append(entry.key, key)
-        kept_values, values, _ = append(entry.value, value)
+        kept_keys, keys, offsets = append(old_keys, key)
+        kept_values, values, _ = append(old_values, value)
         after = after.replace(key=kept_keys, value=kept_values)
 
     output = kernel(

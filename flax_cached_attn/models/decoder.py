@@ -98,7 +98,7 @@ class Decoder(nn.Module):
             _Dense,
             dtype=self.dtype,
             dot_general=functools.partial(stored_dot_general, backend=self.backend),
-            promote_dtype=promote_all_but_kernel,
+            promote_dtype=promote_all_but_kernel,  # type: ignore[arg-type]
         )
 
         def table(name: str, rows: int, width: int = config.embedding_features) -> Array:

@@ -63,7 +63,7 @@ def load_from(
 
     on_cpu = jax.default_backend() == "cpu"
     # XLA on a CPU would convert bfloat16 weights at every step; the native product reads them.
-    keeps_bfloat16 = on_cpu and mesh is None and native.status().automatic
+    keeps_bfloat16 = on_cpu and mesh is None and native.is_allowed(fields.get("backend", "auto"))
     params, arena = {}, _Arena()
     for parameter in parameters(Tensors(source), names, config):
         stored = parameter.array.dtype

@@ -31,6 +31,7 @@ class Case:
     masked: bool = False
 
 
+TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
 HALF = {"dtype": "bfloat16"}
 CASES = {
     "decode": Case(((0, 1), (5, 0), (299, 1), (130, 1)), 1, 300),
@@ -150,10 +151,13 @@ KERNELS = {
     ),
     "pallas": (_through("pallas"), pallas.why_not),
 }
+SLOW = ("emulated CUDA",)
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(
+    "kernel", [pytest.param(k, marks=pytest.mark.slow if k in SLOW else ()) for k in KERNELS]
+)
 def test_backend(kernel, name):
     # XLA's form for a GPU relies on the cache to store only finite values; no other kernel does.
     on_gpu = kernel in ("auto", "xla") and jax.default_backend() == "gpu"
@@ -168,12 +172,11 @@ def test_backend(kernel, name):
     with pallas.pltpu.force_tpu_interpret_mode() if interpreted else contextlib.nullcontext():
         output = attend(call) if "emulated" in kernel else jax.jit(attend)(call)
     assert output.dtype == call.query.dtype
-    close(output, expected, {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}[str(output.dtype)])
+    close(output, expected, TOLERANCES[str(output.dtype)])
 
 
 def test_no_control_flow_in_an_accelerators_decode_step():
     call, _ = build(CASES["decode"])
-    traced = jax.jit(_through("auto")).trace(call)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    text = jax.export.export(jax.jit(_through("auto")), platforms=("cuda",))(call).mlir_module()
     assert "dot_general" in text
     assert "stablehlo.while" not in text and "custom_call" not in text

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import flax_cached_attn as fca
 from flax_cached_attn.kernels import copies, dispatch, native
 from flax_cached_attn.kernels.call import Stored
 from flax_cached_attn.kernels.matmul import matmul
 from tests.kernels.test_conformance import CASES, build
+from tests.models.folders import CHECKPOINTS
 from tests.toys import close, noise
 
 pytestmark = pytest.mark.skipif(
@@ -115,3 +117,11 @@ print(sum(float(matmul(x[:4], x)[0, 0]) for _ in range(50)))
         [sys.executable, "-c", program], capture_output=True, text=True, timeout=120
     )
     assert run.stdout.strip() == "30000.0", run.stderr
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla", "reference"])
+@pytest.mark.parametrize("function", [fca.generate, fca.beam_search])
+def test_a_loaded_model_makes_native_calls_only_if_its_backend_allows(backend, function):
+    model, variables = fca.models.load(CHECKPOINTS / "opt-350m", backend=backend)
+    text = jax.jit(lambda: function(model, variables, [[1, 2]], 3)).lower().as_text()
+    assert ("@fca_" in text) == (backend == "auto")

@@ -33,14 +33,14 @@ def why_inexpressible(call: Call) -> str | None:
 @functools.cache
 def why_not_on(target: Target) -> str | None:
     if target.gpu is None:
-        return f"it needs an NVIDIA GPU, and the device is a {target.platform}"
+        return "the CUDA kernel needs an NVIDIA GPU"
     if target.capability < 8:
-        return f"it needs compute capability 8 or more, not {target.capability}"
+        return f"the CUDA kernel needs compute capability 8 or more, not {target.capability}"
     # XLA does not promise to keep its way of launching PTX, and a driver may refuse ours.
     source = 'extern "C" __global__ void probe(int* from, int* to) { *to = *from; }'
     number = jax.ShapeDtypeStruct((), jnp.int32)
     probe = functools.partial(launch.launch, source, "probe", number, blocks=1, threads=1)
-    sharding = jax.sharding.SingleDeviceSharding(target.gpu)
+    sharding = jax.NamedSharding(jax.sharding.Mesh([target.gpu], "gpu"), jax.P())
     try:
         launch.library()
         in_isolation(lambda: jax.jit(probe).lower(number.update(sharding=sharding)).compile())

@@ -1,0 +1,39 @@
+"""Holds the layers of an `nn.scan` stack as entries of their own, as generation does.
+
+The entry at `path/` becomes those at `path/[0]/`, `path/[1]/` and so on, so that every function
+on caches serves either form.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from flax_cached_attn._unrolling import stack_layers, unstack_layers
+from flax_cached_attn.cache.entry import Cache, read_entry
+
+
+def unstacked(cache: Cache) -> dict[str, Any]:
+    """The cache with an entry for each layer."""
+    children = {name: unstacked(node) for name, node in cache.items() if isinstance(node, Mapping)}
+    entry = read_entry(cache, "")
+    if entry is None or not entry.marker.ndim:
+        return {**cache, **children}
+    leaves = {name: unstack_layers(leaf) for name, leaf in entry.leaves().items()}
+    for i in range(entry.marker.shape[0]):
+        children[f"[{i}]"] = unstacked({name: layers[i] for name, layers in leaves.items()})
+    return children
+
+
+def restacked(cache: Cache) -> dict[str, Any]:
+    """The cache as the model has it."""
+    nodes = {name: restacked(n) if isinstance(n, Mapping) else n for name, n in cache.items()}
+    layers: list[Any] = []
+    while f"[{len(layers)}]" in nodes:
+        layers.append(nodes.pop(f"[{len(layers)}]"))
+    return nodes | (jax.tree.map(stack_layers, *layers) if layers else {})
+
+
+def is_unstacked(cache: Cache) -> bool:
+    """Whether `restacked` would change it."""
+    return "[0]" in cache or any(is_unstacked(n) for n in cache.values() if isinstance(n, Mapping))

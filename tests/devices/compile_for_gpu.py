@@ -1,0 +1,179 @@
+"""Compiles generation for a T4 and an H100 with XLA's real compiler and no device.
+
+It reads the optimised programs for copies of the cache or the weights, and for control flow. The
+shapes are those of a 1-billion-parameter Llama with three of its layers, at batch 8 and capacity
+8,192. It needs JAX's CUDA plugin, NVRTC and `ptxas`; `.ci/run` shows how to install them.
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import flax_cached_attn as fca
+from benchmarks import llamas
+from flax_cached_attn.generation import beam, loop, prefill, sizes
+from flax_cached_attn.generation.runner import Runner
+from flax_cached_attn.generation.sampling import Sampler
+from flax_cached_attn.generation.state import Job
+from flax_cached_attn.models.decoder import Decoder
+from tests.devices import absent_gpus, hlo
+
+BATCH, CAPACITY, LAYERS = 8, 8192, 3
+CONFIG = dataclasses.replace(llamas.LLAMA_1B, layers=LAYERS)
+KEYS = BATCH * CAPACITY * CONFIG.kv_heads * CONFIG.head_dim
+RING = CAPACITY - 16
+# A GPU, the model's dtype and its backend. On an H100, "auto" is the CUDA kernel.
+SETUPS = [
+    ("T4", "float16", "auto"),
+    ("T4", "bfloat16", "auto"),
+    ("H100", "bfloat16", "auto"),
+    ("H100", "bfloat16", "xla"),
+]
+each_setup = pytest.mark.parametrize("setup", SETUPS, ids="-".join)
+device = functools.cache(absent_gpus.device)
+
+
+def bundled(setup, window=None, cache_dtype=None):
+    config = dataclasses.replace(CONFIG, windows=(window,) * LAYERS)
+    return Decoder(config, jnp.dtype(setup[1]), backend=setup[2], cache_dtype=cache_dtype)
+
+
+def scanned(setup, **options):
+    options = (*options.items(), ("backend", setup[2]))
+    return llamas.UserLlama(CONFIG, jnp.dtype(setup[1]), True, options)
+
+
+def compiled(setup, program, *args):
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device(setup[0])], "gpu"), jax.P())
+
+    def on_the_gpu(leaf):
+        is_array = hasattr(leaf, "shape")
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding) if is_array else leaf
+
+    return program.lower(*jax.tree.map(on_the_gpu, args)).compile()
+
+
+def job_and_cache(model, batch=BATCH, drafts=0, **sampling):
+    runner = Runner.of(model, llamas.weight_shapes(model), None, None, None, batch)
+    job = Job(
+        runner=runner,
+        sampler=Sampler.of(batch, 1, processors=(), pad_id=0, **sampling),
+        eos_ids=np.zeros(1, np.int32),
+        max_new_tokens=np.int32(0),
+        flush=np.False_,
+        num_drafts=drafts,
+        vocabulary=CONFIG.vocabulary,
+    )
+    return job, jax.eval_shape(lambda: prefill.empty_cache(runner.layout(batch), CAPACITY, None))
+
+
+def start_of(batch):
+    """Prompts, their lengths and their last logits."""
+    logits = jax.ShapeDtypeStruct((batch, CONFIG.vocabulary), jnp.float32)
+    return np.zeros((batch, CAPACITY), np.int32), np.zeros(batch, np.int32), logits
+
+
+def decode_loop(setup, model, batch=BATCH, **options):
+    job, cache = job_and_cache(model, batch, **options)
+    tokens, rows, logits = start_of(batch)
+    state = jax.eval_shape(loop.begin, job, tokens, rows, logits, rows)[0].replace(cache=cache)
+    return hlo.parse(compiled(setup, loop.decode, job, state, rows[0], rows[0]).as_text())
+
+
+def is_of_size(instruction, elements):
+    return any(math.prod(shape) == elements for _, shape in instruction.results)
+
+
+def copies_and_reads(program, elements=KEYS):
+    """Of the arrays of this size: the kernels that make one, and a kernel for each read of one."""
+    kernels = [kernel for kernel in hlo.kernels(program) if not kernel.updates_in_place]
+    reads = [k for k in kernels for x in k.operands if is_of_size(x, elements)]
+    return [kernel for kernel in kernels if is_of_size(kernel, elements)], reads
+
+
+def assert_cache_is_read_once(program, passes=1):
+    copies, reads = copies_and_reads(program)
+    assert not copies
+    assert len(reads) == 2 * LAYERS * passes, reads
+
+
+@each_setup
+@pytest.mark.parametrize("window", [None, RING])
+@pytest.mark.parametrize("model", [bundled, scanned])
+def test_a_sampled_step_in_generate(setup, model, window):
+    program = decode_loop(setup, model(setup, window=window), key=jax.random.key(0), top_p=0.9)
+    assert_cache_is_read_once(program)
+    assert len(hlo.control_flow(program)) == 1
+    has_kernel = any("xla.gpu.ptx" in kernel.text for kernel in hlo.kernels(program))
+    assert has_kernel == (setup[::2] == ("H100", "auto"))
+
+
+@each_setup
+@pytest.mark.parametrize("window", [None, RING])
+@pytest.mark.parametrize(("time", "cache_dtype"), [(1, None), (5, None), (1, "int8"), (5, "int8")])
+def test_a_direct_apply(setup, window, time, cache_dtype):
+    model, tokens = bundled(setup, window, cache_dtype), np.zeros((BATCH, time), np.int32)
+    weights = llamas.weight_shapes(model)
+    cache = jax.eval_shape(lambda w: fca.init_cache(model, w, tokens, max_length=CAPACITY), weights)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(cache, weights, tokens):
+        return model.apply(weights | {"cache": cache}, tokens, mutable=["cache"])
+
+    program = hlo.parse(compiled(setup, step, cache, weights, tokens).as_text())
+    assert_cache_is_read_once(program)
+    assert not hlo.control_flow(program)
+
+
+@each_setup
+@pytest.mark.parametrize("model", [bundled, scanned])
+def test_the_loop_that_checks_drafts(setup, model):
+    assert_cache_is_read_once(decode_loop(setup, model(setup), drafts=4), passes=2)
+
+
+@each_setup
+@pytest.mark.parametrize("window", [None, RING])
+def test_a_beam_step_moves_only_blocks_of_what_was_generated(setup, window):
+    job, cache = job_and_cache(bundled(setup, window))
+    (tokens, lengths, logits), penalty = start_of(BATCH // 4), np.float32(1)
+    search = jax.eval_shape(
+        lambda job, logits: beam._start(job, logits, tokens, lengths, penalty, 4), job, logits
+    )
+    program = compiled(setup, beam._search, job, cache, search, lengths, penalty, lengths[0])
+    copies, _ = copies_and_reads(hlo.parse(program.as_text()))
+    assert not copies
+
+
+@pytest.mark.parametrize("setup", SETUPS[:2], ids="-".join)
+@pytest.mark.parametrize("batch", [1, BATCH])
+def test_a_t4_reads_the_weights_once_as_stored(setup, batch):
+    program = decode_loop(setup, bundled(setup), batch)
+    mlp, table = (CONFIG.features * n for n in (CONFIG.mlp_features, CONFIG.vocabulary))
+    for elements, expected in ((mlp, 3 * LAYERS), (table, 2)):  # the table is also looked up
+        copies, reads = copies_and_reads(program, elements)
+        assert not copies
+        assert len(reads) == expected, reads
+
+
+@each_setup
+@pytest.mark.parametrize("batch", [1, 8, 64])
+def test_a_prefill_copies_no_cache_and_holds_few_scores(setup, batch, monkeypatch):
+    monkeypatch.setattr(sizes, "on_accelerator", lambda: True)
+    chunk = sizes.Sizes(held=0, prompt=CAPACITY, new=1, limit=None).chunk(CAPACITY, batch)
+    (job, cache), (tokens, rows, _) = job_and_cache(bundled(setup), batch), start_of(batch)
+    arguments = (job.runner, cache, tokens, rows, rows, chunk, CONFIG.vocabulary)
+    program = compiled(setup, prefill._prefill, *arguments)
+    # The inputs and the output of the MLP's gate, which a T4 holds in float32 for bfloat16.
+    activations = 3 * batch * chunk * CONFIG.mlp_features * (4 if setup == SETUPS[1] else 2)
+    temporaries = program.memory_analysis().temp_size_in_bytes
+    print(f"temporaries {temporaries / 1e6:.0f} MB, of which the MLP's {activations / 1e6:.0f}")
+    assert temporaries - activations < 1e9
+    copies, _ = copies_and_reads(hlo.parse(program.as_text()), KEYS // BATCH * batch)
+    assert not [
+        copy for copy in copies if any(CAPACITY in shape[1:-1] for _, shape in copy.results)
+    ]
