@@ -142,8 +142,8 @@ def _kernel(tiling: _Tiling, scale: float, softcap: float | None, *refs: Any) ->
         slots, newest = slots + j * tiling.slots, offset + length - 1
         held, oldest = slots, 0
         if tiling.window is not None:
-            held = slots + (newest - lax.rem(newest, jnp.int32(tiling.capacity)))
-            held = jnp.where(held > newest, held - tiling.capacity, held)
+            ahead = slots - lax.rem(newest, jnp.int32(tiling.capacity))
+            held = newest + jnp.where(ahead > 0, ahead - tiling.capacity, ahead)
             oldest = offset - tiling.window + 1
         return jnp.where((slots < tiling.capacity) & (held <= newest) & (held >= oldest), held, -1)
 
