@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Literal, jaxpr_as_fun
 from jaxtyping import Array, Shaped
 
@@ -45,6 +46,10 @@ class _Stack:
 
 def _built(value: Any) -> Array:
     return jnp.stack([*map(_built, value.layers)]) if isinstance(value, _Stack) else value
+
+
+def _slice(stack: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
 def _has_stack(values: Sequence[Any]) -> bool:
@@ -96,7 +101,10 @@ def _unrolled(scan: Any, inputs: list[Any]) -> list[Any]:
     shared, nested = jax.jit(jaxpr_as_fun(body)), functools.partial(_evaluate, body)
     slices = []
     for i in range(scan.params["length"])[::order]:
-        parts = [x.layers[i] if isinstance(x, _Stack) else x[i] for x in stacks]
+        # With the index hidden, XLA treats the weights as it does in a scan: it compiles each
+        # operation once, and holds no more than one layer's slices at a time.
+        index, carry = lax.optimization_barrier((jnp.int32(i), carry))
+        parts = [x.layers[i] if isinstance(x, _Stack) else _slice(x, index) for x in stacks]
         arguments = [*constants, *carry, *parts]
         outputs = nested(arguments) if _has_stack(arguments) else shared(*arguments)
         carry = outputs[:carried]

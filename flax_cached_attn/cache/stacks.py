@@ -1,15 +1,15 @@
-"""Holds the layers of an `nn.scan` stack as entries of their own, as generation does.
+"""Holds the layers of an `nn.scan` stack as entries of their own, as generation on a GPU does.
 
 The entry at `path/` becomes those at `path/[0]/`, `path/[1]/` and so on, so that every function
 on caches serves either form.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
-from flax_cached_attn._unrolling import stack_layers, unstack_layers
+from flax_cached_attn._unrolling import stack_layers, unstack_layers, without_stacking
 from flax_cached_attn.cache.entry import Cache, read_entry
 
 
@@ -32,6 +32,16 @@ def restacked(cache: Cache) -> dict[str, Any]:
     while f"[{len(layers)}]" in nodes:
         layers.append(nodes.pop(f"[{len(layers)}]"))
     return nodes | (jax.tree.map(stack_layers, *layers) if layers else {})
+
+
+def by_layers(model: Callable[[Cache], tuple[Any, Cache]], cache: Cache) -> tuple[Any, Any]:
+    """Calls a model that takes and returns a stacked cache on an unstacked one, with no copy."""
+
+    def call() -> tuple[Any, Any]:
+        output, stacked = model(restacked(cache))
+        return output, unstacked(stacked)
+
+    return without_stacking(call)
 
 
 def is_unstacked(cache: Cache) -> bool:

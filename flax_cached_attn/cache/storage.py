@@ -1,5 +1,6 @@
 """Stores keys and values. Encoding (float or int8) and placement (line or ring) are independent."""
 
+import math
 from typing import Any
 
 import jax
@@ -106,10 +107,14 @@ def append(
 def slots_of(
     entry: Entry, rows: Int[Array, " n"], slots: Int[Array, "n width"], backend: str
 ) -> tuple[Stored, Stored]:
-    """The keys and values in these slots of these rows of an unstacked entry, as stored."""
-    ids = rows[:, None] * entry.capacity + jnp.minimum(slots, entry.capacity - 1)
+    """The keys and values in these slots of these rows, as they are stored."""
+    stack, rank = entry.marker.shape, entry.index.ndim
+    layers = jnp.arange(math.prod(stack), dtype=jnp.int32).reshape(*stack, 1, 1)
+    within = rows[:, None] * entry.capacity + jnp.minimum(slots, entry.capacity - 1)
+    ids = layers * (entry.batch[0] * entry.capacity) + within[(None,) * len(stack)]
     return jax.tree.map(
-        lambda leaf: take(leaf.reshape(-1, *leaf.shape[2:]), ids, backend), (entry.key, entry.value)
+        lambda leaf: take(leaf.reshape(-1, *leaf.shape[rank + 1 :]), ids, backend),
+        (entry.key, entry.value),
     )
 
 
@@ -123,6 +128,9 @@ def overwrite(
     """Puts what `slots_of` gave at these positions. The counters stay as they are."""
 
     def put(buffer: Array, tokens: Array) -> Array:
-        return write(buffer, tokens, offsets, lengths, wrap=bool(entry.window), backend=backend)
+        # Layers of a stack are written as further rows.
+        flat = (x.reshape(-1, *x.shape[entry.index.ndim :]) for x in (buffer, tokens))
+        counts = (jnp.broadcast_to(x, entry.index.shape).ravel() for x in (offsets, lengths))
+        return write(*flat, *counts, wrap=bool(entry.window), backend=backend).reshape(buffer.shape)
 
     return entry.map_slots(put, entry.replace(key=stored[0], value=stored[1]))

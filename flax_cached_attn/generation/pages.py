@@ -31,11 +31,11 @@ def valid_rows(cache: Cache) -> Bool[Array, " batch"]:
         valid = entry.fault == 0
         for stored in filter(None, (entry.key, entry.value)):
             numbers = stored.data if stored.scale is None else stored.scale
-            finite = jnp.isfinite(numbers).all(tuple(range(2, numbers.ndim)))
-            slots = jnp.arange(entry.capacity)[None]
+            finite = jnp.isfinite(numbers).all(tuple(range(entry.index.ndim + 1, numbers.ndim)))
+            slots = jax.lax.broadcasted_iota(jnp.int32, finite.shape, entry.index.ndim)
             valid &= (finite | (slots >= entry.index[..., None])).all(-1)
-        flags.append(valid)
-    return jnp.stack(flags).all(0)
+        flags.append(valid.reshape(-1, *entry.batch))
+    return jnp.concatenate(flags).all(0)
 
 
 @program(static=(3,))
@@ -63,7 +63,9 @@ def put_pages(
     def put(path: str, entry: Entry) -> Entry:
         if entry.kind != "linear":
             return entry
-        return overwrite(entry, _joined([page[path] for page in pages]), offsets, counts, backend)
+        return overwrite(
+            entry, _joined([page[path] for page in pages], entry), offsets, counts, backend
+        )
 
     return map_entries(put, cache)
 
@@ -71,7 +73,7 @@ def put_pages(
 @program()
 def take_rings(cache: Cache, row: Int[Array, ""]) -> dict[str, Entry]:
     def one_row(entry: Entry) -> Entry:
-        return entry.map_rows(lambda x: jax.lax.dynamic_slice_in_dim(x, row, 1))
+        return entry.map_rows(lambda x: jax.lax.dynamic_slice_in_dim(x, row, 1, entry.marker.ndim))
 
     return {path: one_row(entry) for path, entry in entries(cache).items() if entry.window}
 
@@ -84,12 +86,12 @@ def put_rings_and_lengths(
         index = jnp.broadcast_to(lengths, entry.index.shape)
         if entry.window:
             parts = [(r[path].key, r[path].value, r[path].oldest) for r in rings]
-            key, value, oldest = _joined(parts)
+            key, value, oldest = _joined(parts, entry)
             entry = entry.replace(key=key, value=value, oldest=jnp.where(index > 0, oldest, 0))
         return entry.replace(index=index)
 
     return map_entries(put, cache)
 
 
-def _joined(rows: list[Any]) -> Any:
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)
+def _joined(rows: list[Any], entry: Entry) -> Any:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, entry.marker.ndim), *rows)

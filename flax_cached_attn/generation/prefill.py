@@ -119,15 +119,14 @@ def empty_cache(layout: Layout, capacity: int, split: Split | None, anchor: Any 
 
         return entry.map_slots(resize) if entry.kind == "linear" else entry
 
-    return allocation.zeros(map_entries(sized, layout.unstacked_shapes), split)
+    return allocation.zeros(map_entries(sized, layout.held_shapes), split)
 
 
 @program(static=(1, 2, 3), keep_unused=True)
 def copy_cache(
     cache: Cache, capacity: int, split: Split | None, copies: int, anchor: Any = None
 ) -> Any:
-    """A new, unstacked cache with this capacity, and with each row `copies` times."""
-    cache = stacks.unstacked(cache)
+    """A new cache with this capacity, and with each row `copies` times."""
     if copies > 1:
         rows = jnp.arange(next(iter(entries(cache).values())).batch[0] * copies) // copies
         cache = select_rows(cache, rows)
@@ -135,6 +134,7 @@ def copy_cache(
 
 
 @program(static=(1, 2))
-def model_cache(cache: Cache, capacity: int, split: Split | None) -> Any:
-    """Generation's cache as the model has it, with this capacity."""
-    return allocation.placed(stacks.restacked(resize_cache(cache, capacity)), split)
+def converted_cache(cache: Cache, capacity: int, split: Split | None) -> Any:
+    """A stacked cache unstacked, or the other way round, with this capacity."""
+    convert = stacks.restacked if stacks.is_unstacked(cache) else stacks.unstacked
+    return allocation.placed(convert(resize_cache(cache, capacity)), split)

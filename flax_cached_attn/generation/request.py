@@ -19,9 +19,9 @@ from flax_cached_attn.cache.entry import Cache, entries
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.generation.model_check import ModelCheck
 from flax_cached_attn.generation.prefill import (
+    converted_cache,
     copy_cache,
     empty_cache,
-    model_cache,
     prefill,
     with_a_chunk,
 )
@@ -104,6 +104,8 @@ class Request:
         self._check_model(empty)
         if self._cache is None:
             cache = empty()
+        elif stacks.is_unstacked(self.layout.held_shapes):
+            cache = converted_cache(self._cache, capacity, split)
         else:
             cache = copy_cache(self._cache, capacity, split, 1, self._anchor)
         if self._prefix_cache is not None:
@@ -147,9 +149,9 @@ class Request:
                 "every call: a traced cache may be full, for all that `generate` can see. Pass "
                 f"`max_length={chosen}` to keep its capacity; a row that overflows is then flagged."
             )
-        if size == capacity and not stacks.is_unstacked(cache):
-            return cache
-        return model_cache(cache, size, self.runner.split)
+        if stacks.is_unstacked(cache):
+            return converted_cache(cache, size, self.runner.split)
+        return cache if size == capacity else copy_cache(cache, size, self.runner.split, 1)
 
     def _check_model(self, empty: Callable[[], Cache]) -> None:
         """Runs before the prefill, so that the two never hold a cache at the same time."""

@@ -14,7 +14,6 @@ from jaxtyping import Array, Float, Int
 
 from flax_cached_attn._sharding import Split
 from flax_cached_attn._trees import Mixed, Static, statics_in
-from flax_cached_attn._unrolling import without_stacking
 from flax_cached_attn.cache import allocation, stacks
 from flax_cached_attn.cache.allocation import Method, Request
 from flax_cached_attn.cache.entry import Cache, Entry, entries
@@ -39,7 +38,7 @@ class Layout:
 
     Attributes:
         shapes: Its cache. A layer with no `max_length` has capacity 0 here.
-        unstacked_shapes: That cache as generation holds it, with an entry for each scanned layer.
+        held_shapes: That cache as generation holds it, which on a GPU is unstacked.
         backend: Its attention layers', which also decides how their keys are copied.
         rounds_coarsely: Whether it quantizes, or has floats narrower than float32.
         is_random: Whether it draws random numbers.
@@ -48,7 +47,7 @@ class Layout:
     """
 
     shapes: Cache
-    unstacked_shapes: Cache
+    held_shapes: Cache
     backend: str
     vocabulary: int
     takes_logits_at: bool
@@ -65,7 +64,7 @@ class Layout:
 
     @functools.cached_property
     def _cache_type(self) -> Hashable:
-        leaves, structure = jax.tree.flatten(self.shapes)
+        leaves, structure = jax.tree.flatten(self.held_shapes)
         return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
     @functools.cached_property
@@ -130,7 +129,9 @@ class Runner:
         """Checks the model contract by tracing, once for each model and batch size."""
         leaves, structure = jax.tree.flatten(self)
         types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
-        return _layout(structure, types, batch, jax.dtypes.canonicalize_dtype(float))
+        return _layout(
+            structure, types, batch, jax.dtypes.canonicalize_dtype(float), unrolls_scans()
+        )
 
     def feed(
         self,
@@ -142,25 +143,25 @@ class Runner:
     ) -> tuple[Float[Array, "batch #time vocab"], Any]:
         """Appends each row's first `lengths` tokens. Returns float32 logits and the cache.
 
-        The cache is unstacked, and a scan over its layers is unrolled to update them in place.
+        If the cache is unstacked, the scan over its layers is unrolled to update them in place.
         """
         time = tokens.shape[1]
         tokens = jnp.where(jnp.arange(time)[None] < lengths[:, None], tokens, 0)
         at = jnp.maximum(lengths - 1, 0) if last_only and time > 1 else None
         request = Request(split=self.split)
 
-        def call() -> tuple[Array, Any]:
-            given = stacks.restacked(with_lengths(cache, lengths))
-            logits, state = self.apply(request, {"cache": given}, tokens, at)
-            return logits, stacks.unstacked(state["cache"])
+        def call(cache: Cache) -> tuple[Array, Any]:
+            logits, state = self.apply(request, {"cache": cache}, tokens, at)
+            return logits, state["cache"]
 
-        logits, cache = without_stacking(call) if stacks.is_unstacked(cache) else call()
+        cache = with_lengths(cache, lengths)
+        logits, cache = stacks.by_layers(call, cache) if stacks.is_unstacked(cache) else call(cache)
         if at is not None and logits.shape[1] > 1:
             logits = jnp.take_along_axis(logits, at[:, None, None], axis=1)
         for entry in entries(cache).values():
             # A failed attention layer gives NaN by itself, but a table lookup may just clamp.
             if entry.key is None:
-                failed = entry.fault != 0
+                failed = entry.fault.reshape(-1, len(tokens)).any(0)
                 logits = jnp.where(failed[:, None, None], jnp.nan, logits)
         return logits.astype(jnp.float32), cache
 
@@ -195,6 +196,11 @@ class Runner:
         return logits, state
 
 
+def unrolls_scans() -> bool:
+    """A CPU's compiler would hold a copy of every layer's weights at once, which is slower."""
+    return jax.default_backend() == "gpu"
+
+
 @contextlib.contextmanager
 def _only_interceptors(newest_first: Sequence[Interceptor]) -> Iterator[None]:
     """A stream is traced later than it is asked for, when other interceptors may be active."""
@@ -214,7 +220,9 @@ def _only_interceptors(newest_first: Sequence[Interceptor]) -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(structure: Any, types: tuple[Any, ...], batch: int, default_float: Any) -> Layout:
+def _layout(
+    structure: Any, types: tuple[Any, ...], batch: int, default_float: Any, may_unstack: bool
+) -> Layout:
     """`default_float` keeps what is traced under `jax_enable_x64` apart."""
     log = inspection.AttentionLog()
 
@@ -233,12 +241,11 @@ def _layout(structure: Any, types: tuple[Any, ...], batch: int, default_float: A
         found = entries(shapes)
     except CacheError as error:
         raise ModelContractError(str(error)) from None
-    is_stacked = any(entry.marker.ndim for entry in found.values())
-    unstacked_shapes = jax.eval_shape(stacks.unstacked, shapes) if is_stacked else shapes
+    unstack = may_unstack and any(entry.marker.ndim for entry in found.values())
     equations = list(inspection.equations(jaxpr))
     layout = Layout(
         shapes=shapes,
-        unstacked_shapes=unstacked_shapes,
+        held_shapes=jax.eval_shape(stacks.unstacked, shapes) if unstack else shapes,
         backend=log.backend or "auto",
         vocabulary=logits.shape[-1],
         takes_logits_at=runner.takes_logits_at,

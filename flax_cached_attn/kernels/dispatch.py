@@ -14,8 +14,8 @@ from flax_cached_attn.kernels.lowering import Target, by_target, why_unavailable
 
 # Each is a module of this package with `attend(call)` and `why_not(call)`.
 BACKENDS = ("reference", "xla", "native", "cuda", "cudnn", "pallas")
-# The compute capabilities on which the conformance suite has passed.
-_TESTED_GPUS = (9.0,)
+# The compute capabilities on which the CUDA kernel has passed the conformance suite.
+_TESTED_GPUS: tuple[float, ...] = ()
 
 
 def check_backend(backend: str) -> None:
@@ -63,8 +63,12 @@ def _why_not_cuda(target: Target) -> str | None:
     """Why `"auto"` does not choose the CUDA kernel for this target, if it does not."""
     if not target.custom_calls:
         return "the program is exported, partitioned or under `vmap`"
-    if target.gpu is not None and target.capability >= 8 and target.capability not in _TESTED_GPUS:
-        return f"the CUDA kernel is untested on compute capability {target.capability}"
+    if (
+        target.gpu is not None
+        and not target.is_before_ampere
+        and target.capability not in _TESTED_GPUS
+    ):
+        return "the CUDA kernel is untested on this kind of GPU; backend='cuda' uses it anyway"
     return cuda.why_not_on(target)
 
 

@@ -11,6 +11,7 @@ them. That is exact because the cache stores only finite values.
 import functools
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from flax_cached_attn.kernels.call import Call, Stored
@@ -38,7 +39,8 @@ def attend(call: Call, target: Target) -> Float[Array, "batch time heads value_d
     scores = call.capped(score(call, query) * (scale_of(call.key) * call.scale))
     scores = jnp.where(visible, scores, jnp.finfo(scores.dtype).min)
     weights = jnp.where(visible, jnp.exp(scores - scores.max(-1, keepdims=True)), 0)
-    weight = weights.sum(-1, keepdims=True)
+    # Fused into the division below, this sum takes JAX 0.12 minutes to compile.
+    weight = lax.optimization_barrier(weights.sum(-1, keepdims=True))
     total = weigh(call, jnp.where(visible, weights * scale_of(call.value), 0))
     output = (total / jnp.where(weight == 0, 1, weight)).reshape(batch, heads, time, -1)
     return jnp.where(real_queries(call), output.swapaxes(1, 2), 0).astype(call.query.dtype)

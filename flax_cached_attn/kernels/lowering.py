@@ -53,10 +53,14 @@ class Target:
         """The GPU's compute capability. An unknown one is taken to be the first with bfloat16."""
         return 8.0 if self.gpu is None else float(self.gpu.compute_capability)
 
+    @property
+    def is_before_ampere(self) -> bool:
+        """Such a GPU has no bfloat16, and XLA fuses nothing into its matrix products."""
+        return self.capability < 8
+
     def converts_in_memory(self, stored: Any, operand: Any) -> bool:
         """Whether XLA would write out a converted copy of an array in order to multiply by it."""
-        is_old_gpu = self.platform == "cuda" and self.capability < 8
-        return is_old_gpu and (stored != operand or operand == jax.dtypes.bfloat16)
+        return self.is_before_ampere and (stored != operand or operand == jax.dtypes.bfloat16)
 
     @property
     def multiprocessors(self) -> int:

@@ -47,12 +47,12 @@ def matmul(
     def choose(target: Target) -> Callable[..., Array]:
         if target.is_one_cpu and is_native:
             return functools.partial(_by_rows, native.matmul, transposed)
-        if target.converts_in_memory(stored, dtype) and rows <= _MOST_SUMMED_ROWS:
+        if not target.is_before_ampere or rows > _MOST_SUMMED_ROWS:
+            return portable
+        if target.converts_in_memory(stored, dtype):
             return functools.partial(_by_rows, _by_summing, transposed)
-        if target.platform == "cuda" and rows <= _MOST_SUMMED_ROWS:
-            # XLA joins the weights of products that share an input, again at every step.
-            return lambda x, weights: portable(*lax.optimization_barrier((x, weights)))
-        return portable
+        # XLA would copy the weights of products that share an input into one, at every step.
+        return lambda x, weights: portable(*lax.optimization_barrier((x, weights)))
 
     return differentiated_as(portable, functools.partial(by_target, choose))(x, weights)
 

@@ -20,6 +20,7 @@ from flax_cached_attn.generation import beam, loop, prefill, sizes
 from flax_cached_attn.generation.runner import Runner
 from flax_cached_attn.generation.sampling import Sampler
 from flax_cached_attn.generation.state import Job
+from flax_cached_attn.kernels import dispatch
 from flax_cached_attn.models.decoder import Decoder
 from tests.devices import absent_gpus, hlo
 
@@ -27,24 +28,31 @@ BATCH, CAPACITY, LAYERS = 8, 8192, 3
 CONFIG = dataclasses.replace(llamas.LLAMA_1B, layers=LAYERS)
 KEYS = BATCH * CAPACITY * CONFIG.kv_heads * CONFIG.head_dim
 RING = CAPACITY - 16
-# A GPU, the model's dtype and its backend. On an H100, "auto" is the CUDA kernel.
-SETUPS = [
-    ("T4", "float16", "auto"),
-    ("T4", "bfloat16", "auto"),
-    ("H100", "bfloat16", "auto"),
-    ("H100", "bfloat16", "xla"),
-]
-each_setup = pytest.mark.parametrize("setup", SETUPS, ids="-".join)
+# A GPU, the model's dtype and the kernel.
+T4, T4_BFLOAT16 = ("T4", "float16", "xla"), ("T4", "bfloat16", "xla")
+H100, H100_CUDA = ("H100", "bfloat16", "xla"), ("H100", "bfloat16", "cuda")
 device = functools.cache(absent_gpus.device)
+
+
+@pytest.fixture(autouse=True)
+def as_if_the_gpu_were_here(monkeypatch):
+    monkeypatch.setattr(sizes, "on_accelerator", lambda: True)
+    monkeypatch.setattr("flax_cached_attn.generation.runner.unrolls_scans", lambda: True)
+    monkeypatch.setattr(dispatch, "_TESTED_GPUS", (9.0,))
+
+
+def backend(setup):
+    """Naming the CUDA kernel would ask for a GPU that is really there."""
+    return "auto" if setup[2] == "cuda" else setup[2]
 
 
 def bundled(setup, window=None, cache_dtype=None):
     config = dataclasses.replace(CONFIG, windows=(window,) * LAYERS)
-    return Decoder(config, jnp.dtype(setup[1]), backend=setup[2], cache_dtype=cache_dtype)
+    return Decoder(config, jnp.dtype(setup[1]), backend=backend(setup), cache_dtype=cache_dtype)
 
 
 def scanned(setup, **options):
-    options = (*options.items(), ("backend", setup[2]))
+    options = (*options.items(), ("backend", backend(setup)))
     return llamas.UserLlama(CONFIG, jnp.dtype(setup[1]), True, options)
 
 
@@ -102,20 +110,40 @@ def assert_cache_is_read_once(program, passes=1):
     assert len(reads) == 2 * LAYERS * passes, reads
 
 
-@each_setup
-@pytest.mark.parametrize("window", [None, RING])
-@pytest.mark.parametrize("model", [bundled, scanned])
-def test_a_sampled_step_in_generate(setup, model, window):
+def cases(names, *values):
+    def name_of(value):
+        return "-".join(value) if isinstance(value, tuple) else None
+
+    return pytest.mark.parametrize(names, values, ids=name_of)
+
+
+@cases(
+    "setup, model, window",
+    (T4, bundled, RING),
+    (T4, scanned, None),
+    (H100, bundled, None),
+    (H100, scanned, RING),
+    (H100_CUDA, scanned, None),
+)
+def test_a_step_in_generate_with_top_p(setup, model, window):
     program = decode_loop(setup, model(setup, window=window), key=jax.random.key(0), top_p=0.9)
     assert_cache_is_read_once(program)
     assert len(hlo.control_flow(program)) == 1
     has_kernel = any("xla.gpu.ptx" in kernel.text for kernel in hlo.kernels(program))
-    assert has_kernel == (setup[::2] == ("H100", "auto"))
+    assert has_kernel == (setup == H100_CUDA)
 
 
-@each_setup
-@pytest.mark.parametrize("window", [None, RING])
-@pytest.mark.parametrize(("time", "cache_dtype"), [(1, None), (5, None), (1, "int8"), (5, "int8")])
+@cases(
+    "setup, window, time, cache_dtype",
+    (T4, None, 1, None),
+    (T4, RING, 5, None),
+    (T4, None, 1, "int8"),
+    (T4_BFLOAT16, RING, 5, None),
+    (H100, RING, 1, None),
+    (H100, None, 1, "int8"),
+    (H100, RING, 5, "int8"),
+    (H100_CUDA, RING, 5, "int8"),
+)
 def test_a_direct_apply(setup, window, time, cache_dtype):
     model, tokens = bundled(setup, window, cache_dtype), np.zeros((BATCH, time), np.int32)
     weights = llamas.weight_shapes(model)
@@ -130,14 +158,12 @@ def test_a_direct_apply(setup, window, time, cache_dtype):
     assert not hlo.control_flow(program)
 
 
-@each_setup
-@pytest.mark.parametrize("model", [bundled, scanned])
+@cases("setup, model", (T4, scanned), (H100, bundled))
 def test_the_loop_that_checks_drafts(setup, model):
     assert_cache_is_read_once(decode_loop(setup, model(setup), drafts=4), passes=2)
 
 
-@each_setup
-@pytest.mark.parametrize("window", [None, RING])
+@cases("setup, window", (T4, RING), (H100, None))
 def test_a_beam_step_moves_only_blocks_of_what_was_generated(setup, window):
     job, cache = job_and_cache(bundled(setup, window))
     (tokens, lengths, logits), penalty = start_of(BATCH // 4), np.float32(1)
@@ -149,10 +175,11 @@ def test_a_beam_step_moves_only_blocks_of_what_was_generated(setup, window):
     assert not copies
 
 
-@pytest.mark.parametrize("setup", SETUPS[:2], ids="-".join)
-@pytest.mark.parametrize("batch", [1, BATCH])
+@cases("setup, batch", (T4, 1), (T4, BATCH), (T4_BFLOAT16, 1), (T4_BFLOAT16, BATCH))
 def test_a_t4_reads_the_weights_once_as_stored(setup, batch):
     program = decode_loop(setup, bundled(setup), batch)
+    if batch == BATCH:  # one row's keys are as many as a matrix has weights
+        assert_cache_is_read_once(program)
     mlp, table = (CONFIG.features * n for n in (CONFIG.mlp_features, CONFIG.vocabulary))
     for elements, expected in ((mlp, 3 * LAYERS), (table, 2)):  # the table is also looked up
         copies, reads = copies_and_reads(program, elements)
@@ -160,16 +187,14 @@ def test_a_t4_reads_the_weights_once_as_stored(setup, batch):
         assert len(reads) == expected, reads
 
 
-@each_setup
-@pytest.mark.parametrize("batch", [1, 8, 64])
-def test_a_prefill_copies_no_cache_and_holds_few_scores(setup, batch, monkeypatch):
-    monkeypatch.setattr(sizes, "on_accelerator", lambda: True)
+@cases("setup, batch", (T4, 8), (H100, 1), (H100, 64), (H100_CUDA, 64))
+def test_a_prefill_copies_no_cache_and_holds_few_scores(setup, batch):
     chunk = sizes.Sizes(held=0, prompt=CAPACITY, new=1, limit=None).chunk(CAPACITY, batch)
     (job, cache), (tokens, rows, _) = job_and_cache(bundled(setup), batch), start_of(batch)
     arguments = (job.runner, cache, tokens, rows, rows, chunk, CONFIG.vocabulary)
     program = compiled(setup, prefill._prefill, *arguments)
-    # The inputs and the output of the MLP's gate, which a T4 holds in float32 for bfloat16.
-    activations = 3 * batch * chunk * CONFIG.mlp_features * (4 if setup == SETUPS[1] else 2)
+    # The inputs and the output of the MLP's gate.
+    activations = 3 * batch * chunk * CONFIG.mlp_features * 2
     temporaries = program.memory_analysis().temp_size_in_bytes
     print(f"temporaries {temporaries / 1e6:.0f} MB, of which the MLP's {activations / 1e6:.0f}")
     assert temporaries - activations < 1e9

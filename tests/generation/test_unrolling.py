@@ -1,4 +1,4 @@
-"""Generation updates the layers of a scanned model in place, and gives the same results."""
+"""On a GPU, generation updates the layers of a scanned model in place."""
 
 import flax.linen as nn
 import jax
@@ -8,8 +8,13 @@ from jax import lax
 
 import flax_cached_attn as fca
 from flax_cached_attn._unrolling import stack_layers, unstack_layers, without_stacking
-from flax_cached_attn.generation import inspection
+from flax_cached_attn.generation import inspection, runner
 from tests.toys import VOCABULARY, Block, close, feed, ids, noise, random_variables, rows, toy
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(runner, "unrolls_scans", lambda: True)
 
 
 def scanned(stack, reverse=False):
@@ -87,3 +92,20 @@ def test_the_loop_of_a_scanned_model_holds_no_stack_of_keys():
     model, variables = toy(scanned=True, windows=(None,) * 3, limit=None)
     text = jax.jit(lambda: fca.generate(model, variables, ids(2, 3), 9)).lower().as_text()
     assert "<2x256x2x4xf32>" in text and "<3x2x256x2x4xf32>" not in text
+
+
+def test_drafts_beams_and_prefixes_give_what_they_give_with_the_scan(monkeypatch):
+    model, variables = toy(scanned=True, windows=(5, 5))
+    prompts = [[1, 2, 3, 1, 2], [4]]
+
+    def results():
+        store = fca.PrefixCache(2**20)
+        options = {"prefix_cache": store, "draft": fca.PromptLookup(2)}
+        fca.generate(model, variables, prompts, 3, **options)
+        again = fca.generate(model, variables, prompts, 8, **options)
+        assert again.reused.tolist() == [4, 0]
+        return rows(again), fca.beam_search(model, variables, prompts, 12).tokens.tolist()
+
+    unrolled = results()
+    monkeypatch.setattr(runner, "unrolls_scans", lambda: False)
+    assert unrolled == results()

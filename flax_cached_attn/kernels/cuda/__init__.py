@@ -34,7 +34,7 @@ def why_inexpressible(call: Call) -> str | None:
 def why_not_on(target: Target) -> str | None:
     if target.gpu is None:
         return "the CUDA kernel needs an NVIDIA GPU"
-    if target.capability < 8:
+    if target.is_before_ampere:
         return f"the CUDA kernel needs compute capability 8 or more, not {target.capability}"
     # XLA does not promise to keep its way of launching PTX, and a driver may refuse ours.
     source = 'extern "C" __global__ void probe(int* from, int* to) { *to = *from; }'
