@@ -38,9 +38,10 @@ def attend(call: Call, target: Target) -> Float[Array, "batch time heads value_d
 
     scores = call.capped(score(call, query) * (scale_of(call.key) * call.scale))
     scores = jnp.where(visible, scores, jnp.finfo(scores.dtype).min)
-    weights = jnp.where(visible, jnp.exp(scores - scores.max(-1, keepdims=True)), 0)
-    # Fused into the division below, this sum takes JAX 0.12 minutes to compile.
-    weight = lax.optimization_barrier(weights.sum(-1, keepdims=True))
+    # As one fused kernel, so wide a softmax takes JAX 0.12 over a minute to compile.
+    peak = lax.optimization_barrier(scores.max(-1, keepdims=True))
+    weights = jnp.where(visible, jnp.exp(scores - peak), 0)
+    weight = weights.sum(-1, keepdims=True)
     total = weigh(call, jnp.where(visible, weights * scale_of(call.value), 0))
     output = (total / jnp.where(weight == 0, 1, weight)).reshape(batch, heads, time, -1)
     return jnp.where(real_queries(call), output.swapaxes(1, 2), 0).astype(call.query.dtype)

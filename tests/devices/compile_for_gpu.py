@@ -2,7 +2,7 @@
 
 It reads the optimised programs for copies of the cache or the weights, and for control flow. The
 shapes are those of a 1-billion-parameter Llama with three of its layers, at batch 8 and capacity
-8,192. It needs JAX's CUDA plugin, NVRTC and `ptxas`; `.ci/run` shows how to install them.
+8,192. It needs JAX's CUDA plugin, NVRTC and `ptxas`; `.ci/compilers` installs them.
 """
 
 import dataclasses
@@ -27,6 +27,7 @@ from tests.devices import absent_gpus, hlo
 BATCH, CAPACITY, LAYERS = 8, 8192, 3
 CONFIG = dataclasses.replace(llamas.LLAMA_1B, layers=LAYERS)
 KEYS = BATCH * CAPACITY * CONFIG.kv_heads * CONFIG.head_dim
+JOINED_WEIGHTS = (CONFIG.features, 2 * CONFIG.mlp_features)
 RING = CAPACITY - 16
 # A GPU, the model's dtype and the kernel.
 T4, T4_BFLOAT16 = ("T4", "float16", "xla"), ("T4", "bfloat16", "xla")
@@ -94,13 +95,15 @@ def decode_loop(setup, model, batch=BATCH, **options):
 
 
 def is_of_size(instruction, elements):
-    return any(math.prod(shape) == elements for _, shape in instruction.results)
+    shapes = [shape for _, shape in instruction.results]
+    # A user's two MLP matrices, which XLA may join, happen to be as large as a layer's keys.
+    return any(math.prod(shape) == elements and shape != JOINED_WEIGHTS for shape in shapes)
 
 
 def copies_and_reads(program, elements=KEYS):
     """Of the arrays of this size: the kernels that make one, and a kernel for each read of one."""
     kernels = [kernel for kernel in hlo.kernels(program) if not kernel.updates_in_place]
-    reads = [k for k in kernels for x in k.operands if is_of_size(x, elements)]
+    reads = [k for k in kernels for x in k.whole_operands if is_of_size(x, elements)]
     return [kernel for kernel in kernels if is_of_size(kernel, elements)], reads
 
 
@@ -180,8 +183,9 @@ def test_a_t4_reads_the_weights_once_as_stored(setup, batch):
     program = decode_loop(setup, bundled(setup), batch)
     if batch == BATCH:  # one row's keys are as many as a matrix has weights
         assert_cache_is_read_once(program)
+    assert not [k for k in hlo.kernels(program) if JOINED_WEIGHTS in dict(k.results).values()]
     mlp, table = (CONFIG.features * n for n in (CONFIG.mlp_features, CONFIG.vocabulary))
-    for elements, expected in ((mlp, 3 * LAYERS), (table, 2)):  # the table is also looked up
+    for elements, expected in ((mlp, 3 * LAYERS), (table, 1)):
         copies, reads = copies_and_reads(program, elements)
         assert not copies
         assert len(reads) == expected, reads

@@ -30,6 +30,16 @@ class Instruction:
             return all(operand.updates_in_place for operand in self.operands)
         return self.opcode in ("scatter", "dynamic-update-slice")
 
+    @property
+    def whole_operands(self):
+        """Its operands but for those of which it only looks up a part."""
+        if self.opcode != "fusion":
+            return self.operands
+        body = self.called[0]
+        used = {x for i in body if i.opcode not in ("gather", "dynamic-slice") for x in i.operands}
+        numbers = (re.search(r" parameter\((\d+)\)", x.text) for x in used)
+        return [self.operands[int(found[1])] for found in numbers if found]
+
     def __repr__(self):
         return f"{self.name} = {self.results} {self.opcode}({[o.name for o in self.operands]})"
 

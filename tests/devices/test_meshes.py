@@ -36,10 +36,10 @@ def finish(*processes):
     "scenario",
     [
         "explicit_mesh",
-        "every_kind_of_generation",
+        pytest.param("every_kind_of_generation", marks=pytest.mark.slow),
         "partitioned_parameters",
         "under_shard_map",
-        "generation_under_shard_map",
+        pytest.param("generation_under_shard_map", marks=pytest.mark.slow),
         "weights_on_the_second_device",
     ],
 )
@@ -47,6 +47,7 @@ def test_four_devices(scenario):
     finish(start(4, scenario))
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

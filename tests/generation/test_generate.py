@@ -259,6 +259,7 @@ def test_another_models_cache_is_refused():
         fca.generate(*toy(), PROMPTS, 2, cache=cache)
 
 
+@pytest.mark.slow
 def test_with_x64():
     model, variables = toy(windows=(None, 4))
     expected = [greedy(model, variables, prompt, 4) for prompt in PROMPTS]

@@ -144,6 +144,7 @@ class Deep(nn.Module):
         (48, jnp.float32, "int8", 5),
     ],
 )
+@pytest.mark.slow
 def test_a_valid_model_is_not_accused(fields):
     model = Deep(fields[0], fields[1:])
     with jax.default_matmul_precision("default"), warnings.catch_warnings(record=True) as caught:

@@ -52,6 +52,7 @@ def test_without_it_a_traced_cache_grows_and_a_warning_names_the_option():
     assert grown["CachedAttention_0"]["cached_key"].shape[1] == 512
 
 
+@pytest.mark.slow
 def test_top_k_without_jit():
     with jax.disable_jit():
         out = fca.generate(*COUNTING, [[1]], 1, key=jax.random.key(0), top_k=1, check_model=False)

@@ -94,6 +94,7 @@ def test_the_loop_of_a_scanned_model_holds_no_stack_of_keys():
     assert "<2x256x2x4xf32>" in text and "<3x2x256x2x4xf32>" not in text
 
 
+@pytest.mark.slow
 def test_drafts_beams_and_prefixes_give_what_they_give_with_the_scan(monkeypatch):
     model, variables = toy(scanned=True, windows=(5, 5))
     prompts = [[1, 2, 3, 1, 2], [4]]

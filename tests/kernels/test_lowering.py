@@ -69,6 +69,7 @@ def test_the_product_for_a_gpu_without_bfloat16(transposed):
     ],
     ids=["no primitive_batchers", "another lowering context"],
 )
+@pytest.mark.slow
 def test_a_changed_jax_runs_on_xla_and_says_why(change):
     program = f"""
 import flax.linen
