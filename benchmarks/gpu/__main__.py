@@ -44,8 +44,9 @@ class Process:
 
 
 def conformance(seconds: float) -> dict[str, Any]:
-    command = [sys.executable, "-m", "pytest", "-q", "tests/kernels/test_conformance.py"]
-    command += ["-k", "not emulated and not pallas and not native", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    command += ["tests/kernels/test_conformance.py", "tests/kernels/test_cuda.py"]
+    command += ["-k", "not pallas and not native"]
     if importlib.util.find_spec("xdist"):
         command += ["-n", str(min(os.cpu_count() or 1, 12))]
     try:

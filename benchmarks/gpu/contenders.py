@@ -162,7 +162,7 @@ def attention(setup: Setup, backend: str) -> Iterator[Work]:
         dtype = stored if stored == "float32" else setup.dtype
         layer = fca.CachedAttention(True, capacity, cache_dtype=stored, backend=backend)
         past = _noise(dtype, batch, capacity - time, *key_shape)
-        fill = functools.partial(layer.clone(backend="auto").apply, mutable=["cache"])
+        fill = functools.partial(layer.clone(backend="xla").apply, mutable=["cache"])
         full = jax.jit(lambda x: fill({}, x, x, x)[1]["cache"])(past)
 
         def layer_step(cache: Any, x: Any) -> tuple[Any, Any]:
@@ -209,11 +209,11 @@ def attention(setup: Setup, backend: str) -> Iterator[Work]:
 
 _PARTS = ("key", "value")
 CONTENDERS: dict[str, Callable[[Setup], Iterator[Work]]] = {
-    "bundled": ours,
+    "bundled-xla": functools.partial(ours, backend="xla"),
     "transformers": functools.partial(transformers, compiles_prefill=False),
     "user": functools.partial(ours, scanned=False),
     "user-scanned": functools.partial(ours, scanned=True),
-    "bundled-xla": functools.partial(ours, backend="xla"),
+    "bundled-cuda": functools.partial(ours, backend="cuda"),
     "bundled-cudnn": functools.partial(ours, backend="cudnn"),
     "transformers-compiled-prefill": functools.partial(transformers, compiles_prefill=True),
     "limits": limits,

@@ -7,11 +7,13 @@ from typing import Any
 
 # A work of ours, what it is held against, and the least ratio wanted.
 _TARGETS = [
-    (("cuda", "attention, a step"), ("limits", "memory, read"), 0.8),
-    (("cuda", "attention, a step with its writes"), ("limits", "memory, read"), 0.8),
+    *(
+        ((backend, "attention, a step"), ("limits", "memory, read"), 0.8)
+        for backend in ("xla", "cuda", "cudnn")
+    ),
     *(
         ((ours, work), ("transformers", work), least)
-        for ours in ("bundled", "user", "user-scanned")
+        for ours in ("bundled-xla", "bundled-cuda", "bundled-cudnn", "user", "user-scanned")
         for work, least in [
             ("decode, batch 1", 1.2),
             ("decode, batch 32", 1.2),

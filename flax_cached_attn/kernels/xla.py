@@ -2,7 +2,7 @@
 
 On a CPU the loop over key blocks stops at the filled length. On an accelerator a loop whose trip
 count depends on data can cost a trip to the host, so a short chunk makes one masked pass with no
-control flow at all, and generation keeps the capacity near the filled length.
+control flow at all, and generation lets the capacity grow with the filled length.
 """
 
 import functools

@@ -221,7 +221,7 @@ class CachedAttention(AttentionBase):
         cache_dtype: A float type, or `jnp.int8`. `None`: that of the keys.
         scale: Multiplies the scores. `None`: `1 / sqrt(head_dim)`.
         logit_softcap: Scores become `cap * tanh(score / cap)`.
-        backend: `"auto"`, `"reference"`, `"xla"`, `"native"`, `"cudnn"` or `"pallas"`.
+        backend: `"auto"`, `"reference"`, `"xla"`, `"native"`, `"cuda"`, `"cudnn"` or `"pallas"`.
 
     Example:
         >>> import jax.numpy as jnp, flax_cached_attn as fca
