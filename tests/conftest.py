@@ -21,6 +21,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-on-a-gpu", action="store_true", help="run a GPU's attention and writes on the CPU"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--as-on-a-gpu"):
+        from flax_cached_attn.generation import runner
+        from flax_cached_attn.kernels import lowering
+
+        lowering._target = lambda platform, module: lowering.Target("cuda")
+        runner.unrolls_scans = lambda: True
+
+
 @pytest.fixture(scope="session", autouse=True)
 def share_compilations(tmp_path_factory):
     """Many tests lower the same programs."""

@@ -16,9 +16,11 @@ from flax import traverse_util
 from flax.core import unfreeze
 
 from flax_cached_attn._checks import is_traced, to_host
+from flax_cached_attn.cache import storage
 from flax_cached_attn.cache.atomic_write import replacing
-from flax_cached_attn.cache.entry import Cache, entries
+from flax_cached_attn.cache.entry import Cache, Entry, entries, map_entries
 from flax_cached_attn.errors import CacheError
+from flax_cached_attn.kernels.call import Stored
 
 _FORMAT = "flax_cached_attn.cache"
 _VERSION = 1
@@ -95,7 +97,15 @@ def load_cache(path: str | os.PathLike[str]) -> dict[str, Any]:
             raise CacheError(
                 f"Cannot load '{path}': its header is damaged ({error!r:.200})."
             ) from None
-    return cache
+    return map_entries(_with_finite_values, cache)
+
+
+def _with_finite_values(path: str, entry: Entry) -> Entry:
+    """The first release stored values that are not finite as they were. Kernels expect none."""
+    if entry.key is None or entry.value is None or np.isfinite(to_host(entry.value.data)).all():
+        return entry
+    key, value = storage.with_finite_values(entry.key.data, entry.value.data)
+    return entry.replace(key=Stored(key), value=Stored(value))
 
 
 def _read(file: BinaryIO, size: int) -> dict[str, Any]:

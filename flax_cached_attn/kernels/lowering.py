@@ -136,6 +136,8 @@ def _target(platform: str, module: Any) -> Target:
         return Target(platform, partitioned=not alone)
     backend = module.backend if platform == "cuda" else None
     gpus = (backend.local_devices() or backend.devices()) if backend else []
+    # A program can be lowered for a GPU on a machine that has none.
+    gpus = [gpu for gpu in gpus if hasattr(gpu, "compute_capability")]
     oldest = min(gpus, key=lambda gpu: float(gpu.compute_capability), default=None)
     return Target(platform, alone, oldest, partitioned=not alone)
 

@@ -59,3 +59,15 @@ def test_devices_that_share_a_row_agree_on_its_fault():
         return layer.apply({}, x, 1e5 * x, x, mutable=["cache"])[1]["cache"]["cache_fault"]
 
     assert jax.jit(fault)(x).tolist() != [0]
+
+
+def test_a_file_with_values_that_are_not_finite_is_migrated(tmp_path):
+    layer, x = fca.CachedAttention(decode=True), noise(3, 1, 3, 2, 4)
+    expected, cache = attend(layer, None, *x)
+    old = cache | {"cached_value": cache["cached_value"].at[0, 2:, 1, 0].set(jnp.nan)}
+    fca.save_cache(tmp_path / "old", old)
+    loaded = fca.load_cache(tmp_path / "old")
+    assert np.isfinite(loaded["cached_value"]).all()
+    output, _ = attend(layer, loaded, *x[:, :, :1])
+    assert np.isnan(output[0, 0, 1]).all()
+    close(attend(layer, fca.rewind(loaded, 2), *x[:, :, 1:2])[0], expected[:, 1:2])

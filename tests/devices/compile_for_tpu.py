@@ -16,33 +16,23 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import flax_cached_attn as fca
+from benchmarks.llamas import LLAMA_1B
 from flax_cached_attn._sharding import Split
 from flax_cached_attn.generation import loop, prefill
 from flax_cached_attn.generation.runner import Runner
 from flax_cached_attn.generation.sampling import Sampler
 from flax_cached_attn.generation.state import Job
-from flax_cached_attn.models.decoder import Config, Decoder
+from flax_cached_attn.models.decoder import Decoder
 
 BATCH, CAPACITY = 8, 8192
-LLAMA = Config(
-    vocabulary=128256,
-    positions=131072,
+LLAMA = dataclasses.replace(
+    LLAMA_1B,
     layers=32,
     features=4096,
     embedding_features=4096,
     mlp_features=14336,
-    heads=32,
-    kv_heads=8,
     head_dim=128,
-    activation="silu",
     tied=False,
-    gated=True,
-    norm="rms",
-    qkv_bias=False,
-    out_bias=False,
-    mlp_bias=False,
-    rope=fca.Rotary(500_000.0),
 )
 COLLECTIVE = re.compile(r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)")
 

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +28,13 @@ def by_sorting(logits, seen, temperature, top_k, top_p, min_p, repetition_penalt
     return weights / weights.sum()
 
 
+@jax.jit
+def process_as_on_a_gpu(*args):
+    with mock.patch("jax.lax.platform_dependent", lambda *args, cuda, default: cuda(*args)):
+        return Sampler.process(*args)
+
+
+@pytest.mark.parametrize("process", [jax.jit(Sampler.process), process_as_on_a_gpu])
 @settings(max_examples=150)
 @given(
     seed=st.integers(0, 999),
@@ -36,15 +45,13 @@ def by_sorting(logits, seen, temperature, top_k, top_p, min_p, repetition_penalt
     min_p=st.sampled_from([0.0, 0.07, 1.0]),
     repetition_penalty=st.sampled_from([0.5, 1.0, 2.0]),
 )
-def test_filters_equal_their_definitions(seed, tied, **options):
+def test_filters_equal_their_definitions(process, seed, tied, **options):
     logits = 2 * noise(40, seed=seed)
     logits = np.round(logits) if tied else logits
     logits[7] = -np.inf
     sampler = Sampler.of(1, 1, processors=(), pad_id=0, key=KEY, **options)
     tokens = np.array([[3, 3, 9, 11]])
-    processed = np.asarray(jax.jit(Sampler.process)(sampler, logits[None], tokens, np.array([3])))[
-        0
-    ]
+    processed = np.asarray(process(sampler, logits[None], tokens, np.array([3])))[0]
     close(np.exp(processed) / np.exp(processed).sum(), by_sorting(logits, [3, 9], **options))
 
 

@@ -177,6 +177,7 @@ def test_backend(kernel, name):
 
 def test_no_control_flow_in_an_accelerators_decode_step():
     call, _ = build(CASES["decode"])
-    text = jax.export.export(jax.jit(_through("auto")), platforms=("cuda",))(call).mlir_module()
+    traced = jax.jit(_through("auto")).trace(call)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "dot_general" in text
     assert "stablehlo.while" not in text and "custom_call" not in text
