@@ -68,10 +68,12 @@ def _generations(setup: Setup, prepare: Callable[[np.ndarray, int], Any]) -> Ite
 
 def ours(setup: Setup, backend: str = "auto", scanned: bool | None = None) -> Iterator[Work]:
     """The bundled decoder, or a user's model if `scanned` is given."""
-    model: Any = Decoder(setup.config, jnp.dtype(setup.dtype), backend=backend)
+    model: Any = Decoder(setup.config, jnp.dtype(setup.dtype))
     if scanned is not None:
         model = llamas.UserLlama(setup.config, model.dtype, scanned)
     variables = llamas.random_weights(model)
+    if scanned is None:
+        model = model.clone(backend=backend)
 
     def run(prompts: np.ndarray, new: int) -> None:
         tokens, lengths = jax.device_get(
