@@ -18,7 +18,7 @@ from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.lowering import Target, by_target
 from flax_cached_attn.kernels.sums import summed_product
 
-# With more rows than this, converting the weights costs less than multiplying without cuBLAS.
+# By a count of bytes and instructions, not a timing: with more rows, converting the weights wins.
 _MOST_SUMMED_ROWS = 40
 
 

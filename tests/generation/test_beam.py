@@ -25,6 +25,12 @@ def search_without_cache(model, variables, prompt, new, beams, eos, penalty):
     return sorted(finished, reverse=True)[:beams]
 
 
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """So that a few tokens fill several blocks, in a ring too."""
+    monkeypatch.setattr("flax_cached_attn.generation.beam_cache._BLOCK", 3)
+
+
 @pytest.mark.parametrize(
     "fields",
     [{"windows": (3, None)}, {"windows": (None, None), "scanned": True, "cache_dtype": "int8"}],
