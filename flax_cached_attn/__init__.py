@@ -10,6 +10,7 @@ from flax_cached_attn._version import __version__
 if TYPE_CHECKING:
     from flax_cached_attn import models as models
     from flax_cached_attn import testing
+    from flax_cached_attn.attention.rotary import Llama3Scaling, Rotary, YarnScaling
     from flax_cached_attn.cache.allocation import init_cache
     from flax_cached_attn.cache.files import load_cache, save_cache
     from flax_cached_attn.cache.operations import (
@@ -33,15 +34,14 @@ if TYPE_CHECKING:
     from flax_cached_attn.generation.generate import generate, stream
     from flax_cached_attn.generation.prefix import PrefixCache
     from flax_cached_attn.generation.result import Beams, FinishReason, Generation
-    from flax_cached_attn.layers.attention import CachedAttention
-    from flax_cached_attn.layers.dense import Dense
-    from flax_cached_attn.layers.drop_in import (
+    from flax_cached_attn.linen.attention import CachedAttention
+    from flax_cached_attn.linen.dense import Dense
+    from flax_cached_attn.linen.drop_in import (
         MultiHeadAttention,
         MultiHeadDotProductAttention,
         SelfAttention,
     )
-    from flax_cached_attn.layers.positions import Positions
-    from flax_cached_attn.layers.rotary import Llama3Scaling, Rotary, YarnScaling
+    from flax_cached_attn.linen.positions import Positions
     from flax_cached_attn.text.model import TextModel as TextModel
 
 __all__ = [
@@ -93,11 +93,11 @@ _MODULES = (
     "generation.generate",
     "generation.prefix",
     "generation.result",
-    "layers.attention",
-    "layers.dense",
-    "layers.drop_in",
-    "layers.positions",
-    "layers.rotary",
+    "linen.attention",
+    "linen.dense",
+    "linen.drop_in",
+    "linen.positions",
+    "attention.rotary",
     "testing",
 )
 
@@ -108,7 +108,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("flax_cached_attn.models")
     if name == "TextModel":
         return importlib.import_module("flax_cached_attn.text.model").TextModel
-    if name in __all__ or name in ("cache", "errors", "generation", "kernels", "layers"):
+    if name in __all__ or name in ("cache", "errors", "generation", "kernels", "linen"):
         for path in _MODULES:
             module = importlib.import_module(f"{__name__}.{path}")
             globals().update({key: getattr(module, key) for key in __all__ if key in vars(module)})

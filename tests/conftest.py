@@ -38,10 +38,11 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def share_compilations(tmp_path_factory):
-    """Many tests lower the same programs."""
+    """Many tests lower the same programs. TEST_COMPILATION_CACHE keeps them between runs."""
     folder = tmp_path_factory.getbasetemp()
     shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
-    jax.config.update("jax_compilation_cache_dir", str(shared / "compiled"))
+    kept = os.environ.get("TEST_COMPILATION_CACHE", str(shared / "compiled"))
+    jax.config.update("jax_compilation_cache_dir", kept)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 

@@ -15,7 +15,19 @@ import pytest
 import flax_cached_attn as fca
 
 ROOT, SOURCE = Path(__file__).parent.parent, Path(fca.__file__).parent
-LEVELS = ["kernels", "cache", "layers", "generation", "testing", "models", "text", "cli"]
+LEVELS = [
+    "kernels",
+    "cache",
+    "model",
+    "attention",
+    "linen",
+    "nnx",
+    "generation",
+    "testing",
+    "models",
+    "text",
+    "cli",
+]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -33,7 +45,7 @@ def test_imports_go_downward_only():
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 names = [(prefix + alias.name).split(".") for alias in node.names]
                 edges |= {(part, name[1]) for name in names if name[0] == "flax_cached_attn"}
-    assert ("layers", "cache") in edges
+    assert ("linen", "cache") in edges
     assert not [(user, used) for user, used in edges if level(used) > level(user)]
 
 
@@ -95,7 +107,7 @@ def test_the_examples_of_this_manual_and_of_the_released_one_run(code, tmp_path,
             exec(code, {"__name__": __name__})
 
 
-@pytest.mark.parametrize("name", ["layers.attention", "layers.drop_in", "generation.generate"])
+@pytest.mark.parametrize("name", ["linen.attention", "linen.drop_in", "generation.generate"])
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(f"flax_cached_attn.{name}"))
     assert results.attempted and not results.failed

@@ -7,8 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from flax_cached_attn.layers.attention import AttentionBase
-from flax_cached_attn.layers.state import path_of
+from flax_cached_attn.linen.attention import AttentionBase
+from flax_cached_attn.linen.state import path_of
 
 
 class AttentionLog:

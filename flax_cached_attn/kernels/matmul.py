@@ -16,6 +16,7 @@ from flax_cached_attn.kernels import native
 from flax_cached_attn.kernels.call import resolved_precision
 from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.lowering import Target, by_target
+from flax_cached_attn.kernels.native import matmul as native_matmul
 from flax_cached_attn.kernels.sums import summed_product
 
 # By a count of bytes and instructions, not a timing: with more rows, converting the weights wins.
@@ -46,7 +47,7 @@ def matmul(
 
     def choose(target: Target) -> Callable[..., Array]:
         if target.is_one_cpu and is_native:
-            return functools.partial(_by_rows, native.matmul, transposed)
+            return functools.partial(_by_rows, native_matmul.matmul, transposed)
         if not target.is_before_ampere or rows > _MOST_SUMMED_ROWS:
             return portable
         if target.converts_in_memory(stored, dtype):

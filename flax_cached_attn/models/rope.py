@@ -2,7 +2,7 @@
 
 import math
 
-from flax_cached_attn.layers.rotary import Llama3Scaling, Rotary, YarnScaling
+from flax_cached_attn.attention.rotary import Llama3Scaling, Rotary, YarnScaling
 from flax_cached_attn.models.settings import LARGEST_SIZE, Settings
 
 _ALWAYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}

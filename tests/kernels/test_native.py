@@ -14,6 +14,7 @@ import flax_cached_attn as fca
 from flax_cached_attn.kernels import copies, dispatch, native
 from flax_cached_attn.kernels.call import Stored
 from flax_cached_attn.kernels.matmul import matmul
+from flax_cached_attn.kernels.native import matmul as native_matmul
 from tests.kernels.test_conformance import CASES, build
 from tests.models.folders import CHECKPOINTS
 from tests.toys import close, noise
@@ -86,7 +87,7 @@ def test_shapes_are_checked():
         with pytest.raises(Exception, match="do not fit together"):
             jax.jit(native.attend)(dataclasses.replace(call, **wrong)).block_until_ready()
     with pytest.raises(Exception, match="do not fit together"):
-        native.matmul(noise(2, 3), noise(4, 5), transposed=False).block_until_ready()
+        native_matmul.matmul(noise(2, 3), noise(4, 5), transposed=False).block_until_ready()
 
 
 def test_many_python_threads():

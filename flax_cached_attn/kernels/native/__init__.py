@@ -46,13 +46,6 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
     ).astype(call.query.dtype)
 
 
-def matmul(
-    x: Float[Array, "rows depth"], weights: Float[Array, "_ _"], *, transposed: bool
-) -> Float[Array, "rows columns"]:
-    output = jax.ShapeDtypeStruct((x.shape[0], weights.shape[0 if transposed else 1]), jnp.float32)
-    return jax.ffi.ffi_call("fca_matmul", output)(x, weights, transposed=transposed)
-
-
 def write(
     buffer: Shaped[Array, "batch capacity *rest"],
     tokens: Shaped[Array, "batch time *rest"],

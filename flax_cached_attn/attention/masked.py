@@ -10,10 +10,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Shaped
 
+from flax_cached_attn.attention.rotary import Rotary
+from flax_cached_attn.attention.step import Tokens
 from flax_cached_attn.kernels import reference
 from flax_cached_attn.kernels.call import Call
-from flax_cached_attn.layers.rotary import Rotary
-from flax_cached_attn.layers.step import Tokens
 
 # (query, key, value, mask), with as many key heads as query heads.
 Attention = Callable[[Array, Array, Array, Any], Array]

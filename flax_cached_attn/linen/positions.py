@@ -10,7 +10,7 @@ from flax_cached_attn._checks import count, is_traced
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import Entry
 from flax_cached_attn.errors import CacheError
-from flax_cached_attn.layers import state
+from flax_cached_attn.linen import state
 
 
 class Positions(nn.Module):

@@ -15,14 +15,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
 from flax_cached_attn._checks import count, is_traced
+from flax_cached_attn.attention import masked
+from flax_cached_attn.attention.rotary import Rotary
+from flax_cached_attn.attention.step import Settings, Tokens, step
 from flax_cached_attn.cache import counters, storage
 from flax_cached_attn.cache.allocation import request_of
 from flax_cached_attn.cache.entry import Entry
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels import dispatch
-from flax_cached_attn.layers import masked, own_counters, state
-from flax_cached_attn.layers.rotary import Rotary
-from flax_cached_attn.layers.step import Settings, Tokens, step
+from flax_cached_attn.linen import own_counters, state
 
 
 class AttentionBase(nn.Module):

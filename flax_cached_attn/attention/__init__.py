@@ -1,0 +1,1 @@
+"""What an attention layer does, as functions that know no framework."""
