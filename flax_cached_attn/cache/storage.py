@@ -91,7 +91,7 @@ def append(
 
     kept = written(old, entry.index, wrap=window is not None)
     if window is None or time + window - 1 <= entry.capacity:
-        return kept, Stored(kept.data, kept.scale, new.carrier), entry.index
+        return kept, Stored(kept.data, kept.scale, new.straight_through), entry.index
 
     # So long a chunk overwrites keys that its own first queries need. They read a straight copy
     # of the last window followed by the chunk.
@@ -101,7 +101,7 @@ def append(
     ) % entry.capacity
     line = jax.tree.map(lambda ring: jax.vmap(lambda row, at: row[at])(ring, slots), old)
     line = written(line, offsets, wrap=False)
-    return kept, Stored(line.data, line.scale, new.carrier), offsets
+    return kept, Stored(line.data, line.scale, new.straight_through), offsets
 
 
 def slots_of(

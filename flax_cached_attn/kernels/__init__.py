@@ -1,1 +1,1 @@
-"""Pure functions on arrays: attention on each backend, cache writes and a matrix product."""
+"""Pure functions on arrays: attention on each backend, cache writes and a matmul."""

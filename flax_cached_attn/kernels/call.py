@@ -17,6 +17,25 @@ def resolved_precision(precision: Any) -> Any:
     return precision or jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
 
+def bias_distances(
+    time: int, capacity: int, window: int | None, has_prefix: bool
+) -> Int[Array, " distances"]:
+    """The distances, query position minus key position, that the columns of `Call.bias` stand for.
+
+    They descend, so that consecutive keys read consecutive columns. They end at 0 or, if the call
+    has `prefix_lengths`, at `1 - time`.
+
+    Args:
+        time: The number of queries in a row.
+        capacity: That of the cache, or `time` if there is none.
+        window: The layer's window.
+        has_prefix: Whether the call has `prefix_lengths`.
+    """
+    ahead = time - 1 if has_prefix else 0
+    behind = max(min(capacity, window or capacity) - 1, ahead)
+    return behind - jnp.arange(behind + 1 + ahead, dtype=jnp.int32)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stored:
@@ -25,13 +44,13 @@ class Stored:
     Attributes:
         data: Floats, or int8 codes.
         scale: What to multiply int8 codes by.
-        carrier: Zeros that carry the gradient of this call's new tokens past the rounding to
-            int8. Only the reference kernel reads them.
+        straight_through: Zeros that pass the gradient of this call's new tokens straight through
+            the rounding to int8. Only derivatives read them.
     """
 
     data: Shaped[Array, "batch capacity kv_heads dim"]
     scale: Float[Array, "batch capacity kv_heads"] | None = None
-    carrier: Float[Array, "batch time kv_heads dim"] | None = None
+    straight_through: Float[Array, "batch time kv_heads dim"] | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -50,6 +69,15 @@ class Call:
         lengths: How many of each row's queries are real.
         mask: Further limits what is seen. Its last axis is the slots, or the new tokens if
             `mask_is_over_new_tokens`.
+        bias: Added to the scores after `scale` and `softcap`. Column `i` is for distance
+            `bias_distances(...)[i]`. Distances do not depend on where a cache starts, so one table
+            is right for a linear cache, a ring and a straight copy of a ring.
+        sinks: Logits that join each head's softmax and have no value. They are neither scaled nor
+            capped.
+        prefix_lengths: How many of each row's first queries all see one another, whatever the
+            window. It counts from this call's first query, not from position 0.
+        segment_ids: A query sees only the keys with its own id. The keys must be the queries' own
+            tokens: `capacity` is `time`, and `offsets` are 0.
     """
 
     query: Float[Array, "batch time heads key_dim"]
@@ -58,6 +86,10 @@ class Call:
     offsets: Int[Array, " batch"]
     lengths: Int[Array, " batch"]
     mask: Bool[Array, "batch #heads time keys"] | None = None
+    bias: Float[Array, "heads distances"] | None = None
+    sinks: Float[Array, " heads"] | None = None
+    prefix_lengths: Int[Array, " batch"] | None = None
+    segment_ids: Int[Array, "batch time"] | None = None
     mask_is_over_new_tokens: bool = dataclasses.field(default=False, metadata=_STATIC)
     window: int | None = dataclasses.field(default=None, metadata=_STATIC)
     scale: float = dataclasses.field(default=1.0, metadata=_STATIC)
@@ -87,6 +119,22 @@ class Call:
         stored, query = self.key.data.dtype, self.query.dtype
         return query if stored.itemsize == 1 else jnp.promote_types(query, stored)
 
+    @property
+    def bias_origin(self) -> int:
+        """The column of `bias` for distance 0. Distance `d` is `d` columns before it."""
+        assert self.bias is not None
+        return self.bias.shape[1] - (1 if self.prefix_lengths is None else self.query.shape[1])
+
+    def features(self) -> frozenset[str]:
+        """The optional fields that are set, such as `"mask"` or `"key.scale"`."""
+        parts = {"": self, "key.": self.key, "value.": self.value}
+        return frozenset(
+            prefix + field.name
+            for prefix, part in parts.items()
+            for field in dataclasses.fields(part)  # type: ignore[arg-type]
+            if _is_set(field, getattr(part, field.name))
+        )
+
     def positions(self, slots: Int[Array, " slots"]) -> Int[Array, "batch slots"]:
         """The position in each slot; negative where the slot is empty, stale or out of reach."""
         slots, last = slots[None], (self.offsets + self.lengths - 1)[:, None]
@@ -103,23 +151,48 @@ class Call:
         offsets = self.offsets[:, None, None, None]
         steps = queries[None, None, :, None]
         age = offsets + steps - positions
-        seen = (positions >= 0) & (age >= 0) & (steps < self.lengths[:, None, None, None])
+        new = positions - offsets
+        seen = age >= 0
         if self.window is not None:
             seen &= age < self.window
+        if self.prefix_lengths is not None:
+            prefix = self.prefix_lengths[:, None, None, None]
+            seen |= (steps < prefix) & (new >= 0) & (new < prefix)
+        seen &= (positions >= 0) & (steps < self.lengths[:, None, None, None])
+        if self.segment_ids is not None:
+            of_queries, of_keys = (
+                jnp.take(self.segment_ids, at, axis=1, mode="clip") for at in (queries, slots)
+            )
+            seen &= of_queries[:, None, :, None] == of_keys[:, None, None, :]
         if self.mask is None:
             return seen
         mask = jnp.take(self.mask, queries, axis=2, mode="clip")
         if not self.mask_is_over_new_tokens:
             return seen & jnp.take(mask, slots, axis=3, mode="clip")
-        new = positions - offsets
         return seen & ((new < 0) | jnp.take_along_axis(mask, new, axis=3, mode="clip"))
+
+    def bias_at(
+        self, queries: Int[Array, " queries"], slots: Int[Array, " slots"]
+    ) -> Float[Array, "batch heads queries slots"]:
+        """The bias of these queries for these slots. It is arbitrary where they are not visible."""
+        assert self.bias is not None
+        of_queries = self.offsets[:, None, None] + queries[None, :, None]
+        distances = of_queries - self.positions(slots)[:, None]
+        table = self.bias.astype(self.score_dtype)
+        return jnp.take(table, self.bias_origin - distances, axis=1, mode="clip").swapaxes(0, 1)
 
     def capped(self, scores: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return scores if self.softcap is None else self.softcap * jnp.tanh(scores / self.softcap)
 
-    def without_carriers(self) -> "Call":
+    def without_straight_through(self) -> "Call":
         return dataclasses.replace(
             self,
             key=Stored(self.key.data, self.key.scale),
             value=Stored(self.value.data, self.value.scale),
         )
+
+
+def _is_set(field: dataclasses.Field[Any], value: Any) -> bool:
+    if field.default is dataclasses.MISSING:
+        return field.default_factory is not dataclasses.MISSING
+    return value is not None if field.default is None else bool(value != field.default)

@@ -13,34 +13,27 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from flax_cached_attn.kernels.backend import BASIC, MASKS, Backend
 from flax_cached_attn.kernels.call import Call
+from flax_cached_attn.kernels.lowering import Target
 from flax_cached_attn.kernels.reference import real_queries
 
 
-def why_not(call: Call) -> str | None:
-    if reason := why_inexpressible(call):
-        return reason
-    if jax.default_backend() != "gpu":
-        return f"it needs an NVIDIA GPU, and the default device is a {jax.default_backend()}"
-    capability = getattr(jax.devices()[0], "compute_capability", "")
-    major = int(capability.split(".")[0]) if capability[:1].isdigit() else 0
-    if major < 8:
-        return f"it needs an NVIDIA GPU of compute capability 8 or more, not {capability!r}"
-    if call.query.shape[-1] > 128 and major < 9:
-        return "heads of more than 128 dimensions need compute capability 9"
+def _check_device(target: Target) -> str | None:
+    if target.is_before_ampere:
+        return f"it needs an NVIDIA GPU of compute capability 8 or more, not {target.capability}"
     return None
 
 
-def why_inexpressible(call: Call) -> str | None:
-    """The reasons that do not depend on the hardware."""
+def _check_arrays(call: Call) -> str | None:
     dtypes = {str(x.dtype) for x in (call.query, call.key.data, call.value.data)}
     if dtypes not in ({"bfloat16"}, {"float16"}):
         return f"it takes only bfloat16 or only float16, not {' with '.join(sorted(dtypes))}"
-    if call.softcap is not None:
-        return "it has no `logit_softcap`"
     size = call.query.shape[-1]
     if size % 8 or size > 256 or size != call.output_shape[-1]:
         return "keys and values need one head size, a multiple of 8 up to 256"
+    if size > 128 and (target := Target.default()).gpu is not None and target.capability < 9:
+        return "heads of more than 128 dimensions need compute capability 9"
     return None
 
 
@@ -81,10 +74,21 @@ def attend(
         leaked = (jnp.isnan(output) & real_queries(call)).any()
         return lax.cond(leaked, lambda: attention(query, *cleaned(), **lengths), lambda: output)
 
-    if call.mask is None and 1 < time <= call.capacity:
+    is_causal = call.mask is None and call.segment_ids is None and call.prefix_lengths is None
+    if is_causal and 1 < time <= call.capacity:
         output = lax.cond(((call.offsets == 0) | (call.lengths == 0)).all(), from_empty, with_mask)
-    elif call.mask is None and call.window is None and time == 1:
+    elif is_causal and call.window is None and time == 1:
         output = one_token()
     else:
         output = with_mask()
     return jnp.where(real_queries(call), output, 0)
+
+
+BACKEND = Backend(
+    attend=attend,
+    platforms=("cuda",),
+    features=BASIC | MASKS | {"prefix_lengths"},
+    follows_length_on=(),  # a chunk at an offset, such as a draft, takes a mask over every slot
+    check_arrays=_check_arrays,
+    check_device=_check_device,
+)

@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 from jaxtyping import Array, Float
 
-from flax_cached_attn.kernels import cuda, native, reference, xla
+from flax_cached_attn.kernels import cuda, native, xla
+from flax_cached_attn.kernels.backend import Backend
 from flax_cached_attn.kernels.call import Call, resolved_precision
 from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.lowering import Target, by_target, why_unavailable
 
-# Each is a module of this package with `attend(call)` and `why_not(call)`.
+# Each is a module of this package that declares a `BACKEND`.
 BACKENDS = ("reference", "xla", "native", "cuda", "cudnn", "pallas")
 # The compute capabilities on which the CUDA kernel has passed the conformance suite.
 _TESTED_GPUS: tuple[float, ...] = ()
@@ -23,14 +24,32 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"Unknown backend {backend!r}; use 'auto' or one of {BACKENDS}.")
 
 
+def declaration(backend: str) -> Backend:
+    """The backend of this name, which is one of `BACKENDS`."""
+    # Imported on demand: Pallas alone would add a good part of a second to every start.
+    return importlib.import_module(f"{__package__}.{backend}").BACKEND
+
+
 def attend(call: Call, backend: str = "auto") -> Float[Array, "batch time heads value_dim"]:
     """Runs a call on a backend. Derivatives are always the reference kernel's."""
     check_backend(backend)
     if backend == "reference":
-        return reference.attend(call)
+        return _chosen(call, backend)(call)
     call = dataclasses.replace(call, precision=resolved_precision(call.precision))
-    kernel = _automatic(call) if backend == "auto" else _chosen(call, backend)
-    return differentiated_as(reference.attend, lambda call: kernel(call.without_carriers()))(call)
+    # Only derivatives read the straight-through terms, which are zero.
+    primal = call.without_straight_through()
+    kernel = _automatic(primal) if backend == "auto" else _chosen(primal, backend)
+    plain = _chosen(call, "reference")
+    return differentiated_as(plain, lambda call: kernel(call.without_straight_through()))(call)
+
+
+def cost_follows_length(backend: str = "auto") -> bool:
+    """Whether a decode step on the default device costs the filled length, not the capacity."""
+    check_backend(backend)
+    target = Target.default()
+    if backend == "auto":
+        backend = _preferred(target, ("native", "cuda"))
+    return target.platform in declaration(backend).follows_length_on
 
 
 def describe_automatic() -> str:
@@ -46,17 +65,24 @@ def describe_automatic() -> str:
 
 
 def _automatic(call: Call) -> Callable[[Call], Array]:
-    on_cpu = native.status().automatic and native.why_not(call) is None
-    on_gpu = cuda.why_inexpressible(call) is None
+    if reason := xla.BACKEND.why_not(call):
+        raise ValueError(f"backend='auto' cannot serve this call: {reason}.")
+    able = tuple(name for name in ("native", "cuda") if declaration(name).why_not(call) is None)
 
     def choose(target: Target) -> Callable[[Call], Array]:
-        if on_cpu and target.is_one_cpu:
-            return native.attend
-        if on_gpu and _why_not_cuda(target) is None:
+        backend = _preferred(target, able)
+        if backend == "cuda":
             return functools.partial(cuda.attend, target=target)
-        return xla.for_target(target)
+        return native.attend if backend == "native" else xla.for_target(target)
 
     return functools.partial(by_target, choose)
+
+
+def _preferred(target: Target, able: tuple[str, ...]) -> str:
+    """What `"auto"` runs on this target: one of the backends in `able`, or else `"xla"`."""
+    if "native" in able and target.is_one_cpu and native.status().automatic:
+        return "native"
+    return "cuda" if "cuda" in able and _why_not_cuda(target) is None else "xla"
 
 
 def _why_not_cuda(target: Target) -> str | None:
@@ -73,13 +99,9 @@ def _why_not_cuda(target: Target) -> str | None:
 
 
 def _chosen(call: Call, backend: str) -> Callable[[Call], Array]:
-    # Imported on demand: Pallas alone would add a good part of a second to every start.
-    module = importlib.import_module(f"{__package__}.{backend}")
-    reason = module.why_not(call)
-    if reason is None and backend == "native" and not Target.default().is_one_cpu:
-        reason = "it runs on a CPU, and the default device is not one"
-    if reason is not None:
+    declared = declaration(backend)
+    if reason := declared.why_not(call) or declared.why_not_on(Target.default()):
         raise ValueError(
             f"backend={backend!r} cannot serve this call: {reason}. backend='auto' serves any call."
         )
-    return module.attend
+    return declared.attend

@@ -55,7 +55,7 @@ class Target:
 
     @property
     def is_before_ampere(self) -> bool:
-        """Such a GPU has no bfloat16, and XLA fuses nothing into its matrix products."""
+        """Such a GPU has no bfloat16, and XLA fuses nothing into its matmuls."""
         return self.capability < 8
 
     def converts_in_memory(self, stored: Any, operand: Any) -> bool:

@@ -2,7 +2,7 @@
 
 A block of the cache is read as one matrix whose rows are (slot, KV head) pairs, since that is how
 it lies in memory. Every query head meets every row, and a mask keeps its own KV head's. A decode
-step is bound by memory, so the spare products cost less than a transposition would. A long chunk
+step is bound by memory, so the spare arithmetic costs less than a transposition would. A long chunk
 is not: its heads are first made rows of the batch.
 """
 
@@ -18,6 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
+from flax_cached_attn.kernels.backend import BASIC, INT8, Backend
 from flax_cached_attn.kernels.call import Call
 
 # The scores of one block, in float32, must fit a core's vector memory several times over.
@@ -25,9 +26,7 @@ _ROWS, _COLUMNS, _LANES = 256, 1024, 128
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def why_not(call: Call) -> str | None:
-    if call.mask is not None:
-        return "it takes lengths, not a mask"
+def _check_arrays(call: Call) -> str | None:
     dtypes = {str(x.dtype) for x in (call.query, call.key.data, call.value.data)}
     if others := dtypes - {"float32", "bfloat16", "int8"}:
         return f"it takes float32, bfloat16 and int8, not {', '.join(sorted(others))}"
@@ -158,13 +157,13 @@ def _kernel(tiling: _Tiling, scale: float, softcap: float | None, *refs: Any) ->
         row_token, row_head, column_slot, column_head, value_slot = (ref[...] for ref in labels)
         narrow = query.dtype == jnp.bfloat16 and key.dtype != jnp.float32
         operand = jnp.bfloat16 if narrow else jnp.float32
-        product = functools.partial(
+        matmul = functools.partial(
             lax.dot_general,
             preferred_element_type=jnp.float32,
             precision=lax.Precision.DEFAULT if narrow else lax.Precision.HIGHEST,
         )
         pair = query[...].astype(operand), key[...].astype(operand)
-        scores = product(*pair, (((1,), (1,)), ((), ()))) * scale
+        scores = matmul(*pair, (((1,), (1,)), ((), ()))) * scale
         if scales:
             scores *= scales[0][...]
         if softcap is not None:
@@ -187,10 +186,20 @@ def _kernel(tiling: _Tiling, scale: float, softcap: float | None, *refs: Any) ->
         # A zero weight does not cancel a NaN in a stale slot.
         values = jnp.where(positions(value_slot) >= 0, value[...].astype(jnp.float32), 0.0)
         pair = weights.astype(operand), values.astype(operand)
-        total[...] = shrink * total[...] + product(*pair, (((1,), (0,)), ((), ())))
+        total[...] = shrink * total[...] + matmul(*pair, (((1,), (0,)), ((), ())))
 
     @pl.when(j == pl.num_programs(2) - 1)
     def _end() -> None:
         output[...] = (total[...] / jnp.where(weight[...] == 0, 1.0, weight[...])).astype(
             output.dtype
         )
+
+
+BACKEND = Backend(
+    attend=attend,
+    platforms=("accelerator",),
+    features=BASIC | INT8 | {"softcap"},
+    follows_length_on=("accelerator",),
+    check_arrays=_check_arrays,
+    compiles_anywhere=True,
+)

@@ -1,24 +1,33 @@
 """The plain kernel: the oracle for the others, and the way gradients go."""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from flax_cached_attn.kernels.backend import BASIC, EVERY_PLATFORM, INT8, MASKS, Backend
 from flax_cached_attn.kernels.call import Call, Stored
-
-
-def why_not(call: Call) -> str | None:
-    """It serves every call."""
-    return None
 
 
 def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
     query, key, value, visible = as_dense(call)
     scores = jnp.einsum("bthd,bshd->bhts", query, key, precision=call.precision)
-    scores = jnp.where(visible, call.capped(scores * call.scale), jnp.finfo(scores.dtype).min)
-    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
-    weights = jnp.where(visible, weights / weights.sum(-1, keepdims=True), 0)
+    scores = call.capped(scores * call.scale)
+    if call.bias is not None:
+        scores += dense_bias(call)
+    lowest = jnp.finfo(scores.dtype).min
+    scores = jnp.where(visible, scores, lowest)
+    sinks = -jnp.inf if call.sinks is None else call.sinks.astype(scores.dtype)[None, :, None, None]
+    peak = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True, initial=lowest), sinks))
+    weights = jnp.where(visible, jnp.exp(scores - peak), 0)
+    total = weights.sum(-1, keepdims=True) + jnp.exp(sinks - peak)
+    weights /= jnp.where(total == 0, 1, total)
     output = jnp.einsum("bhts,bshd->bthd", weights, value, precision=call.precision)
     return jnp.where(real_queries(call), output, 0).astype(call.query.dtype)
+
+
+def dense_bias(call: Call) -> Float[Array, "batch heads time capacity"]:
+    """The call's bias for every query and slot, to go with the arrays of `as_dense`."""
+    return call.bias_at(jnp.arange(call.query.shape[1]), jnp.arange(call.capacity))
 
 
 def real_queries(call: Call) -> Bool[Array, "batch time 1 1"]:
@@ -45,10 +54,22 @@ def as_dense(
         data = jnp.where(live, stored.data.astype(call.score_dtype), 0)
         if stored.scale is not None:
             data *= jnp.where(live, stored.scale[..., None], 0).astype(data.dtype)
-        if stored.carrier is not None:
-            carried = jnp.take_along_axis(stored.carrier, new, axis=1, mode="clip")
-            data += jnp.where(live & (new >= 0), carried, 0).astype(data.dtype)
+        if stored.straight_through is not None:
+            zeros = jnp.take_along_axis(stored.straight_through, new, axis=1, mode="clip")
+            data += jnp.where(live & (new >= 0), zeros, 0).astype(data.dtype)
         return jnp.repeat(data, heads // call.kv_heads, axis=2)
 
     query = jnp.where(real_queries(call), call.query, 0).astype(call.score_dtype)
     return query, decoded(call.key), decoded(call.value), call.visible(jnp.arange(time), slots)
+
+
+BACKEND = Backend(
+    attend=attend,
+    platforms=EVERY_PLATFORM,
+    features=BASIC
+    | INT8
+    | MASKS
+    | {"softcap", "bias", "sinks", "prefix_lengths"}
+    | {"key.straight_through", "value.straight_through"},
+    follows_length_on=(),
+)

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.kernels import joined_heads
+from flax_cached_attn.kernels.backend import BASIC, EVERY_PLATFORM, INT8, MASKS, Backend
 from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored
 from flax_cached_attn.kernels.copies import slots_on_a_cpu
 from flax_cached_attn.kernels.lowering import Target, by_target
@@ -24,7 +25,7 @@ _MOST_SCORES = 1 << 25
 
 
 class _Plan(NamedTuple):
-    """Block sizes, the dtype that products take, and how to cut slots out of the cache."""
+    """Block sizes, the dtype of the matmuls' operands, and how to cut slots out of the cache."""
 
     query_block: int
     key_block: int
@@ -38,11 +39,6 @@ class _Sums(NamedTuple):
     peak: Float[Array, "batch kv_heads rows 1"]
     weight: Float[Array, "batch kv_heads rows 1"]
     total: Float[Array, "batch kv_heads rows value_dim"]
-
-
-def why_not(call: Call) -> str | None:
-    """It serves every call."""
-    return None
 
 
 def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
@@ -74,7 +70,7 @@ def attend_on_gpu(call: Call, target: Target) -> Float[Array, "batch time heads 
         return joined_heads.attend(call, target)
 
     def slots(buffer: Array, start: Array, size: int) -> Array:
-        # With its heads joined, the cache cannot be given the products' layout, which is a copy.
+        # With its heads joined, the cache cannot be given the matmuls' layout, which is a copy.
         joined = buffer.reshape(*buffer.shape[:2], -1)
         block = lax.optimization_barrier(lax.dynamic_slice_in_dim(joined, start, size, axis=1))
         return block.reshape(batch, size, *buffer.shape[2:])
@@ -108,7 +104,7 @@ def _query_block(
 ) -> Float[Array, "batch size heads value_dim"]:
     (batch, size, heads, key_dim), key_block = query.shape, plan.key_block
     queries = start + jnp.arange(size, dtype=jnp.int32)
-    # The heads of a group become rows of one product, so that each key is read once.
+    # The heads of a group become rows of one matmul, so that each key is read once.
     query = query.swapaxes(1, 2).reshape(batch, call.kv_heads, -1, key_dim).astype(plan.operand)
     sums_of = functools.partial(_key_block, call, plan, query, queries)
 
@@ -127,6 +123,9 @@ def _query_block(
             lambda block, sums: _merge(sums, sums_of(block * key_block)),
             empty,
         )
+    if call.sinks is not None:
+        sinks = call.sinks.astype(call.score_dtype).repeat(size).reshape(1, call.kv_heads, -1, 1)
+        sums = _merge(sums, _Sums(sinks, jnp.ones_like(sinks), jnp.zeros_like(sinks)))
     output = sums.total / jnp.where(sums.weight == 0, 1, sums.weight)
     return output.reshape(batch, heads, size, -1).swapaxes(1, 2)
 
@@ -136,10 +135,14 @@ def _slots_in_reach(
 ) -> tuple[Int[Array, ""], Int[Array, ""]]:
     """The range of slots that some row's queries `start` to `start + size` can see."""
     busy = call.lengths > start
-    stop = jnp.where(busy, call.offsets + jnp.minimum(call.lengths, start + size), 0)
+    prefix = 0 if call.prefix_lengths is None else call.prefix_lengths
+    last = jnp.maximum(start + size, prefix)
+    stop = jnp.where(busy, call.offsets + jnp.minimum(call.lengths, last), 0)
     if call.window is None:
         return jnp.int32(0), jnp.minimum(stop.max(), call.capacity)
-    first = jnp.where(stop > call.capacity, 0, call.offsets + start - call.window + 1)
+    oldest = start - call.window + 1
+    oldest = jnp.where(start < prefix, jnp.minimum(oldest, 0), oldest)
+    first = jnp.where(stop > call.capacity, 0, call.offsets + oldest)
     first = jnp.where(busy, jnp.maximum(first, 0), call.capacity)
     return first.min(), jnp.minimum(stop.max(), call.capacity)
 
@@ -167,17 +170,20 @@ def _key_block(
         scale = lax.dynamic_slice_in_dim(stored.scale, start, size, axis=1)
         return data.astype(query.dtype), scale.swapaxes(1, 2)[:, :, None].astype(call.score_dtype)
 
-    product = functools.partial(
+    matmul = functools.partial(
         jnp.einsum, precision=call.precision, preferred_element_type=call.score_dtype
     )
     (key, key_scale), (value, value_scale) = block_of(call.key), block_of(call.value)
-    scores = call.capped(product("bkrd,bskd->bkrs", query, key) * (key_scale * call.scale))
-    scores = jnp.where(visible, scores, jnp.finfo(scores.dtype).min)
-    peak = scores.max(-1, keepdims=True)
+    scores = call.capped(matmul("bkrd,bskd->bkrs", query, key) * (key_scale * call.scale))
+    if call.bias is not None:
+        scores += call.bias_at(queries, slots).reshape(scores.shape)
+    lowest = jnp.finfo(scores.dtype).min
+    scores = jnp.where(visible, scores, lowest)
+    peak = scores.max(-1, keepdims=True, initial=lowest)
     weights = jnp.where(visible, jnp.exp(scores - peak), 0)
     scaled = jnp.where(visible, weights * value_scale, 0).astype(query.dtype)
     # A zero weight does not cancel a NaN in a stale slot.
-    total = product("bkrs,bskd->bkrd", scaled, jnp.where(live, value, 0))
+    total = matmul("bkrs,bskd->bkrd", scaled, jnp.where(live, value, 0))
     return _Sums(peak, weights.sum(-1, keepdims=True), total)
 
 
@@ -185,3 +191,11 @@ def _merge(left: _Sums, right: _Sums) -> _Sums:
     peak = jnp.maximum(left.peak, right.peak)
     a, b = jnp.exp(left.peak - peak), jnp.exp(right.peak - peak)
     return _Sums(peak, a * left.weight + b * right.weight, a * left.total + b * right.total)
+
+
+BACKEND = Backend(
+    attend=attend,
+    platforms=EVERY_PLATFORM,
+    features=BASIC | INT8 | MASKS | {"softcap", "bias", "sinks", "prefix_lengths"},
+    follows_length_on=("cpu",),
+)

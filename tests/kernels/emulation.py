@@ -29,7 +29,7 @@ extern "C" void run(int blocks, Query* query, Stored* keys, Stored* values, floa
 def why_not(call):
     if sys.platform != "linux" or not shutil.which("c++"):
         return "the emulation needs Linux and a C++ compiler"
-    return cuda.why_inexpressible(call)
+    return cuda.BACKEND.why_not(call)
 
 
 def attend(call, plan=None):

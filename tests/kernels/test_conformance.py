@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from flax_cached_attn.kernels import cuda, cudnn, dispatch, native, pallas, xla
-from flax_cached_attn.kernels.call import Call, Stored
+from flax_cached_attn.kernels import cudnn, dispatch, pallas, xla
+from flax_cached_attn.kernels.call import Call, Stored, bias_distances
 from flax_cached_attn.kernels.lowering import Target
 from tests.kernels import emulation
 from tests.toys import close, noise
@@ -29,10 +29,15 @@ class Case:
     window: int | None = None
     softcap: float | None = None
     masked: bool = False
+    bias: bool = False
+    sinks: bool = False
+    prefix: tuple | None = None  # of each row
+    segments: int = 0  # their length
 
 
 TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
 HALF = {"dtype": "bfloat16"}
+BOTH = {"bias": True, "sinks": True}
 CASES = {
     "decode": Case(((0, 1), (5, 0), (299, 1), (130, 1)), 1, 300),
     "odd sizes": Case(((3, 5), (0, 2), (0, 0)), 5, 11, heads=(3, 3), dims=(7, 19)),
@@ -62,6 +67,14 @@ CASES = {
     "float16 int8": Case(((30, 20),), 20, 64, dims=(32, 16), dtype="float16", stored="int8"),
     "widest heads": Case(((70, 1), (2, 1)), 1, 80, (2, 1), (256, 256)),
     "float16 storage": Case(((40, 2), (3, 1)), 2, 70, dims=(48, 96), stored="float16"),
+    "bias and sinks": Case(((0, 1), (5, 0), (299, 1), (130, 1)), 1, 300, **BOTH),
+    "bias on a ring": Case(((10**6, 3), (1, 2)), 3, 150, window=140, softcap=2.0, bias=True),
+    "biased prefill": Case(((0, 150), (50, 131)), 150, 200, (6, 2), stored="int8", **BOTH),
+    "half sinks": Case(((600, 2), (0, 1)), 2, 640, sinks=True, **HALF),
+    "prefix": Case(((0, 150), (0, 140), (7, 3)), 150, 170, prefix=(140, 140, 0), bias=True),
+    "short prefix": Case(((0, 6), (0, 4)), 6, 32, prefix=(4, 9), **HALF),
+    "prefix past the window": Case(((0, 300), (9, 5)), 300, 309, window=5, prefix=(270, 3), **BOTH),
+    "segments": Case(((0, 140), (0, 30)), 140, 140, segments=25, **HALF),
 }
 
 
@@ -84,21 +97,33 @@ def build(case, stale_value=np.nan):
     if case.masked:
         mask[0, :, 1] = False
 
+    # The bias of distance d is `by_distance[:, d]`, where a negative d counts from the end.
+    by_distance = noise(heads, 2 * (case.capacity + case.time), seed=6) * case.bias
+    sinks = noise(heads, seed=7) if case.sinks else np.full(heads, -np.inf)
+    segments = np.arange(case.time) // (case.segments or case.time) + np.zeros((batch, 1), int)
+
     expected = np.zeros((batch, case.time, heads, case.dims[1]))
     for b, (offset, length) in enumerate(case.rows):
         unread = np.ones(case.capacity, bool)
         for t in range(length):
             oldest = max(0, offset + t + 1 - case.window) if case.window else 0
-            reach = np.arange(oldest, offset + t + 1) % case.capacity
+            newest = offset + t
+            if case.prefix and t < case.prefix[b]:
+                oldest, newest = min(oldest, offset), offset + min(case.prefix[b], length) - 1
+            if case.segments:
+                oldest = max(oldest, t - t % case.segments)
+            positions = np.arange(oldest, newest + 1)
+            reach = positions % case.capacity
             unread[reach] = False
             for h in range(heads):
-                slots, kv = (
-                    reach[mask[b, h, t, reach]] if case.masked else reach,
-                    h * kv_heads // heads,
-                )
+                seen = positions[mask[b, h, t, reach]] if case.masked else positions
+                slots, kv = seen % case.capacity, h * kv_heads // heads
                 scores = 0.3 * key[b, slots, kv] @ query[b, t, h].astype(np.float64)
                 scores = case.softcap * np.tanh(scores / case.softcap) if case.softcap else scores
-                expected[b, t, h] = np.exp(scores) / np.exp(scores).sum() @ value[b, slots, kv]
+                weights = np.exp(scores + by_distance[h, offset + t - seen])
+                expected[b, t, h] = (
+                    weights / (weights.sum() + np.exp(sinks[h])) @ value[b, slots, kv]
+                )
         query[b, length:] = np.nan
         if stored == jnp.int8:
             scales[0][b, unread] = scales[1][b, unread] = np.nan
@@ -106,6 +131,7 @@ def build(case, stale_value=np.nan):
             data[0][b, unread], data[1][b, unread] = np.nan, stale_value
 
     offsets, lengths = np.array(case.rows, np.int32).T
+    distances = bias_distances(case.time, case.capacity, case.window, case.prefix is not None)
     call = Call(
         query=query,
         key=Stored(data[0], scales[0]),
@@ -113,6 +139,10 @@ def build(case, stale_value=np.nan):
         offsets=offsets,
         lengths=lengths,
         mask=mask,
+        bias=by_distance[:, np.asarray(distances)] if case.bias else None,
+        sinks=sinks if case.sinks else None,
+        prefix_lengths=case.prefix and np.int32(case.prefix),
+        segment_ids=np.int32(segments) if case.segments else None,
         window=case.window,
         scale=0.3,
         softcap=case.softcap,
@@ -129,27 +159,32 @@ def _as_on_a_gpu(capability):
     return functools.partial(xla.attend_on_gpu, target=Target("cuda", gpu=gpu))
 
 
-def _on_cpu_only(call):
-    return native.why_not(call) if jax.default_backend() == "cpu" else "it runs on a CPU"
+def _why_not(backend):
+    declared = dispatch.declaration(backend)
+    return lambda call: declared.why_not(call) or declared.why_not_on(Target.default())
+
+
+def _serves_all(call):
+    return None
 
 
 # The kernel, and why it cannot serve a call.
 KERNELS = {
-    "auto": (_through("auto"), xla.why_not),
-    "reference": (_through("reference"), xla.why_not),
-    "xla": (_through("xla"), xla.why_not),
-    "xla as on an accelerator": (xla.attend_on_accelerator, xla.why_not),
-    "xla as on a GPU": (_as_on_a_gpu("9.0"), xla.why_not),
-    "xla as on a GPU without bfloat16": (_as_on_a_gpu("7.5"), xla.why_not),
-    "cuda": (_through("cuda"), cuda.why_not),
+    "auto": (_through("auto"), _serves_all),
+    "reference": (_through("reference"), _serves_all),
+    "xla": (_through("xla"), _serves_all),
+    "xla as on an accelerator": (xla.attend_on_accelerator, _serves_all),
+    "xla as on a GPU": (_as_on_a_gpu("9.0"), _serves_all),
+    "xla as on a GPU without bfloat16": (_as_on_a_gpu("7.5"), _serves_all),
+    "cuda": (_through("cuda"), _why_not("cuda")),
     "emulated CUDA": (emulation.attend, emulation.why_not),
-    "native": (_through("native"), _on_cpu_only),
-    "cudnn": (_through("cudnn"), cudnn.why_not),
+    "native": (_through("native"), _why_not("native")),
+    "cudnn": (_through("cudnn"), _why_not("cudnn")),
     "xla given the arguments for cu-dnn": (
         functools.partial(cudnn.attend, implementation="xla"),
-        cudnn.why_inexpressible,
+        cudnn.BACKEND.why_not,
     ),
-    "pallas": (_through("pallas"), pallas.why_not),
+    "pallas": (_through("pallas"), _why_not("pallas")),
 }
 SLOW = ("emulated CUDA",)
 

@@ -6,20 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from flax_cached_attn.kernels.backend import BASIC, INT8, Backend
 from flax_cached_attn.kernels.call import Call
 from flax_cached_attn.kernels.cuda import launch
 from flax_cached_attn.kernels.cuda.plan import TYPES, Plan
 from flax_cached_attn.kernels.lowering import Target, in_isolation
 
 
-def why_not(call: Call) -> str | None:
-    return why_inexpressible(call) or why_not_on(Target.default())
-
-
-def why_inexpressible(call: Call) -> str | None:
-    """The reasons that do not depend on the hardware."""
-    if call.mask is not None:
-        return "it takes lengths, not a mask"
+def _check_arrays(call: Call) -> str | None:
     dtypes = [x.dtype.name for x in (call.query, call.key.data, call.value.data)]
     if dtypes[1] != dtypes[2] or not TYPES.keys() >= set(dtypes):
         return f"it takes {', '.join(TYPES)}, and one type for keys and values, not {dtypes}"
@@ -76,3 +70,13 @@ def run(plan: Plan, call: Call) -> Float[Array, "batch time heads value_dim"]:
         return attended
     blocks = plan.batch * plan.time * plan.heads
     return kernel("merge", output, attended, blocks=blocks, threads=plan.value_dim)
+
+
+BACKEND = Backend(
+    attend=attend,
+    platforms=("cuda",),
+    features=BASIC | INT8 | {"softcap"},
+    follows_length_on=("cuda",),
+    check_arrays=_check_arrays,
+    check_device=why_not_on,
+)

@@ -22,7 +22,7 @@ class Plan:
 
     Attributes:
         operand: The type that the tensor cores are given.
-        full_float32: Whether float32 products keep all their bits, and not only those of TF32.
+        full_float32: Whether float32 matmuls keep all their bits, and not only those of TF32.
         row_warps: How many warps of a block divide its rows.
         key_warps: How many divide its keys.
         warp_tiles: A warp's rows, in tiles of 16.

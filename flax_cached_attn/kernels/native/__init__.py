@@ -5,20 +5,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
+from flax_cached_attn.kernels.backend import BASIC, INT8, Backend
 from flax_cached_attn.kernels.call import Call
+from flax_cached_attn.kernels.lowering import Target
 from flax_cached_attn.kernels.native.library import status
 
 
 def is_allowed(backend: str) -> bool:
-    """Whether a layer with this `backend` may use the kernels for its products and copies."""
+    """Whether a layer with this `backend` may use the kernels for its matmuls and copies."""
     return backend in ("auto", "native") and status().automatic
 
 
-def why_not(call: Call) -> str | None:
-    if status().instruction_set is None:
-        return status().reason
-    if call.mask is not None:
-        return "it takes lengths, not a mask"
+def _check_device(target: Target) -> str | None:
+    return status().reason if status().instruction_set is None else None
+
+
+def _check_arrays(call: Call) -> str | None:
     if call.score_dtype != jnp.float32:
         return f"it computes in float32, and the queries are {call.query.dtype}"
     stored = {str(call.key.data.dtype), str(call.value.data.dtype)}
@@ -44,6 +46,16 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
         scale=np.float32(call.scale),
         softcap=np.float32(call.softcap or 0),
     ).astype(call.query.dtype)
+
+
+BACKEND = Backend(
+    attend=attend,
+    platforms=("cpu",),
+    features=BASIC | INT8 | {"softcap"},
+    follows_length_on=("cpu",),
+    check_arrays=_check_arrays,
+    check_device=_check_device,
+)
 
 
 def write(

@@ -1,0 +1,66 @@
+"""What a backend declares about itself. Whatever it does not declare, it is never given."""
+
+import dataclasses
+from collections.abc import Callable
+
+from jaxtyping import Array
+
+from flax_cached_attn.kernels.call import Call
+from flax_cached_attn.kernels.lowering import Target
+
+# The features that a layer's user knows by another name than `Call` does.
+_PUBLIC_NAMES = {
+    "softcap": "`logit_softcap`",
+    "mask_is_over_new_tokens": "`mask`",
+    "key.scale": "int8 cache",
+    "value.scale": "int8 cache",
+}
+_DEVICES = {"cpu": "a CPU", "cuda": "an NVIDIA GPU", "accelerator": "a TPU"}
+EVERY_PLATFORM = tuple(_DEVICES)
+
+# Groups of the names that `Call.features` gives. They are written out, not read from the class, so
+# that a new field of `Call` is refused by every backend until that backend lists it.
+BASIC = frozenset({"window", "scale", "precision"})
+INT8 = frozenset({"key.scale", "value.scale"})
+MASKS = frozenset({"mask", "mask_is_over_new_tokens", "segment_ids"})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backend:
+    """An attention kernel, and what it can do.
+
+    Attributes:
+        attend: The kernel.
+        platforms: Where it runs, as values of `Target.platform`.
+        features: The features of a `Call` that it serves.
+        follows_length_on: The platforms on which a decode step costs in proportion to the filled
+            length. On the others it costs the whole capacity.
+        check_arrays: Gives the reason why it cannot take a call's shapes or dtypes, or `None`.
+        check_device: Gives the reason why it cannot run on a device of its platform, or `None`.
+        compiles_anywhere: Whether it may be chosen whatever the default device is, in order to be
+            compiled for another device or to be interpreted.
+    """
+
+    attend: Callable[[Call], Array]
+    platforms: tuple[str, ...]
+    features: frozenset[str]
+    follows_length_on: tuple[str, ...]
+    check_arrays: Callable[[Call], str | None] = lambda call: None
+    check_device: Callable[[Target], str | None] = lambda target: None
+    compiles_anywhere: bool = False
+
+    def why_not(self, call: Call) -> str | None:
+        """Why no device lets it serve this call, or `None`."""
+        if missing := call.features() - self.features:
+            names = sorted({_PUBLIC_NAMES.get(name, f"`{name}`") for name in missing})
+            return f"it takes no {' and no '.join(names)}"
+        return self.check_arrays(call)
+
+    def why_not_on(self, target: Target) -> str | None:
+        """Why it cannot run on this target, or `None`."""
+        if target.platform in self.platforms:
+            return self.check_device(target)
+        if self.compiles_anywhere:
+            return None
+        devices = " or ".join(_DEVICES[platform] for platform in self.platforms)
+        return f"it runs on {devices}, and the default device is not one"
