@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax.linen.dtypes import canonicalize_dtype
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -70,12 +69,6 @@ def stored_dot_general(
         x.reshape(*batch, depth), weights.reshape(depth, -1), precision=precision, backend=backend
     )
     return product.reshape(batch + weights.shape[summed:])
-
-
-def promote_all_but_kernel(x: Array, kernel: Array, bias: Any, *, dtype: Any) -> list[Any]:
-    """As a Flax layer's `promote_dtype`, for a product that converts its weights as it reads."""
-    dtype = canonicalize_dtype(x, kernel, bias, dtype=dtype)
-    return [jnp.asarray(x, dtype), kernel, None if bias is None else jnp.asarray(bias, dtype)]
 
 
 def _has_explicit_axes(*arrays: Array) -> bool:

@@ -4,8 +4,16 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array
 
-from flax_cached_attn.kernels.matmul import promote_all_but_kernel, stored_dot_general
+from flax_cached_attn.kernels.matmul import stored_dot_general
+
+
+def promote_all_but_kernel(x: Array, kernel: Array, bias: Any, *, dtype: Any) -> list[Any]:
+    """As a Flax layer's `promote_dtype`, for a matmul that converts its weights as it reads."""
+    dtype = nn.dtypes.canonicalize_dtype(x, kernel, bias, dtype=dtype)
+    return [jnp.asarray(x, dtype), kernel, None if bias is None else jnp.asarray(bias, dtype)]
 
 
 class QuickParams(nn.Module):

@@ -12,9 +12,10 @@ from flax_cached_attn._checks import count
 from flax_cached_attn._sharding import dot_general
 from flax_cached_attn.attention import masked
 from flax_cached_attn.attention.step import Tokens
-from flax_cached_attn.kernels.matmul import promote_all_but_kernel, stored_dot_general
+from flax_cached_attn.kernels.matmul import stored_dot_general
 from flax_cached_attn.linen import state
 from flax_cached_attn.linen.attention import AttentionBase
+from flax_cached_attn.linen.dense import promote_all_but_kernel
 
 
 class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttention):
