@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from flax_cached_attn import models as models
     from flax_cached_attn import testing
     from flax_cached_attn.attention.rotary import Llama3Scaling, Rotary, YarnScaling
-    from flax_cached_attn.cache.allocation import init_cache
     from flax_cached_attn.cache.files import load_cache, save_cache
     from flax_cached_attn.cache.operations import (
         cache_lengths,
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from flax_cached_attn.generation.generate import generate, stream
     from flax_cached_attn.generation.prefix import PrefixCache
     from flax_cached_attn.generation.result import Beams, FinishReason, Generation
+    from flax_cached_attn.linen.allocation import init_cache
     from flax_cached_attn.linen.attention import CachedAttention
     from flax_cached_attn.linen.dense import Dense
     from flax_cached_attn.linen.drop_in import (
@@ -84,7 +84,7 @@ __all__ = [
 
 # Where the names of `__all__` are defined.
 _MODULES = (
-    "cache.allocation",
+    "linen.allocation",
     "cache.files",
     "cache.operations",
     "errors",

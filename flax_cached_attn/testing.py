@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_cached_attn.cache import allocation
-from flax_cached_attn.cache.allocation import Method, Request, init_cache
 from flax_cached_attn.cache.entry import entries
 from flax_cached_attn.cache.operations import check_cache, resize_cache, with_lengths
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.generation import model_check
-from flax_cached_attn.generation.inspection import AttentionLog
+from flax_cached_attn.linen.allocation import init_cache
+from flax_cached_attn.model import AttentionLog, Method, PassFlags, adapt
 
 __all__ = ["assert_cache_consistent"]
 
@@ -53,19 +52,15 @@ def assert_cache_consistent(
     if inputs.ndim < 2 or inputs.shape[1] < 2:
         raise ValueError(f"`inputs` must be [batch, time, ...] with time >= 2, got {inputs.shape}.")
     batch, time = inputs.shape[:2]
-    variables = allocation.without_cache(model, variables)
-
-    def run(request: Request, state: dict[str, Any], x: Any) -> tuple[Any, Any]:
-        output, changed = allocation.apply(model, state, request, method, (x,), kwargs)
-        return output, changed.get("cache", {})
+    adapted, log = adapt(model, variables, method), AttentionLog()
 
     try:
-        audit = Request(allocate=True, audit=True, unsized=True)
-        jax.eval_shape(lambda state, x: run(audit, state, x), variables, inputs[:, :1])
+        audit = PassFlags(allocate=True, audit=True, unsized=True)
+        jax.eval_shape(lambda m, x: m.apply({}, (x,), kwargs, audit), adapted, inputs[:, :1])
         empty = init_cache(model, variables, inputs, max_length=time, method=method, **kwargs)
     except (CacheError, ModelContractError) as error:
         raise AssertionError(str(error)) from error
-    apply = jax.jit(lambda state, x: run(Request(), state, x))
+    apply = jax.jit(lambda m, cache, x: m.apply(cache, (x,), kwargs, PassFlags(), log))
 
     def fed_in(chunks: Sequence[Any], inputs: Any = inputs, cache: Any = empty) -> np.ndarray:
         """The outputs if each call takes so many tokens of each row."""
@@ -76,7 +71,7 @@ def assert_cache_consistent(
             columns = np.minimum(done[:, None] + np.arange(counts.max()), time - 1)
             x = inputs[np.arange(batch)[:, None], columns]
             with jax.default_matmul_precision("highest"):
-                output, cache = apply(variables | {"cache": with_lengths(cache, counts)}, x)
+                output, cache = apply(adapted, with_lengths(cache, counts), x)
             if getattr(output, "shape", ())[:2] != x.shape[:2]:
                 raise AssertionError(
                     f"For inputs of shape {x.shape} the model must return one [batch, time, ...] "
@@ -88,8 +83,8 @@ def assert_cache_consistent(
         check_cache(cache)
         return np.stack([np.concatenate(pieces) for pieces in rows])
 
-    with nn.intercept_methods(log := AttentionLog()):
-        whole = fed_in([time])
+    whole = fed_in([time])
+    uncached = [path for path, keys in log.keys.items() if keys == time]
     if not np.isfinite(whole.astype(np.float64)).all():
         raise AssertionError("The outputs of one prefill are not finite.")
     layers = entries(empty).values()
@@ -115,7 +110,7 @@ def assert_cache_consistent(
             cause = _cause(name, in_first_call, any(entry.key is None for entry in layers))
             if name != "ragged chunks" and step > 2 and not in_first_call and agrees_at_first():
                 cause = model_check.OWN_MASK
-            for path in [path for path, keys in log.keys.items() if keys == time][:1]:
+            for path in uncached[:1]:
                 cause = model_check.flax_layer_cause(path)
             raise AssertionError(
                 f"Fed as {name}, row {row} differs from one prefill at position {step}, by "

@@ -13,7 +13,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn._checks import as_array, count, is_traced, to_host
 from flax_cached_attn._sharding import Placement, keeping_layout, under_automatic_axes, while_loop
-from flax_cached_attn.cache.allocation import Method
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.operations import cache_lengths
 from flax_cached_attn.generation.beam_cache import follow_parents
@@ -27,6 +26,7 @@ from flax_cached_attn.generation.result import Beams
 from flax_cached_attn.generation.sampling import Sampler
 from flax_cached_attn.generation.sizes import MAX_BEAMS, copies_of_each
 from flax_cached_attn.generation.state import Job, placed, window
+from flax_cached_attn.model import Method
 
 
 def beam_search(

@@ -11,9 +11,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn._checks import count
-from flax_cached_attn.cache.allocation import Method
 from flax_cached_attn.generation.runner import Layout
 from flax_cached_attn.generation.state import Job, State, placed, window
+from flax_cached_attn.model import Method
 
 # Prompt lookup takes the longest match in this range. One token predicts too little to pay.
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 6

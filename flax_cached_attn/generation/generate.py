@@ -10,13 +10,13 @@ from jaxtyping import Array, Int
 
 from flax_cached_attn._checks import is_traced
 from flax_cached_attn._sharding import under_automatic_axes
-from flax_cached_attn.cache.allocation import Method
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.generation.drafts import Draft, PromptLookup
 from flax_cached_attn.generation.prefix import PrefixCache
 from flax_cached_attn.generation.result import Generation
 from flax_cached_attn.generation.run import Run
 from flax_cached_attn.generation.streaming import Stream
+from flax_cached_attn.model import Method
 
 
 def generate(

@@ -1,41 +1,10 @@
 """What a trace shows about a model, beside the shapes of its results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-
-from flax_cached_attn.linen.attention import AttentionBase
-from flax_cached_attn.linen.state import path_of
-
-
-class AttentionLog:
-    """An interceptor that notes the calls of attention layers.
-
-    Attributes:
-        keys: By the path of one of Flax's own layers, how many keys it was given.
-        backend: That of our layers, or `"auto"` unless all have the same.
-    """
-
-    def __init__(self) -> None:
-        self.keys: dict[str, int] = {}
-        self.backend: str | None = None
-
-    def __call__(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        layer = context.module
-        is_flaxs = isinstance(layer, nn.MultiHeadDotProductAttention)
-        if isinstance(layer, AttentionBase):
-            self.backend = layer.backend if self.backend in (None, layer.backend) else "auto"
-        elif is_flaxs and context.method_name == "__call__":
-            positional = args[:1] if isinstance(layer, nn.SelfAttention) else args[:2]
-            named = [kwargs.get(name) for name in ("inputs_k", "inputs_kv")]
-            for inputs in (*named, *reversed(positional), kwargs.get("inputs_q")):
-                if getattr(inputs, "ndim", 0) >= 2:
-                    self.keys[path_of(layer)] = inputs.shape[-2]
-                    break
-        return call(*args, **kwargs)
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:

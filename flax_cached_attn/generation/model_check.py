@@ -12,19 +12,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from jaxtyping import Float, Int
 
 from flax_cached_attn._checks import is_traced, to_host, warn
 from flax_cached_attn._sharding import keeping_layout
 from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.allocation import Request
 from flax_cached_attn.cache.entry import Cache, Entry, map_entries
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.generation import sizes
-from flax_cached_attn.generation.inspection import AttentionLog
 from flax_cached_attn.generation.prefill import _prefill
 from flax_cached_attn.generation.runner import Layout, Runner
+from flax_cached_attn.model import AttentionLog, PassFlags
 
 # The difference between two sets of logits that counts as one, as a fraction of their spread.
 _FLOAT32_TOLERANCE = 1e-3
@@ -72,13 +70,11 @@ class ModelCheck:
 
     def __init__(self, runner: Runner, layout: Layout, batch: int) -> None:
         self._runner, self._layout, self._batch = runner, layout, batch
-        self._name = type(runner.call.value.model).__name__
+        self._name = runner.model.name
 
     def is_due(self, traced: bool) -> bool:
         """Whether this model is new. Raises the error that an earlier check found."""
-        model, method, interceptors = self._runner.call.value
-        is_bundled = type(model).__module__.startswith("flax_cached_attn.models.")
-        if is_bundled and method is None and not interceptors:
+        if self._runner.model.is_bundled:
             return False
         if error := _verdicts.get(self._key(False)):
             raise ModelContractError(error)
@@ -90,7 +86,9 @@ class ModelCheck:
         if not suspects:
             return
         log = AttentionLog()
-        self._trace(time=2, mutable=("cache",), interceptor=log)
+        flags = PassFlags(allocate=True, unsized=True)
+        tokens = jax.ShapeDtypeStruct((self._batch, 2), jnp.int32)
+        jax.eval_shape(lambda r, x: r.apply(flags, {}, x, None, log), self._runner, tokens)
         for path in suspects:
             if log.keys.get(path) == 2:
                 self._conclude(False, f"{flax_layer_cause(path)} {_SWITCH}")
@@ -98,12 +96,10 @@ class ModelCheck:
     def without_numbers(self) -> None:
         """Under a caller's `jit`, all that is left to see is state with the shape of a row's."""
         self._conclude(True, None)
-        if self._runner.variables.unpack().keys() <= {"params", "batch_stats"}:
-            return
         for path, leaf in self._other_state().items():
             is_counter = leaf.ndim == 0 and jnp.issubdtype(leaf.dtype, np.integer)
             if is_counter or leaf.shape[:1] == (self._batch,):
-                return warn(f"{self._state_cause(path)} {_SWITCH}")
+                return warn(f"{self._runner.model.explain_other_state(path)} {_SWITCH}")
 
     def probe(
         self, empty: Callable[[], Cache], width: int, chunk: int, highest_id: int
@@ -157,7 +153,9 @@ class ModelCheck:
             "two, so what it generates with a cache is wrong."
         )
         state = next(iter(self._other_state()), None)
-        self._conclude(False, state and f"{symptom} {self._state_cause(state)} {_SWITCH}")
+        self._conclude(
+            False, state and f"{symptom} {self._runner.model.explain_other_state(state)} {_SWITCH}"
+        )
         warn(f"{symptom} {cause} `testing.assert_cache_consistent` tells more. {_SWITCH}")
 
     def _compare(
@@ -177,40 +175,19 @@ class ModelCheck:
 
     def _other_state(self) -> dict[str, Any]:
         """By path, what the model would write outside the cache if every collection let it."""
+
+        def written(runner: Runner, tokens: Any) -> dict[str, Any]:
+            return runner.model.other_state((tokens,), runner.keywords(None))
+
+        tokens = jax.ShapeDtypeStruct((self._batch, 1), jnp.int32)
         try:
-            written = self._trace(time=1, mutable=True)
+            return jax.eval_shape(written, self._runner, tokens)
         except Exception:  # such as a model that then trains, and wants a key for its dropout
             return {}
-        return {
-            path: leaf
-            for path, leaf in written.items()
-            if hasattr(leaf, "shape")  # What `sow` writes is a tuple, and is never read.
-            and path.split("/")[0] not in ("cache", "params", "batch_stats", "perturbations")
-        }
-
-    def _state_cause(self, path: str) -> str:
-        return (
-            f"{self._name} writes '{path}' only if that collection is mutable, and generation "
-            "carries only the cache from call to call. If its logits depend on that state, step "
-            f"the model yourself, with `apply(..., mutable=['cache', {path.split('/')[0]!r}])`."
-        )
-
-    def _trace(self, time: int, **options: Any) -> dict[str, Any]:
-        """The shapes of the variables that one pass writes, by path."""
-
-        def written(runner: Runner) -> dict[str, Any]:
-            request = Request(allocate=True, unsized=True)
-            tokens = jnp.zeros((self._batch, time), jnp.int32)
-            state = runner.apply(request, {}, tokens, None, **options)[1]
-            given = set(map(id, runner.variables.arrays))
-            flat = traverse_util.flatten_dict(state, sep="/")
-            return {path: leaf for path, leaf in flat.items() if id(leaf) not in given}
-
-        return jax.eval_shape(written, self._runner)
 
     def _key(self, traced: bool) -> Hashable:
         runner = self._runner
-        statics = (runner.call, runner.kwargs.rest, runner.row_kwargs.rest)
+        statics = (runner.model.code, runner.kwargs.rest, runner.row_kwargs.rest)
         return traced, *(static.version for static in statics)
 
     def _conclude(self, traced: bool, error: str | None) -> None:

@@ -130,11 +130,11 @@ def copy_cache(
     if copies > 1:
         rows = jnp.arange(next(iter(entries(cache).values())).batch[0] * copies) // copies
         cache = select_rows(cache, rows)
-    return allocation.placed(jax.tree.map(jnp.copy, resize_cache(cache, capacity)), split)
+    return allocation.laid_out(jax.tree.map(jnp.copy, resize_cache(cache, capacity)), split)
 
 
 @program(static=(1, 2))
 def converted_cache(cache: Cache, capacity: int, split: Split | None) -> Any:
     """A stacked cache unstacked, or the other way round, with this capacity."""
     convert = stacks.restacked if stacks.is_unstacked(cache) else stacks.unstacked
-    return allocation.placed(convert(resize_cache(cache, capacity)), split)
+    return allocation.laid_out(convert(resize_cache(cache, capacity)), split)

@@ -102,14 +102,18 @@ class PrefixCache:
     def _contexts(self, runner: Runner, batch: int, backend: str) -> list[Context]:
         """Binds to these weights, and returns each row's context."""
         # A JAX array never changes, so it is known by identity, and a NumPy array by its content.
-        owner = (runner.call, runner.variables.rest, fingerprint(runner.variables.arrays))
+        owner = (
+            runner.model.code,
+            runner.model.weights.rest,
+            fingerprint(runner.model.weights.arrays),
+        )
         with self._lock:
             if owner != self._owner:
                 self.clear()
                 self._owner, self._generation = owner, self._generation + 1
             # The generation keeps a stream that began under earlier weights from storing here.
             generation = self._generation
-        statics = (runner.call, runner.kwargs.rest, runner.row_kwargs.rest)
+        statics = (runner.model.code, runner.kwargs.rest, runner.row_kwargs.rest)
         numbers = np.array([generation, *(static.version.number for static in statics)])
         shared = np.frombuffer(_digest([numbers, *runner.kwargs.arrays]), np.uint8)
         rows = [_plain(array) for array in runner.row_kwargs.arrays]

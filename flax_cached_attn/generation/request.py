@@ -8,13 +8,11 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
-from flax.core import unfreeze
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn._checks import as_array, count, integers, is_traced, to_host, warn
 from flax_cached_attn._sharding import Placement
 from flax_cached_attn.cache import operations, stacks
-from flax_cached_attn.cache.allocation import Method
 from flax_cached_attn.cache.entry import Cache, entries
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.generation.model_check import ModelCheck
@@ -29,6 +27,7 @@ from flax_cached_attn.generation.prefix import Context, PrefixCache
 from flax_cached_attn.generation.prompts import Prompts
 from flax_cached_attn.generation.runner import Runner
 from flax_cached_attn.generation.sizes import Sizes
+from flax_cached_attn.model import Method
 
 
 class Request:
@@ -65,7 +64,7 @@ class Request:
         if self._check and self._check.is_due(traced=True):
             self._check.by_tracing()
 
-        self._cache = None if cache is None else placement.adopt(unfreeze(cache))  # type: ignore[arg-type]
+        self._cache = None if cache is None else placement.adopt(given.model.import_cache(cache))
         held, self._given_capacity = (None, 0) if cache is None else self._check_cache()
         new = count("max_new_tokens", max_new_tokens, minimum=0)
         name = "the draft model" if is_draft else "the model"

@@ -1,35 +1,22 @@
 """The one place where generation calls a model."""
 
-import contextlib
 import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn._sharding import Split
-from flax_cached_attn._trees import Mixed, Static, statics_in
+from flax_cached_attn._trees import Mixed, statics_in
 from flax_cached_attn.cache import allocation, stacks
-from flax_cached_attn.cache.allocation import Method, Request
 from flax_cached_attn.cache.entry import Cache, Entry, entries
 from flax_cached_attn.cache.operations import with_lengths
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.generation import inspection
-
-Interceptor = Callable[..., Any]
-
-
-class ModelCall(NamedTuple):
-    """What is called, and the interceptors that were active when it was asked for."""
-
-    model: nn.Module
-    method: Method
-    interceptors: tuple[Interceptor, ...]
+from flax_cached_attn.model import AttentionLog, Method, Model, PassFlags, adapt
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -82,23 +69,22 @@ class Layout:
 class Runner:
     """A model with its arguments, as a pytree: weights are inputs of a program, not constants."""
 
-    variables: Mixed
+    model: Model
     kwargs: Mixed
     row_kwargs: Mixed
-    call: Static = dataclasses.field(metadata={"static": True})
     split: Split | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def of(
         cls,
-        model: nn.Module,
+        model: Any,
         variables: Mapping[str, Any],
         method: Method,
         model_kwargs: Mapping[str, Any] | None,
         row_kwargs: Mapping[str, Any] | None,
         batch: int,
     ) -> "Runner":
-        variables = allocation.without_cache(model, variables)
+        adapted = adapt(model, variables, method)
         shared, rows = dict(model_kwargs or {}), dict(row_kwargs or {})
         if both := shared.keys() & rows.keys():
             raise ValueError(f"{sorted(both)} cannot be in both `model_kwargs` and `row_kwargs`.")
@@ -109,10 +95,7 @@ class Runner:
                     f"each of the {batch} prompts; its shape is {getattr(leaf, 'shape', None)}. "
                     "What all rows share goes in `model_kwargs`."
                 )
-        if isinstance(getattr(method, "__self__", None), nn.Module):
-            method = method.__func__  # type: ignore[union-attr]
-        call = ModelCall(model, method, tuple(nn.module._global_interceptor_stack))
-        return cls(Mixed.pack(variables), Mixed.pack(shared), Mixed.pack(rows), Static(call))
+        return cls(adapted, Mixed.pack(shared), Mixed.pack(rows))
 
     def forked(self, copies: int) -> "Runner":
         if copies == 1:
@@ -122,8 +105,7 @@ class Runner:
 
     @property
     def takes_logits_at(self) -> bool:
-        model, method, _ = self.call.value
-        return "logits_at" in inspect.signature(allocation.bound_method(model, method)).parameters
+        return "logits_at" in self.model.parameters
 
     def layout(self, batch: int) -> Layout:
         """Checks the model contract by tracing, once for each model and batch size."""
@@ -148,11 +130,10 @@ class Runner:
         time = tokens.shape[1]
         tokens = jnp.where(jnp.arange(time)[None] < lengths[:, None], tokens, 0)
         at = jnp.maximum(lengths - 1, 0) if last_only and time > 1 else None
-        request = Request(split=self.split)
+        flags = PassFlags(split=self.split)
 
         def call(cache: Cache) -> tuple[Array, Any]:
-            logits, state = self.apply(request, {"cache": cache}, tokens, at)
-            return logits, state["cache"]
+            return self.apply(flags, cache, tokens, at)
 
         cache = with_lengths(cache, lengths)
         logits, cache = stacks.by_layers(call, cache) if stacks.is_unstacked(cache) else call(cache)
@@ -165,35 +146,30 @@ class Runner:
                 logits = jnp.where(failed[:, None, None], jnp.nan, logits)
         return logits.astype(jnp.float32), cache
 
+    def keywords(self, at: Int[Array, " batch"] | None) -> dict[str, Any]:
+        kwargs = self.kwargs.unpack() | self.row_kwargs.unpack()
+        return kwargs | ({"logits_at": at} if self.takes_logits_at else {})
+
     def apply(
         self,
-        request: Request,
-        state: dict[str, Any],
+        flags: PassFlags,
+        cache: Cache,
         tokens: Int[Array, "batch time"],
         at: Int[Array, " batch"] | None,
-        mutable: Any = ("cache",),
-        interceptor: Interceptor | None = None,
+        log: AttentionLog | None = None,
     ) -> tuple[Float[Array, "batch #time vocab"], Any]:
-        """One call of the model. Returns its logits and the mutable collections."""
-        model, method, interceptors = self.call.value
-        kwargs = self.kwargs.unpack() | self.row_kwargs.unpack()
-        if opted_in := self.takes_logits_at:
-            kwargs["logits_at"] = at
-        variables = self.variables.unpack() | state
-        with _only_interceptors((*interceptors, interceptor) if interceptor else interceptors):
-            logits, state = allocation.apply(
-                model, variables, request, method, (tokens,), kwargs, mutable
-            )
+        """One call of the model. Returns its logits and its cache."""
+        logits, cache = self.model.apply(cache, (tokens,), self.keywords(at), flags, log)
 
-        expected = (len(tokens), 1 if opted_in and at is not None else tokens.shape[1])
+        expected = (len(tokens), 1 if self.takes_logits_at and at is not None else tokens.shape[1])
         if getattr(logits, "shape", ())[:-1] != expected:
             found = jax.tree.map(jnp.shape, logits)
             raise ModelContractError(
-                f"For tokens of shape {tokens.shape}, {type(model).__name__} must return one array "
+                f"For tokens of shape {tokens.shape}, {self.model.name} must return one array "
                 f"of logits, [{expected[0]}, {expected[1]}, vocab]; it returned {found}. Pass a "
                 "`method` that returns only the logits."
             )
-        return logits, state
+        return logits, cache
 
 
 def unrolls_scans() -> bool:
@@ -201,42 +177,23 @@ def unrolls_scans() -> bool:
     return jax.default_backend() == "gpu"
 
 
-@contextlib.contextmanager
-def _only_interceptors(newest_first: Sequence[Interceptor]) -> Iterator[None]:
-    """A stream is traced later than it is asked for, when other interceptors may be active."""
-    stack = nn.module._global_interceptor_stack
-
-    def replace(new: Sequence[Interceptor]) -> list[Interceptor]:
-        old = [stack.pop() for _ in range(len(stack))]
-        for interceptor in reversed(new):
-            stack.push(interceptor)
-        return old
-
-    active = replace(newest_first)
-    try:
-        yield
-    finally:
-        replace(active)
-
-
 @functools.lru_cache(maxsize=64)
 def _layout(
     structure: Any, types: tuple[Any, ...], batch: int, default_float: Any, may_unstack: bool
 ) -> Layout:
     """`default_float` keeps what is traced under `jax_enable_x64` apart."""
-    log = inspection.AttentionLog()
+    log = AttentionLog()
 
     def trial(runner: Runner) -> tuple[Array, Any]:
-        request = Request(allocate=True, audit=True, unsized=True)
+        flags = PassFlags(allocate=True, audit=True, unsized=True)
         tokens = jnp.zeros((batch, 1), jnp.int32)
-        logits, state = runner.apply(request, {}, tokens, None, interceptor=log)
-        return logits, state.get("cache", {})
+        return runner.apply(flags, {}, tokens, None, log)
 
     runner = structure.unflatten([jax.ShapeDtypeStruct(*of) for of in types])
     jaxpr, (logits, shapes) = jax.make_jaxpr(trial, return_shape=True)(runner)
     for static in statics_in(runner):
         static.absorb_changes()
-    allocation.require_cache(runner.call.value.model, shapes)
+    allocation.require_cache(runner.model.name, shapes)
     try:
         found = entries(shapes)
     except CacheError as error:

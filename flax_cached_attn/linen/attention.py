@@ -19,11 +19,11 @@ from flax_cached_attn.attention import masked
 from flax_cached_attn.attention.rotary import Rotary
 from flax_cached_attn.attention.step import Settings, Tokens, step
 from flax_cached_attn.cache import counters, storage
-from flax_cached_attn.cache.allocation import request_of
 from flax_cached_attn.cache.entry import Entry
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels import dispatch
 from flax_cached_attn.linen import own_counters, state
+from flax_cached_attn.linen.scopes import flags_of
 
 
 class AttentionBase(nn.Module):
@@ -128,7 +128,7 @@ class AttentionBase(nn.Module):
             precision=precision,
             backend=self.backend,
             mask_is_over_new_tokens=over_new_tokens,
-            split=request_of(self).split,
+            split=flags_of(self).split,
         )
         kernel: Callable[..., Array] | None = None
         if needs_weights:
@@ -165,7 +165,7 @@ class AttentionBase(nn.Module):
 
     @nn.nowrap
     def _allocate(self, tokens: Tokens) -> Entry:
-        request = request_of(self)
+        request = flags_of(self)
         unset = 0 if request.unsized else tokens.key.shape[-3]
         capacity = request.max_length or self.max_length or unset
         if self.window is not None:

@@ -8,9 +8,9 @@ from flax import traverse_util
 
 from flax_cached_attn._checks import integers, is_traced, per_row, to_host
 from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.allocation import request_of
 from flax_cached_attn.cache.entry import LEFT_BEHIND, Entry, read_entry
 from flax_cached_attn.errors import CacheError, ModelContractError
+from flax_cached_attn.linen.scopes import flags_of
 
 Mode = Literal["full", "prefill", "decode"] | None
 
@@ -28,7 +28,7 @@ def uses_cache(mode: Mode, decode: bool, time: int) -> bool:
 
 def only_allocates(module: nn.Module) -> bool:
     """Whether this pass is `init` or `init_cache`, which leave the cache empty."""
-    return module.is_initializing() or request_of(module).allocate
+    return module.is_initializing() or flags_of(module).allocate
 
 
 def path_of(module: nn.Module) -> str:
@@ -67,7 +67,7 @@ def lengths_for(entry: Entry | None, lengths: Any, batch: tuple[int, ...], time:
 
 def audit(module: nn.Module, entry: Entry | None, time: int) -> None:
     """In generation's trial pass of one token, raises on a breach of the model contract."""
-    if not request_of(module).audit:
+    if not flags_of(module).audit:
         return
     name = f"{type(module).__name__}{counters.place(path_of(module))}"
     if entry is not None:
@@ -86,7 +86,7 @@ def audit(module: nn.Module, entry: Entry | None, time: int) -> None:
 
 def audit_uncached(module: nn.Module, mode: Mode, time: int) -> None:
     """In that same pass, raises if a layer that follows the tokens was left without a cache."""
-    if request_of(module).audit and mode is None and time == 1:
+    if flags_of(module).audit and mode is None and time == 1:
         raise ModelContractError(
             f"{type(module).__name__}{counters.place(path_of(module))} keeps no cache, so it would "
             "start again at every step. Build it with `decode=True`. If it does not work on the "

@@ -1,0 +1,66 @@
+"""Makes an empty cache by tracing a model."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from flax_cached_attn._checks import count
+from flax_cached_attn._sharding import Split, committed_device
+from flax_cached_attn._trees import Mixed
+from flax_cached_attn.cache.allocation import require_cache, zeros
+from flax_cached_attn.cache.entry import Cache, Entry, map_entries
+from flax_cached_attn.errors import CacheError
+from flax_cached_attn.model import Method, Model, PassFlags, adapt
+
+
+def init_cache(
+    model: nn.Module,
+    variables: Mapping[str, Any],
+    *example_args: Any,
+    max_length: int | None,
+    method: Method = None,
+    **kwargs: Any,
+) -> Any:
+    """An empty `"cache"` collection for inputs like these. The model is traced, not run.
+
+    Args:
+        model: A linen module whose attention layers have `decode=True`.
+        variables: Its variables. A cache among them is ignored.
+        *example_args: Inputs with the right batch shape and dtypes, of any length.
+        max_length: The capacity, which overrides the layers' field. `None` leaves it to them.
+        method: As for `model.apply`.
+        **kwargs: For the model.
+    """
+    flags = PassFlags(
+        allocate=True, max_length=None if max_length is None else count("max_length", max_length)
+    )
+    adapted = adapt(model, variables, method)
+    kwargs.pop("mutable", None)  # as copied from a call to `apply`
+
+    def trace(model: Model, arguments: Mixed) -> Cache:
+        args, keywords = arguments.unpack()
+        return model.apply({}, args, keywords, flags)[1]
+
+    shapes = jax.eval_shape(trace, adapted, Mixed.pack((example_args, kwargs)))
+    require_cache(adapted.name, shapes)
+    if max_length is not None:
+        map_entries(functools.partial(_check_capacity, max_length), shapes)
+    split = Split.of_arguments(adapted, example_args)
+    device = None if split else committed_device((adapted, example_args, kwargs))
+    if device is None:
+        return zeros(shapes, split)
+    with jax.default_device(device):
+        return jax.device_put(zeros(shapes, None), device)
+
+
+def _check_capacity(max_length: int, path: str, entry: Entry) -> Entry:
+    if entry.kind == "linear" and entry.capacity != max_length:
+        raise CacheError(
+            f"`max_length={max_length}` did not reach the layer at '{path}', which has a capacity "
+            f"of {entry.capacity}: the model makes that cache itself. Set the size there and pass "
+            "`max_length=None`, or use `resize_cache`."
+        )
+    return entry
