@@ -134,6 +134,7 @@ def _step(
             scale=settings.scale,
             softcap=settings.softcap,
             precision=settings.precision,
+            uncached=entry is None,
         )
     )
     padding = (steps >= tokens.lengths[:, None]) & (tokens.lengths >= 0)[:, None]

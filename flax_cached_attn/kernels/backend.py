@@ -20,7 +20,7 @@ EVERY_PLATFORM = tuple(_DEVICES)
 
 # Groups of the names that `Call.features` gives. They are written out, not read from the class, so
 # that a new field of `Call` is refused by every backend until that backend lists it.
-BASIC = frozenset({"window", "scale", "precision"})
+BASIC = frozenset({"window", "scale", "precision", "uncached"})
 INT8 = frozenset({"key.scale", "value.scale"})
 MASKS = frozenset({"mask", "mask_is_over_new_tokens", "segment_ids"})
 

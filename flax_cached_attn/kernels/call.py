@@ -1,10 +1,12 @@
 """What a kernel is given, and the one definition of which key a query may see."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 # Decode steps and the checks of drafts are no longer than this.
@@ -76,8 +78,9 @@ class Call:
             capped.
         prefix_lengths: How many of each row's first queries all see one another, whatever the
             window. It counts from this call's first query, not from position 0.
-        segment_ids: A query sees only the keys with its own id. The keys must be the queries' own
-            tokens: `capacity` is `time`, and `offsets` are 0.
+        segment_ids: A query sees only the keys with its own id. The call must be `uncached`.
+        uncached: Says that the keys are the queries' own tokens: `capacity` is `time`, and
+            `offsets` are 0. A kernel may then skip keys by a plan that is fixed when compiling.
     """
 
     query: Float[Array, "batch time heads key_dim"]
@@ -91,6 +94,7 @@ class Call:
     prefix_lengths: Int[Array, " batch"] | None = None
     segment_ids: Int[Array, "batch time"] | None = None
     mask_is_over_new_tokens: bool = dataclasses.field(default=False, metadata=_STATIC)
+    uncached: bool = dataclasses.field(default=False, metadata=_STATIC)
     window: int | None = dataclasses.field(default=None, metadata=_STATIC)
     scale: float = dataclasses.field(default=1.0, metadata=_STATIC)
     softcap: float | None = dataclasses.field(default=None, metadata=_STATIC)
@@ -173,13 +177,26 @@ class Call:
 
     def bias_at(
         self, queries: Int[Array, " queries"], slots: Int[Array, " slots"]
-    ) -> Float[Array, "batch heads queries slots"]:
-        """The bias of these queries for these slots. It is arbitrary where they are not visible."""
+    ) -> Float[Array, "#batch heads queries slots"]:
+        """The bias of consecutive queries for consecutive slots; arbitrary where not visible."""
         assert self.bias is not None
-        of_queries = self.offsets[:, None, None] + queries[None, :, None]
-        distances = of_queries - self.positions(slots)[:, None]
-        table = self.bias.astype(self.score_dtype)
-        return jnp.take(table, self.bias_origin - distances, axis=1, mode="clip").swapaxes(0, 1)
+        table, rows, columns = self.bias.astype(self.score_dtype), len(queries), len(slots)
+
+        def block(distance: Int[Array, " batch"]) -> Array:
+            """The bias, if the first query is at this distance from the first slot's key."""
+            first = self.bias_origin - distance - (rows - 1)
+            at = first[:, None] + jnp.arange(rows - 1 + columns, dtype=jnp.int32)[None]
+            return _toeplitz(jnp.take(table, at, axis=1, mode="clip").swapaxes(0, 1), rows)
+
+        if self.uncached:
+            return block(queries[:1] - slots[:1])
+        if self.window is None:
+            return block(self.offsets + queries[0] - slots[0])
+        # The slots after the newest key's hold positions of the lap before.
+        newest = (self.offsets + self.lengths - 1) % self.capacity
+        distance = queries[0] - (self.lengths - 1) + newest - slots[0]
+        this_lap = (slots[None] <= newest[:, None])[:, None, None]
+        return jnp.where(this_lap, block(distance), block(distance + self.capacity))
 
     def capped(self, scores: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return scores if self.softcap is None else self.softcap * jnp.tanh(scores / self.softcap)
@@ -190,6 +207,20 @@ class Call:
             key=Stored(self.key.data, self.key.scale),
             value=Stored(self.value.data, self.value.scale),
         )
+
+
+def _toeplitz(
+    diagonals: Float[Array, "*batch n"], rows: int
+) -> Float[Array, "*batch rows columns"]:
+    """The matrix with `diagonals[rows - 1 - i + j]` at `[i, j]`.
+
+    It is made of whole slices, which cost half as much as single entries, in the gradient too.
+    """
+    if rows == 1:
+        return diagonals[..., None, :]
+    columns = diagonals.shape[-1] - rows + 1
+    row = functools.partial(lax.dynamic_slice_in_dim, diagonals, slice_size=columns, axis=-1)
+    return jax.vmap(row, out_axes=-2)(rows - 1 - jnp.arange(rows, dtype=jnp.int32))
 
 
 def _is_set(field: dataclasses.Field[Any], value: Any) -> bool:

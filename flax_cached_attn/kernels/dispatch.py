@@ -5,12 +5,12 @@ import functools
 import importlib
 from collections.abc import Callable
 
+import jax
 from jaxtyping import Array, Float
 
-from flax_cached_attn.kernels import cuda, native, xla
+from flax_cached_attn.kernels import cuda, derivatives, native, xla
 from flax_cached_attn.kernels.backend import Backend
 from flax_cached_attn.kernels.call import Call, resolved_precision
-from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.lowering import Target, by_target, why_unavailable
 
 # Each is a module of this package that declares a `BACKEND`.
@@ -31,7 +31,7 @@ def declaration(backend: str) -> Backend:
 
 
 def attend(call: Call, backend: str = "auto") -> Float[Array, "batch time heads value_dim"]:
-    """Runs a call on a backend. Derivatives are always the reference kernel's."""
+    """Runs a call on a backend. Unless that is `"reference"`, derivatives are taken by blocks."""
     check_backend(backend)
     if backend == "reference":
         return _chosen(call, backend)(call)
@@ -39,8 +39,18 @@ def attend(call: Call, backend: str = "auto") -> Float[Array, "batch time heads 
     # Only derivatives read the straight-through terms, which are zero.
     primal = call.without_straight_through()
     kernel = _automatic(primal) if backend == "auto" else _chosen(primal, backend)
-    plain = _chosen(call, "reference")
-    return differentiated_as(plain, lambda call: kernel(call.without_straight_through()))(call)
+
+    @jax.custom_jvp
+    def differentiable(call: Call) -> Array:
+        return kernel(call.without_straight_through())
+
+    @differentiable.defjvp
+    def derivative(primals: tuple[Call], tangents: tuple[Call]) -> tuple[Array, Array]:
+        # The tangent does not need the output of `derivatives.attend`, so that is never computed.
+        _, tangent = jax.jvp(derivatives.attend, primals, tangents)
+        return attend(*primals, "auto" if backend in ("auto", "native") else "xla"), tangent
+
+    return differentiable(call)
 
 
 def cost_follows_length(backend: str = "auto") -> bool:

@@ -39,7 +39,7 @@ def attend(call: Call, target: Target) -> Float[Array, "batch time heads value_d
 
     scores = call.capped(score(call, query) * (scale_of(call.key) * call.scale))
     if call.bias is not None:
-        scores += call.bias_at(queries, slots).reshape(scores.shape)
+        scores += call.bias_at(queries, slots).reshape(-1, *scores.shape[1:])
     lowest = jnp.finfo(scores.dtype).min
     scores = jnp.where(visible, scores, lowest)
     # As one fused kernel, so wide a softmax takes JAX 0.12 over a minute to compile.

@@ -1,4 +1,4 @@
-"""The plain kernel: the oracle for the others, and the way gradients go."""
+"""The plain kernel: the oracle for the others, which holds every score at once."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -27,7 +27,11 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
 
 def dense_bias(call: Call) -> Float[Array, "batch heads time capacity"]:
     """The call's bias for every query and slot, to go with the arrays of `as_dense`."""
-    return call.bias_at(jnp.arange(call.query.shape[1]), jnp.arange(call.capacity))
+    assert call.bias is not None
+    queries = call.offsets[:, None] + jnp.arange(call.query.shape[1])[None]
+    distances = queries[..., None] - call.positions(jnp.arange(call.capacity))[:, None]
+    table = call.bias.astype(call.score_dtype)
+    return jnp.take(table, call.bias_origin - distances, axis=1, mode="clip").swapaxes(0, 1)
 
 
 def real_queries(call: Call) -> Bool[Array, "batch time 1 1"]:
@@ -44,9 +48,21 @@ def as_dense(
 ]:
     """The call as ordinary masked attention, with zeros for padding and stale slots."""
     _, time, heads, _ = call.query.shape
-    slots = jnp.arange(call.capacity)
-    positions = call.positions(slots)
-    live = (positions >= 0)[..., None, None]
+    query, *stored = decoded_arrays(call)
+    key, value = (jnp.repeat(x, heads // call.kv_heads, axis=2) for x in stored)
+    return query, key, value, call.visible(jnp.arange(time), jnp.arange(call.capacity))
+
+
+def decoded_arrays(
+    call: Call,
+) -> tuple[
+    Float[Array, "batch time heads key_dim"],
+    Float[Array, "batch capacity kv_heads key_dim"],
+    Float[Array, "batch capacity kv_heads value_dim"],
+]:
+    """The queries, keys and values in `score_dtype`, with zeros for padding and stale slots."""
+    positions = call.positions(jnp.arange(call.capacity))
+    live = ((positions >= 0) & (call.lengths > 0)[:, None])[..., None, None]
     new = (positions - call.offsets[:, None])[..., None, None]
 
     def decoded(stored: Stored) -> Array:
@@ -57,10 +73,10 @@ def as_dense(
         if stored.straight_through is not None:
             zeros = jnp.take_along_axis(stored.straight_through, new, axis=1, mode="clip")
             data += jnp.where(live & (new >= 0), zeros, 0).astype(data.dtype)
-        return jnp.repeat(data, heads // call.kv_heads, axis=2)
+        return data
 
     query = jnp.where(real_queries(call), call.query, 0).astype(call.score_dtype)
-    return query, decoded(call.key), decoded(call.value), call.visible(jnp.arange(time), slots)
+    return query, decoded(call.key), decoded(call.value)
 
 
 BACKEND = Backend(

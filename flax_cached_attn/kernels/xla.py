@@ -176,7 +176,7 @@ def _key_block(
     (key, key_scale), (value, value_scale) = block_of(call.key), block_of(call.value)
     scores = call.capped(matmul("bkrd,bskd->bkrs", query, key) * (key_scale * call.scale))
     if call.bias is not None:
-        scores += call.bias_at(queries, slots).reshape(scores.shape)
+        scores += call.bias_at(queries, slots).reshape(-1, *scores.shape[1:])
     lowest = jnp.finfo(scores.dtype).min
     scores = jnp.where(visible, scores, lowest)
     peak = scores.max(-1, keepdims=True, initial=lowest)
@@ -196,6 +196,7 @@ def _merge(left: _Sums, right: _Sums) -> _Sums:
 BACKEND = Backend(
     attend=attend,
     platforms=EVERY_PLATFORM,
+    # `derivatives.attend` must serve these too, since it differentiates every call that this runs.
     features=BASIC | INT8 | MASKS | {"softcap", "bias", "sinks", "prefix_lengths"},
     follows_length_on=("cpu",),
 )

@@ -33,6 +33,7 @@ class Case:
     sinks: bool = False
     prefix: tuple | None = None  # of each row
     segments: int = 0  # their length
+    uncached: bool = False
 
 
 TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
@@ -74,12 +75,15 @@ CASES = {
     "prefix": Case(((0, 150), (0, 140), (7, 3)), 150, 170, prefix=(140, 140, 0), bias=True),
     "short prefix": Case(((0, 6), (0, 4)), 6, 32, prefix=(4, 9), **HALF),
     "prefix past the window": Case(((0, 300), (9, 5)), 300, 309, window=5, prefix=(270, 3), **BOTH),
-    "segments": Case(((0, 140), (0, 30)), 140, 140, segments=25, **HALF),
+    "segments": Case(((0, 140), (0, 30)), 140, 140, segments=25, uncached=True, **HALF),
 }
 
 
-def build(case, stale_value=np.nan):
-    """A call with NaN wherever nothing may be read, and what it must give."""
+def build(case, stale_value=np.nan, nudge=(0, 0)):
+    """A call with NaN wherever nothing may be read, and what it must give.
+
+    `nudge` is added to head 1's bias for distance 2, and to its sink.
+    """
     (heads, kv_heads), batch = case.heads, len(case.rows)
     dtype, stored = jnp.dtype(case.dtype), jnp.dtype(case.stored or case.dtype)
     query = noise(batch, case.time, heads, case.dims[0]).astype(dtype)
@@ -100,6 +104,10 @@ def build(case, stale_value=np.nan):
     # The bias of distance d is `by_distance[:, d]`, where a negative d counts from the end.
     by_distance = noise(heads, 2 * (case.capacity + case.time), seed=6) * case.bias
     sinks = noise(heads, seed=7) if case.sinks else np.full(heads, -np.inf)
+    by_distance, sinks = by_distance.astype(np.float64), sinks.astype(np.float64)
+    if any(nudge):
+        by_distance[1, 2] += nudge[0]
+        sinks[1] += nudge[1]
     segments = np.arange(case.time) // (case.segments or case.time) + np.zeros((batch, 1), int)
 
     expected = np.zeros((batch, case.time, heads, case.dims[1]))
@@ -131,7 +139,7 @@ def build(case, stale_value=np.nan):
             data[0][b, unread], data[1][b, unread] = np.nan, stale_value
 
     offsets, lengths = np.array(case.rows, np.int32).T
-    distances = bias_distances(case.time, case.capacity, case.window, case.prefix is not None)
+    sizes = case.time, case.capacity, case.window, case.prefix is not None
     call = Call(
         query=query,
         key=Stored(data[0], scales[0]),
@@ -139,13 +147,14 @@ def build(case, stale_value=np.nan):
         offsets=offsets,
         lengths=lengths,
         mask=mask,
-        bias=by_distance[:, np.asarray(distances)] if case.bias else None,
-        sinks=sinks if case.sinks else None,
+        bias=np.float32(by_distance[:, np.asarray(bias_distances(*sizes))]) if case.bias else None,
+        sinks=np.float32(sinks) if case.sinks else None,
         prefix_lengths=case.prefix and np.int32(case.prefix),
         segment_ids=np.int32(segments) if case.segments else None,
         window=case.window,
         scale=0.3,
         softcap=case.softcap,
+        uncached=case.uncached,
     )
     return call, expected
 

@@ -57,7 +57,9 @@ def test_auto_is_native_except_where_that_cannot_run():
     close(jax.jit(jax.vmap(attend))(jax.tree.map(lambda x: x[None], call))[0], expected)
 
 
-@pytest.mark.parametrize("name", ["decode", "long prefill", "ring chunk", "int8 decode"])
+@pytest.mark.parametrize(
+    "name", ["decode", "long prefill", "ring chunk", "int8 decode", "prefix past the window"]
+)
 def test_damaged_counters_stay_in_bounds(name):
     """Meant for AddressSanitizer; without it, only a wild read shows."""
     call, expected = build(CASES[name])
@@ -71,6 +73,10 @@ def test_damaged_counters_stay_in_bounds(name):
             close(
                 attend(dataclasses.replace(call, offsets=offsets, lengths=lengths))[0], expected[0]
             )
+            if call.prefix_lengths is not None:
+                prefixes = np.int32([call.prefix_lengths[0], length])
+                damaged = dataclasses.replace(call, offsets=offsets, prefix_lengths=prefixes)
+                close(attend(damaged)[0], expected[0])
             written = write(call.key.data, tokens, offsets, lengths * (np.arange(len(lengths)) > 0))
             np.testing.assert_array_equal(written[0], call.key.data[0])
     table = noise(5, 3)
@@ -83,6 +89,9 @@ def test_shapes_are_checked():
         {"value": Stored(call.value.data[:, 1:], call.value.scale)},
         {"key": Stored(call.key.data, call.key.scale[:, 1:])},
         {"lengths": call.lengths[1:]},
+        {"prefix_lengths": call.lengths[1:]},
+        {"bias": noise(4, call.capacity - 1)},
+        {"sinks": noise(3)},
     ):
         with pytest.raises(Exception, match="do not fit together"):
             jax.jit(native.attend)(dataclasses.replace(call, **wrong)).block_until_ready()

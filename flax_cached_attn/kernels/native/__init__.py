@@ -30,18 +30,22 @@ def _check_arrays(call: Call) -> str | None:
 
 
 def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
-    scales = [
-        jnp.zeros(0, jnp.float32) if stored.scale is None else stored.scale
-        for stored in (call.key, call.value)
-    ]
+    def optional(array: Array | None, dtype: type = jnp.float32, ndim: int = 1) -> Array:
+        return jnp.zeros((0,) * ndim, dtype) if array is None else array.astype(dtype)
+
     output = jax.ShapeDtypeStruct(call.output_shape, jnp.float32)
     return jax.ffi.ffi_call("fca_attend", output, vmap_method="sequential")(
         call.query.astype(jnp.float32),
         call.key.data,
         call.value.data,
-        *scales,
+        optional(call.key.scale),
+        optional(call.value.scale),
         call.offsets,
         call.lengths,
+        optional(call.prefix_lengths, jnp.int32),
+        optional(call.bias, ndim=2),
+        optional(call.sinks),
+        np.int32(0),  # the layer, for keys and values that hold a stack of them
         window=np.int64(call.window or 0),
         scale=np.float32(call.scale),
         softcap=np.float32(call.softcap or 0),
@@ -51,7 +55,7 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
 BACKEND = Backend(
     attend=attend,
     platforms=("cpu",),
-    features=BASIC | INT8 | {"softcap"},
+    features=BASIC | INT8 | {"softcap", "bias", "sinks", "prefix_lengths"},
     follows_length_on=("cpu",),
     check_arrays=_check_arrays,
     check_device=_check_device,

@@ -19,8 +19,12 @@ struct Attention {
   const T *key, *value;                 // [batch, capacity, kv_heads, key_dim or value_dim]
   const float *key_scale, *value_scale; // [batch, capacity, kv_heads]; read for int8 only
   const int32_t *offsets, *lengths;     // [batch]
+  const int32_t* prefix_lengths;        // [batch], or null
+  const float* bias;                    // [heads, distances], or null
+  const float* sinks;                   // [heads], or null
   float* output;                        // [batch, time, heads, value_dim]
   Index batch, time, heads, kv_heads, key_dim, value_dim, capacity;
+  Index distances, bias_origin;  // distance d is in column bias_origin - d of the bias
   Index window;   // 0: none
   float scale, softcap;  // softcap 0: none
 
@@ -36,8 +40,13 @@ struct Attention {
   static constexpr bool kScaled = std::is_same_v<T, int8_t>;
   static constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-  // Some queries of one batch row, and the range of positions that they attend to.
-  struct Span { Index b, offset, first_query, stop_query, first_key, stop_key; };
+  // Some queries of one batch row, and the range of positions that they attend to. The row's first
+  // `prefix` queries all see one another.
+  struct Span { Index b, offset, prefix, first_query, stop_query, first_key, stop_key; };
+
+  // Where a block of scores begins. `query` and `key` count from the row's first query, and
+  // `token` is that key's place among the [batch, capacity, kv_heads] of the cache.
+  struct Corner { Index query, key, prefix, kv_head, token; };
 
   Index Group() const { return heads / kv_heads; }
   static Index Keys(const Span& s) { return s.stop_key - s.first_key; }
@@ -52,10 +61,14 @@ struct Attention {
   Span Queries(Index b, Index first, Index stop) const {
     const Index limit = window ? std::numeric_limits<int32_t>::max() : capacity;
     const Index offset = std::clamp<Index>(offsets[b], 0, limit);
-    stop = std::min({stop, time, Index{lengths[b]}, limit - offset});
-    if (stop <= first) return {b, offset, first, first, 0, 0};
-    const Index oldest = window ? offset + first + 1 - std::min(window, capacity) : 0;
-    return {b, offset, first, stop, std::max<Index>(oldest, 0), offset + stop};
+    const Index length = std::min({time, Index{lengths[b]}, limit - offset});
+    stop = std::min(stop, length);
+    if (stop <= first) return {b, offset, 0, first, first, 0, 0};
+    const Index prefix = prefix_lengths ? std::clamp<Index>(prefix_lengths[b], 0, length) : 0;
+    Index oldest = window ? offset + first + 1 - std::min(window, capacity) : 0;
+    if (first < prefix) oldest = std::min(oldest, offset);
+    return {b, offset, prefix, first, stop, std::max<Index>(oldest, 0),
+            offset + std::max(stop, prefix)};
   }
   Span Whole(Index b) const { return Queries(b, 0, time); }
 
@@ -130,8 +143,11 @@ struct Attention {
     for (Index position = span.first_key, keys; position < span.stop_key; position += keys) {
       const Index slot = position % capacity;
       keys = std::min({block, span.stop_key - position, capacity - slot});
-      // Queries before this block's first key see none of it.
-      const Index skip = std::max<Index>(position - span.offset - span.first_query, 0) * Group();
+      // Queries before this block's first key see none of it, unless it begins in the prefix.
+      const Index first_key = position - span.offset;
+      const Index first_query =
+          first_key < span.prefix ? span.first_query : std::max(first_key, span.first_query);
+      const Index skip = (first_query - span.first_query) * Group();
       const Index busy = rows - skip;
       const Index next = (span.b * capacity + slot + keys) * kv_heads;
       Lookahead next_keys(key, next * key_dim * sizeof(T));
@@ -151,8 +167,9 @@ struct Attention {
         } else {
           MultiplyTransposed(q, k, scores, busy, key_dim, keys, next_keys);
         }
-        const Index diagonal = span.offset + span.first_query + skip / Group() - position;
-        Softmax(diagonal, token, scores, state, busy, keys);
+        const Corner corner{first_query, first_key, span.prefix, first_head + h, token};
+        bias ? Softmax<true>(corner, scores, state, busy, keys)
+             : Softmax<false>(corner, scores, state, busy, keys);
         if (busy > kFewRows) {
           const auto packed = Pack(v, value_copy, keys, value_dim);
           Multiply(weights, packed, state, busy, keys, value_dim, true);
@@ -163,28 +180,34 @@ struct Attention {
     }
   }
 
-  // Turns a block of scores into weights. The first row's own key is number `diagonal` in it.
-  void Softmax(Index diagonal, Index token, Rows<float> scores, Rows<float> states, Index rows,
+  // Turns a block of scores into weights.
+  template <bool kBiased>
+  void Softmax(const Corner& corner, Rows<float> scores, Rows<float> states, Index rows,
                Index keys) const {
     alignas(64) float key_scales[kBlock], value_scales[kBlock];
     if constexpr (kScaled) {
       for (Index j = 0; j < Padded(keys); ++j) {
-        key_scales[j] = j < keys ? key_scale[token + j * kv_heads] : 0;
-        value_scales[j] = j < keys ? value_scale[token + j * kv_heads] : 0;
+        key_scales[j] = j < keys ? key_scale[corner.token + j * kv_heads] : 0;
+        value_scales[j] = j < keys ? value_scale[corner.token + j * kv_heads] : 0;
       }
     }
     const Index group = Group();
-    for (Index r = 0, member = 0; r < rows; ++r) {
+    for (Index r = 0, member = 0, t = corner.query; r < rows; ++r) {
       float *const row = scores[r], *const state = states[r];
-      const int32_t stop = std::min(keys, diagonal + 1);
-      const int32_t first = window ? std::clamp<Index>(diagonal + 1 - window, 0, keys) : 0;
-      if (++member == group) member = 0, ++diagonal;
+      // The query sees keys `first` to `stop` of the block, in which its own is number `own`.
+      const Index own = t - corner.key;
+      const int32_t stop = std::min(keys, std::max(t + 1, corner.prefix) - corner.key);
+      const Index oldest = t < corner.prefix ? std::min<Index>(t + 1 - window, 0) : t + 1 - window;
+      const int32_t first = window ? std::clamp<Index>(oldest - corner.key, 0, keys) : 0;
+      const Index bias_at = (corner.kv_head * group + member) * distances + bias_origin - own;
+      if (++member == group) member = 0, ++t;
 
       Vec peaks = Splat(Peak(state)), total{};
       for (int32_t j = 0; j < keys; j += kLanes) {
         Vec s = Load(row + j);
         if constexpr (kScaled) s *= Load(key_scales + j);
         if (softcap) s = softcap * Tanh(s / softcap);
+        if constexpr (kBiased) s += BiasAt(bias_at + j);
         if (j < first || j + kLanes > stop) {
           const Bits from_first = (Bits)(LaneNumbers() + (j - first));
           s = from_first < uint32_t(std::max(stop - first, 0)) ? s : Splat(-INFINITY);
@@ -207,6 +230,17 @@ struct Attention {
     }
   }
 
+  // Consecutive entries of the bias. Lanes for keys out of sight may lie outside the table.
+  FCA_INLINE Vec BiasAt(Index at) const {
+    const Index size = heads * distances;
+    if (at >= 0 && at + kLanes <= size) return Load(bias + at);
+    float lanes[kLanes] = {};
+    for (Index i = std::max<Index>(at, 0); i < std::min(at + kLanes, size); ++i) {
+      lanes[i - at] = bias[i];
+    }
+    return Load(lanes);
+  }
+
   // Merges the states of `runs` runs of keys into the output, up to query `stop`.
   void Finish(const Span& span, Index stop, Index h, float* states, Index runs,
               Index per_run) const {
@@ -215,14 +249,17 @@ struct Attention {
       std::fill_n(out, value_dim, 0.f);
       if (r >= RowCount(span)) continue;
       float* const first = states + r * StateSize();
-      float peak = kLowest, weight = 0;
+      const float sink = sinks ? sinks[h * Group() + r % Group()] : -INFINITY;
+      float peak = std::max(kLowest, sink);
       for (Index i = 0; i < runs; ++i) peak = std::max(peak, Peak(first + i * per_run));
+      float weight = sinks ? Exp(Splat(sink - peak))[0] : 0;
       for (Index i = 0; i < runs; ++i) {
         float* const state = first + i * per_run;
         const float share = Exp(Splat(Peak(state) - peak))[0];
         weight += share * Weight(state);
         for (Index d = 0; d < value_dim; ++d) out[d] += share * state[d];
       }
+      if (weight == 0) continue;  // a bias of minus infinity has hidden every key
       for (Index d = 0; d < value_dim; ++d) out[d] /= weight;
     }
   }
