@@ -36,7 +36,13 @@ class Config:
 
     Attributes:
         embedding_features: If it is not `features`, embeddings are projected in and out.
+        embedding_scale: Multiplies the embeddings of the input, but not a tied head.
+        norm: With `"zero_centered_rms"`, the stored scale is one less than the gain.
+        output_norms: Whether the output of attention and of the MLP is normalised too.
+        attention_softcap: The `logit_softcap` of the attention layers.
+        logits_softcap: The model's logits become `cap * tanh(logit / cap)`.
         rope: With none, positions are learned.
+        ropes: For each layer, if any has another than `rope`.
         windows: For each layer, if any has one.
         scales: For each layer, if any is not `1 / sqrt(head_dim)`.
     """
@@ -53,16 +59,21 @@ class Config:
     activation: str
     tied: bool
     gated: bool = False
-    norm: Literal["layer", "rms"] = "layer"
+    embedding_scale: float | None = None
+    norm: Literal["layer", "rms", "zero_centered_rms"] = "layer"
     norm_epsilon: float = 1e-5
     norm_has_weights: bool = True
     norm_first: bool = True
     final_norm: bool = True
+    output_norms: bool = False
     qk_norm: bool = False
     qkv_bias: bool = True
     out_bias: bool = True
     mlp_bias: bool = True
+    attention_softcap: float | None = None
+    logits_softcap: float | None = None
     rope: Rotary | None = None
+    ropes: tuple[Rotary, ...] = ()
     windows: tuple[int | None, ...] = ()
     scales: tuple[float, ...] = ()
 
@@ -106,6 +117,8 @@ class Decoder(nn.Module):
 
         embedding = table("embedding", config.vocabulary)
         x = _rows(embedding, tokens, self.backend).astype(self.dtype)
+        if config.embedding_scale is not None:
+            x *= config.embedding_scale
         if projected:
             x = dense(config.features, use_bias=False, name="project_in")(x)
         # Rotary models count too, so that going past what they were trained on is an error.
@@ -120,11 +133,12 @@ class Decoder(nn.Module):
                 decode=self.decode,
                 max_length=self.max_length,
                 causal=True,
-                rope=config.rope,
+                rope=config.ropes[layer] if config.ropes else config.rope,
                 window=config.windows[layer] if config.windows else None,
                 rewind_slack=self.rewind_slack,
                 cache_dtype=self.cache_dtype,
                 scale=config.scales[layer] if config.scales else None,
+                logit_softcap=config.attention_softcap,
                 backend=self.backend,
             )
             x = _Block(config, self.dtype, dense, attention, name=f"layer_{layer}")(x, mode)
@@ -137,7 +151,11 @@ class Decoder(nn.Module):
             width = config.embedding_features
             x = dense(width, use_bias=False, name="project_out")(x)
         head = embedding if config.tied else table("head", config.vocabulary)
-        return matmul(x, head, transposed=True, backend=self.backend)
+        logits = matmul(x, head, transposed=True, backend=self.backend)
+        if (cap := config.logits_softcap) is None:
+            return logits
+        wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        return (cap * jnp.tanh(wide / cap)).astype(logits.dtype)
 
 
 class _Block(nn.Module):
@@ -153,7 +171,7 @@ class _Block(nn.Module):
         config, dense = self.config, self.make_dense
 
         def attend(x: Array) -> Array:
-            # One product, with each KV head's queries, key and value side by side, so that
+            # One matmul, with each KV head's queries, key and value side by side, so that
             # splitting its columns over devices splits whole groups.
             group, head_dim = config.heads // config.kv_heads, config.head_dim
             qkv = dense(config.kv_heads * (group + 2) * head_dim, config.qkv_bias, name="qkv")(x)
@@ -180,9 +198,12 @@ class _Block(nn.Module):
                 hidden = activation(hidden)
             return dense(config.features, config.mlp_bias, name="down")(hidden)
 
-        for name, branch in (("attention_norm", attend), ("mlp_norm", mlp)):
-            norm = _norm(config, self.dtype, name)
-            x = x + branch(norm(x)) if config.norm_first else norm(x + branch(x))
+        for name, branch in (("attention", attend), ("mlp", mlp)):
+            norm = _norm(config, self.dtype, f"{name}_norm")
+            change = branch(norm(x) if config.norm_first else x)
+            if config.output_norms:
+                change = _norm(config, self.dtype, f"{name}_output_norm")(change)
+            x = x + change if config.norm_first else norm(x + change)
         return x
 
 
@@ -198,7 +219,23 @@ class _LayerNorm(QuickParams, nn.LayerNorm):
     pass
 
 
+class _ZeroCenteredRMSNorm(QuickParams):
+    """Its gain is `1 + scale`, summed in float32: bfloat16 would round a small scale away."""
+
+    epsilon: float
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:
+        scale = self.param("scale", nn.initializers.zeros, x.shape[-1:])
+        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
+        return (x * jax.lax.broadcast_to_rank(1 + scale.astype(x.dtype), x.ndim)).astype(self.dtype)
+
+
 def _norm(config: Config, dtype: Any, name: str) -> nn.Module:
+    if config.norm == "zero_centered_rms":
+        return _ZeroCenteredRMSNorm(config.norm_epsilon, dtype, name=name)
     if config.norm == "rms":
         return _RMSNorm(config.norm_epsilon, dtype, name=name)
     return _LayerNorm(

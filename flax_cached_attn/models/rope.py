@@ -20,7 +20,7 @@ _KEYS = {
 
 def read_rope(config: Settings, positions: int) -> tuple[Rotary, int]:
     """The embedding, and how many positions it serves."""
-    parameters, added = _section(config, "rope_parameters"), _section(config, "rope_scaling")
+    parameters, added = config.section("rope_parameters"), config.section("rope_scaling")
     # Model cards tell people to add `rope_scaling` by hand. It replaces the scaling of
     # `rope_parameters`, but the base that the model was trained with still holds.
     rope = added if added.values else parameters
@@ -52,12 +52,6 @@ def read_rope(config: Settings, positions: int) -> tuple[Rotary, int]:
         scaling = _yarn(rope, original, rope.number("factor", positions / original))
         positions = max(positions, int(original * scaling.factor))
     return Rotary(base, scaling=scaling), min(positions, LARGEST_SIZE)
-
-
-def _section(config: Settings, name: str) -> Settings:
-    if not isinstance(values := config.values.get(name) or {}, dict):
-        raise config.refusal(name, "it must be an object")
-    return Settings(values, config.owner)
 
 
 def _llama3(rope: Settings, original: int) -> Llama3Scaling:

@@ -36,6 +36,10 @@ class Settings:
             raise self.refusal(name, "it must be a positive number that float32 can hold")
         return float(value)
 
+    def number_or_null(self, name: str, default: float | None) -> float | None:
+        """For a setting that null turns off."""
+        return None if self.values.get(name, default) is None else self.number(name, default)
+
     def flag(self, name: str, default: bool) -> bool:
         value = self._get(name, default)
         if value not in (True, False):
@@ -55,6 +59,18 @@ class Settings:
         if of % (value := self.size(name, default)):
             raise self.refusal(name, f"it must divide {of}")
         return value
+
+    def section(self, name: str) -> "Settings":
+        """An object within the config, which is empty if it is absent."""
+        if not isinstance(values := self.values.get(name) or {}, dict):
+            raise self.refusal(name, "it must be an object")
+        return Settings(values, self.owner)
+
+    def updated(self, **values: Any) -> "Settings":
+        return Settings({**self.values, **values}, self.owner)
+
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        return self.updated(**{name: self._get(name, value) for name, value in defaults.items()})
 
     def only(self, name: str, supported: Any, why: str = "that is not supported") -> None:
         """Refuses any other value of a setting that would change the mathematics."""

@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors one at a time, from safetensors or from torch's files."""
 
 import importlib.util
+import re
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,10 +14,11 @@ from flax_cached_attn.models.source import Source
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 _SAFETENSORS_FLOATS = ("F64", "F32", "F16", "BF16")
+_PREFIXES = re.compile(r"^((model|language_model|transformer)\.)+")
 
 
 class Tensors:
-    """The tensors by name, less any `model.` or `transformer.` prefix. Each can be taken once."""
+    """The tensors by name, less any prefix such as `model.`. Each can be taken once."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -33,7 +35,7 @@ class Tensors:
             for name in self._list_safetensors(file) if safe else self._unpickle(file):
                 if ".lora_" in name:
                     raise adapter_refusal(source, f"the tensor '{name}' in {file}")
-                short = name.removeprefix("model.").removeprefix("transformer.")
+                short = _PREFIXES.sub("", name)
                 # A shard may keep an old copy of a tensor that the index places in another.
                 if short not in self._places or self._index.get(name, file) == file:
                     self._places[short] = (file, name)

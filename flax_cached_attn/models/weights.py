@@ -42,6 +42,8 @@ class Names:
     gate: str = ""
     query_norm: str = ""
     key_norm: str = ""
+    attention_output_norm: str = ""
+    mlp_output_norm: str = ""
     fused_order: Literal["by_role", "by_head"] = "by_role"
     inputs_first: bool = False
 
@@ -106,6 +108,9 @@ class _Reader:
         config, names = self.config, self.names
         yield from self.norm("attention_norm", prefix + names.attention_norm, config.features)
         yield from self.norm("mlp_norm", prefix + names.mlp_norm, config.features)
+        if config.output_norms:
+            for ours in ("attention_output_norm", "mlp_output_norm"):
+                yield from self.norm(ours, prefix + getattr(names, ours), config.features)
         if config.qk_norm:
             yield from self.norm("query_norm", prefix + names.query_norm, config.head_dim)
             yield from self.norm("key_norm", prefix + names.key_norm, config.head_dim)

@@ -15,8 +15,12 @@ _DEFAULT_TOKENS: dict[str, dict[str, str]] = {
     "GPT2Tokenizer": {"bos_token": _END, "eos_token": _END, "unk_token": _END},
     "Qwen2Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "GemmaTokenizer": {
+        f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")
+    },
 }
 _DEFAULT_CLASSES = {
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
     "gpt2": "GPT2Tokenizer",
     "opt": "GPT2Tokenizer",
     "qwen2": "Qwen2Tokenizer",

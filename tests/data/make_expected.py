@@ -33,7 +33,25 @@ LLAMA = SIZES | {"num_key_value_heads": 2, "intermediate_size": 12, "max_positio
 WIDE = LLAMA | {"head_dim": 16, "num_hidden_layers": 1}
 SCALED = {"rope_theta": 50.0, "original_max_position_embeddings": 32}
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GEMMA = LLAMA | {"head_dim": 6, "sliding_window": 3, "query_pre_attn_scalar": 5}
+GEMMA3 = GEMMA | {
+    "sliding_window_pattern": 2,
+    "rope_theta": 200.0,
+    "rope_local_base_freq": 20.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+VISION = SIZES | {"intermediate_size": 4, "num_hidden_layers": 1, "image_size": 4, "patch_size": 2}
 MODELS = {
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma3-multimodal": (
+        "gemma3",
+        {
+            "text_config": GEMMA3 | {"vocab_size": 23},
+            "vision_config": VISION | {"vision_use_head": False},
+            "mm_tokens_per_image": 4,
+        },
+    ),
     "gpt2": ("gpt2", GPT),
     "gpt2-scaled": ("gpt2", GPT | {"scale_attn_by_inverse_layer_idx": True, "n_inner": 7}),
     "bigcode-multi-query": ("gpt_bigcode", GPT),
@@ -89,7 +107,7 @@ def tiny_checkpoints():
         config = transformers.AutoConfig.for_model(family, vocab_size=23, **special, **settings)
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
         for key, parameter in model.named_parameters():
-            is_gain = parameter.ndim == 1 and key.endswith("weight")
+            is_gain = parameter.ndim == 1 and key.endswith("weight") and "gemma" not in family
             # Exact in bfloat16, so that the tests can also store them so.
             parameter.copy_((0.3 * torch.randn_like(parameter) + is_gain).bfloat16())
         model.save_pretrained(folder := HERE / "checkpoints" / name)

@@ -119,7 +119,9 @@ def test_damaged_weights(tmp_path, name, shards):
     assert seen["refused"] > 300 and seen["loaded"]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "opt", "llama3", "qwen2", "qwen3-yarn"])
+@pytest.mark.parametrize(
+    "name", ["gemma3-multimodal", "gpt2", "opt", "llama3", "qwen2", "qwen3-yarn"]
+)
 def test_a_damaged_config(tmp_path, name):
     """Another valid value makes another model, so only the kind of error can be checked."""
     config = copy(name, tmp_path) / "config.json"

@@ -62,6 +62,13 @@ def metaspace(scheme):
     }
 
 
+def gemma():
+    """As Llama's, but with no space before a text."""
+    spec = metaspace(None)
+    spec["decoder"]["decoders"].pop()
+    return spec | {"normalizer": _replace(" ", "▁")}
+
+
 def unigram():
     """Its vocabulary holds the special tokens, which the model could spell its way to."""
     pieces = ["▁", "\n", "\t", *"é🙂", *map(chr, range(33, 127)), "▁the", "▁and", "user"]
@@ -145,6 +152,7 @@ KINDS = {
     "Llama": ("llama", _with_json(metaspace(None), _LLAMA | {"legacy": False})),
     "Llama, legacy": ("llama", _with_json(metaspace("first"), _LLAMA | {"legacy": True})),
     "Llama, no space": ("llama", _with_json(metaspace(None), _LLAMA | {"add_prefix_space": False})),
+    "Gemma": ("gemma3", _with_json(gemma(), {"tokenizer_class": "GemmaTokenizer"})),
     "unigram": ("llama", _with_json(unigram())),
 }
 

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 
 from flax_cached_attn.models.decoder import Config
-from flax_cached_attn.models.families import bigcode, gpt2, llama, mistral, opt, qwen
+from flax_cached_attn.models.families import bigcode, gemma, gpt2, llama, mistral, opt, qwen
 from flax_cached_attn.models.settings import Settings
 from flax_cached_attn.models.weights import Names
 
 FAMILIES: dict[str, tuple[Callable[[Settings], Config], Names]] = {
+    "gemma2": (gemma.describe_2, gemma.NAMES),
+    "gemma3": (gemma.describe_multimodal_3, gemma.NAMES),
+    "gemma3_text": (gemma.describe_3, gemma.NAMES),
     "gpt2": (gpt2.describe, gpt2.NAMES),
     "gpt_bigcode": (bigcode.describe, bigcode.NAMES),
     "llama": (llama.describe, llama.NAMES),
