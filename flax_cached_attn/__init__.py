@@ -42,6 +42,8 @@ if TYPE_CHECKING:
         SelfAttention,
     )
     from flax_cached_attn.linen.positions import Positions
+    from flax_cached_attn.quantization import quantize
+    from flax_cached_attn.rewriting.accelerate import accelerate
     from flax_cached_attn.text.model import TextModel as TextModel
 
 __all__ = [
@@ -65,6 +67,7 @@ __all__ = [
     "SelfAttention",
     "YarnScaling",
     "__version__",
+    "accelerate",
     "beam_search",
     "cache_lengths",
     "check_cache",
@@ -72,6 +75,7 @@ __all__ = [
     "init_cache",
     "insert_rows",
     "load_cache",
+    "quantize",
     "reset",
     "resize_cache",
     "rewind",
@@ -98,6 +102,8 @@ _MODULES = (
     "linen.drop_in",
     "linen.positions",
     "attention.rotary",
+    "quantization",
+    "rewriting.accelerate",
     "testing",
 )
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from flax_cached_attn._checks import leaf_types
 from flax_cached_attn._fingerprint import fingerprint
+from flax_cached_attn._quantized import dequantized
 
 _ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
@@ -71,7 +72,7 @@ class Static:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mixed:
-    """A pytree of only the arrays in a tree; `unpack` gives the whole tree back."""
+    """A pytree of only the arrays in a tree; `unpack` gives the whole tree back, dequantised."""
 
     arrays: list[Any]
     rest: Static = dataclasses.field(metadata={"static": True})
@@ -87,7 +88,8 @@ class Mixed:
     def unpack(self) -> Any:
         structure, others = self.rest.value
         arrays = iter(self.arrays)
-        return structure.unflatten([next(arrays) if leaf is None else leaf for leaf in others])
+        leaves = [next(arrays) if leaf is None else leaf for leaf in others]
+        return dequantized(structure.unflatten(leaves))
 
 
 def statics_in(tree: Any) -> list[Static]:

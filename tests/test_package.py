@@ -15,8 +15,8 @@ import pytest
 import flax_cached_attn as fca
 
 ROOT, SOURCE = Path(__file__).parent.parent, Path(fca.__file__).parent
-LEVELS = ["kernels", "cache", "model", "attention", "linen", "nnx", "generation", "testing"]
-LEVELS += ["models", "text", "cli"]
+LEVELS = ["kernels", "rewriting", "cache", "model", "attention", "linen", "nnx", "generation"]
+LEVELS += ["testing", "quantization", "models", "text", "cli"]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

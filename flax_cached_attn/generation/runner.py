@@ -17,6 +17,7 @@ from flax_cached_attn.cache.operations import with_lengths
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.generation import inspection
 from flax_cached_attn.model import AttentionLog, Method, Model, PassFlags, adapt
+from flax_cached_attn.rewriting.accelerate import rewritten
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -132,11 +133,13 @@ class Runner:
         at = jnp.maximum(lengths - 1, 0) if last_only and time > 1 else None
         flags = PassFlags(split=self.split)
 
-        def call(cache: Cache) -> tuple[Array, Any]:
-            return self.apply(flags, cache, tokens, at)
+        def call(model: Model) -> tuple[Array, Any]:
+            runner = dataclasses.replace(self, model=model)
+            apply = functools.partial(runner.apply, flags, tokens=tokens, at=at)
+            return stacks.by_layers(apply, cache) if stacks.is_unstacked(cache) else apply(cache)
 
         cache = with_lengths(cache, lengths)
-        logits, cache = stacks.by_layers(call, cache) if stacks.is_unstacked(cache) else call(cache)
+        logits, cache = rewritten(call, self.model)
         if at is not None and logits.shape[1] > 1:
             logits = jnp.take_along_axis(logits, at[:, None, None], axis=1)
         for entry in entries(cache).values():

@@ -4,7 +4,9 @@ On a CPU, XLA in older JAX converts a whole bfloat16 array to float32 in order t
 native forms avoid that, and so does moving such floats as integers.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -16,6 +18,60 @@ from flax_cached_attn.kernels import native
 from flax_cached_attn.kernels.call import SHORT_CHUNK
 from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.lowering import Target, by_target
+from flax_cached_attn.kernels.native import copies as native_copies
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Write:
+    """Chooses the kernel of `write` when it is lowered.
+
+    Each kernel takes a layer's index as a last argument if the buffer is a stack of layers.
+    """
+
+    wrap: bool
+    is_converted: bool
+    backend: str
+
+    def __call__(self, target: Target) -> Callable[..., Array]:
+        if target.is_one_cpu and native.is_allowed(self.backend):
+            return native_copies.write
+        if target.platform == "cpu" and self.is_converted:
+            return _write_as_integers
+        return functools.partial(self._in_xla, target.platform)
+
+    def _in_xla(
+        self,
+        platform: str,
+        buffer: Array,
+        tokens: Array,
+        offsets: Array,
+        lengths: Array,
+        layer: Array | None = None,
+    ) -> Array:
+        if layer is None:
+            # A GPU's compiler copies the cache in order to read a block of it and write it back.
+            if platform == "cuda":
+                return jax.vmap(_write_by_slots)(buffer, tokens, offsets, lengths)
+            return _write(buffer, tokens, offsets, lengths, wrap=self.wrap)
+        stack = buffer.reshape(-1, *buffer.shape[-tokens.ndim :])
+        if platform == "accelerator" and tokens.shape[1] > SHORT_CHUNK:  # a long scatter is slow
+            old = layer_of(stack, layer, stack.shape[1:])
+            new = _write(old, tokens, offsets, lengths, wrap=self.wrap)
+            return lax.dynamic_update_index_in_dim(stack, new, layer, 0).reshape(buffer.shape)
+        slots = jax.vmap(functools.partial(_slots, stack.shape[2], tokens.shape[1]))(
+            offsets, lengths
+        )
+        rows = jnp.arange(len(tokens), dtype=jnp.int32)[:, None]
+        stack = stack.at[layer, rows, slots].set(tokens, mode="drop", unique_indices=True)
+        return stack.reshape(buffer.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Take:
+    """Chooses the kernel of `take` when it is lowered."""
+
+    def __call__(self, target: Target) -> Callable[..., Array]:
+        return native_copies.take if target.is_one_cpu else _take
 
 
 def write(
@@ -32,16 +88,7 @@ def write(
     Without `wrap`, the caller sees to it that the real tokens fit.
     """
     plain = functools.partial(_write, wrap=wrap)
-    is_native, is_converted = native.is_allowed(backend), _is_converted(buffer)
-
-    def choose(target: Target) -> Callable[..., Array]:
-        if target.is_one_cpu and is_native:
-            return native.write
-        if target.platform == "cpu" and is_converted:
-            return _write_as_integers
-        # A GPU's compiler copies the cache in order to read a block of it and write it back.
-        return jax.vmap(_write_by_slots) if target.platform == "cuda" else plain
-
+    choose = Write(wrap=wrap, is_converted=_is_converted(buffer), backend=backend)
     kernel = differentiated_as(plain, functools.partial(by_target, choose))
     return kernel(buffer, tokens, offsets, lengths)
 
@@ -52,8 +99,20 @@ def take(
     """`table[ids]`, with the ids clamped to the table."""
     if not native.is_allowed(backend) or not table.size:
         return _take(table, ids)
-    kernel = differentiated_as(_take, functools.partial(by_target, _choose_take))
+    kernel = differentiated_as(_take, functools.partial(by_target, Take()))
     return kernel(table, ids.astype(jnp.int32))
+
+
+def layer_of(stack: Array, layer: Int[Array, ""] | None, shape: tuple[int, ...]) -> Array:
+    """One of the arrays of this shape that lie end to end in `stack`; with `None`, the only one."""
+    if layer is None:
+        return stack.reshape(shape)
+    # Where the stack's own last axes hold a layer they are kept, and with them their sharding.
+    tails = (stack.shape[axis:] for axis in range(1, stack.ndim + 1))
+    stored = next((tail for tail in tails if math.prod(tail) == math.prod(shape)), shape)
+    return lax.dynamic_index_in_dim(
+        stack.reshape(-1, *stored), layer, keepdims=False, allow_negative_indices=False
+    ).reshape(shape)
 
 
 def slots_on_a_cpu(buffer: Array, start: Int[Array, ""], size: int) -> Array:
@@ -63,10 +122,6 @@ def slots_on_a_cpu(buffer: Array, start: Int[Array, ""], size: int) -> Array:
     # Tied to `start`, or the view as integers is moved out of the loop and becomes a copy.
     buffer, start = lax.optimization_barrier((buffer, start))
     return lax.dynamic_slice_in_dim(_bits(buffer), start, size, axis=1).view(buffer.dtype)
-
-
-def _choose_take(target: Target) -> Callable[..., Array]:
-    return native.take if target.is_one_cpu else _take
 
 
 def _take(table: Array, ids: Array) -> Array:
@@ -89,10 +144,15 @@ def _write(buffer: Array, tokens: Array, offsets: Array, lengths: Array, *, wrap
 
 
 def _write_by_slots(buffer: Array, tokens: Array, offset: Array, length: Array) -> Array:
-    capacity, source = len(buffer), jnp.arange(len(tokens), dtype=jnp.int32)
-    survives = (source < length) & (source >= length - capacity)
-    slots = jnp.where(survives, (offset + source) % capacity, capacity + source)
+    slots = _slots(len(buffer), len(tokens), offset, length)
     return buffer.at[slots].set(tokens, mode="drop", unique_indices=True)
+
+
+def _slots(capacity: int, time: int, offset: Array, length: Array) -> Int[Array, " time"]:
+    """Where each token of a row goes. Those that are not kept go past the end."""
+    source = jnp.arange(time, dtype=jnp.int32)
+    survives = (source < length) & (source >= length - capacity)
+    return jnp.where(survives, (offset + source) % capacity, capacity + source)
 
 
 def _blocks(
@@ -115,22 +175,23 @@ def _blocks(
     return blocks
 
 
-def _write_as_integers(buffer: Array, tokens: Array, offsets: Array, lengths: Array) -> Array:
+def _write_as_integers(
+    buffer: Array, tokens: Array, offsets: Array, lengths: Array, layer: Array | None = None
+) -> Array:
     """Token by token, because such an update is in place only if it reads nothing of `buffer`."""
+    stack, capacity = buffer.shape[: -tokens.ndim], buffer.shape[1 - tokens.ndim]
+    place = () if layer is None else jnp.unravel_index(layer, stack)
 
     def one_row(row: Array, buffer: Array) -> Array:
         def one_token(t: Array, buffer: Array) -> Array:
-            corner = [
-                row,
-                (offsets[row] + t) % buffer.shape[1],
-                *[jnp.int32(0)] * (buffer.ndim - 2),
-            ]
-            token = _bits(tokens[row, t][None, None])
+            slot = (offsets[row] + t) % capacity
+            corner = [*place, row, slot, *[jnp.int32(0)] * (tokens.ndim - 2)]
+            token = _bits(tokens[row, t][(None,) * (len(stack) + 2)])
             return lax.dynamic_update_slice(_bits(buffer), token, corner).view(buffer.dtype)
 
         return lax.fori_loop(jnp.int32(0), lengths[row], one_token, buffer)
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(buffer.shape[0]), one_row, buffer)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(len(tokens)), one_row, buffer)
 
 
 def _is_converted(array: Array) -> bool:

@@ -1,5 +1,6 @@
-"""A matrix product that reads its weights as they are stored."""
+"""A matmul that reads its weights as they are stored, even from within a stack of layers."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -8,18 +9,123 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from flax_cached_attn._sharding import dot_general
 from flax_cached_attn.kernels import native
 from flax_cached_attn.kernels.call import resolved_precision
+from flax_cached_attn.kernels.copies import layer_of
 from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.lowering import Target, by_target
 from flax_cached_attn.kernels.native import matmul as native_matmul
 from flax_cached_attn.kernels.sums import summed_product
 
+FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 # By a count of bytes and instructions, not a timing: with more rows, converting the weights wins.
 _MOST_SUMMED_ROWS = 40
+
+Layer = Int[Array, ""] | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Matmul:
+    """A `dot_general` with weights, which chooses its kernel when it is lowered.
+
+    The weights' axes are `[*batch, *before, *summed, *after]`, the input's are
+    `[*batch, *rows, *summed]`, and the result's are `[*batch, *rows, *before, *after]`.
+
+    Attributes:
+        shape: Of the weights. The array that holds them may have another, and many layers.
+        batch: How many leading axes the weights share with the input.
+        summed: The weights' axes that are summed over.
+        rows: How many rows the input has.
+        stored: The type of the array that holds the weights.
+        rounded: A narrower type that the weights are rounded to first.
+        operand: The type in which XLA is to multiply. The other kernels use float32.
+    """
+
+    shape: tuple[int, ...]
+    batch: int = 0
+    summed: range
+    rows: int
+    stored: Any
+    rounded: Any = None
+    operand: Any
+    result: Any
+    precision: Any
+    backend: str
+
+    def __call__(self, target: Target) -> Callable[[Array, Array, Layer], Array]:
+        has_float16 = any(jnp.float16 == dtype for dtype in (self.stored, self.rounded))
+        if target.is_one_cpu and native.is_allowed(self.backend) and not has_float16:
+            return self._native
+        is_step_before_ampere = target.is_before_ampere and self.rows <= _MOST_SUMMED_ROWS
+        converts = target.converts_in_memory(self.stored, self.operand)
+        if is_step_before_ampere and converts and self._groups == 1:
+            return self._by_summing
+        return self._tied if is_step_before_ampere or self.stored == jnp.int8 else self.in_xla
+
+    def in_xla(self, x: Array, weights: Array, layer: Layer) -> Array:
+        batch, summed = tuple(range(self.batch)), tuple(self.summed)
+        return lax.dot_general(
+            x.astype(self.operand),
+            self._rounded(weights, layer).astype(self.operand),
+            ((tuple(range(x.ndim - len(summed), x.ndim)), summed), (batch, batch)),
+            precision=self.precision,
+            preferred_element_type=self.result,
+        )
+
+    def _tied(self, x: Array, weights: Array, layer: Layer) -> Array:
+        """Keeps XLA from converting the weights ahead of a loop, or joining them to others."""
+        x, weights = lax.optimization_barrier((x, weights))
+        return self.in_xla(x, weights, layer)
+
+    def _native(self, x: Array, weights: Array, layer: Layer) -> Array:
+        batch = math.prod(self.shape[: self.batch])
+        y = native_matmul.matmul(
+            x.reshape(batch, self.rows, self._depth).astype(jnp.float32),
+            weights,
+            layer,
+            groups=self._groups,
+            columns=math.prod(self.shape) // (self._groups * self._depth),
+            transposed=self._is_transposed,
+            rounded=self.rounded is not None,
+        )
+        if self._groups > batch:
+            y = y.reshape(batch, -1, *y.shape[1:]).swapaxes(1, 2)
+        return self._as_result(y, x)
+
+    def _by_summing(self, x: Array, weights: Array, layer: Layer) -> Array:
+        rows, weights = (
+            x.reshape(-1, self._depth).astype(jnp.float32),
+            self._rounded(weights, layer),
+        )
+        if self._is_transposed:
+            y = summed_product(rows[None], weights.reshape(-1, 1, self._depth), axis=2).T
+        else:
+            y = summed_product(rows.T[:, :, None], weights.reshape(self._depth, 1, -1), axis=0)
+        return self._as_result(y, x)
+
+    def _rounded(self, weights: Array, layer: Layer) -> Array:
+        weights = layer_of(weights, layer, self.shape)
+        return weights if self.rounded is None else weights.astype(self.rounded)
+
+    def _as_result(self, y: Array, x: Array) -> Array:
+        free = self.shape[self.batch : self.summed.start] + self.shape[self.summed.stop :]
+        return y.reshape(x.shape[: x.ndim - len(self.summed)] + free).astype(self.result)
+
+    @property
+    def _depth(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.summed)
+
+    @property
+    def _is_transposed(self) -> bool:
+        return self.summed.stop == len(self.shape)
+
+    @property
+    def _groups(self) -> int:
+        """How many matrices lie one after another in the weights."""
+        return math.prod(self.shape[: self.batch if self._is_transposed else self.summed.start])
 
 
 @functools.partial(jax.jit, static_argnames=("transposed", "precision", "backend"), inline=True)
@@ -32,29 +138,32 @@ def matmul(
     backend: str = "auto",
 ) -> Float[Array, "*batch columns"]:
     """`x @ weights` in the dtype of `x`. `weights` is `[columns, depth]` if `transposed`."""
-    precision = resolved_precision(precision)
-    portable = functools.partial(_portable, transposed=transposed, precision=precision)
+    precision, axis = resolved_precision(precision), int(transposed)
+
+    def portable(x: Array, weights: Array) -> Array:
+        dimensions = (((x.ndim - 1,), (axis,)), ((), ()))
+        return dot_general(x, weights.astype(x.dtype), dimensions, precision=precision)
+
     if (
-        x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16)
-        or weights.dtype not in (jnp.bfloat16, jnp.float16, x.dtype)
-        or not all(isinstance(size, int) and size for size in x.shape)
+        x.dtype not in FLOATS
+        or weights.dtype not in FLOATS
+        or not all(isinstance(size, int) and size for size in x.shape + weights.shape)
+        or x.shape[-1] != weights.shape[axis]
         or _has_explicit_axes(x, weights)
     ):
         return portable(x, weights)
-    dtype, stored, rows = x.dtype, weights.dtype, math.prod(x.shape[:-1])
-    is_native = native.is_allowed(backend) and jnp.float16 not in (dtype, stored)
-
-    def choose(target: Target) -> Callable[..., Array]:
-        if target.is_one_cpu and is_native:
-            return functools.partial(_by_rows, native_matmul.matmul, transposed)
-        if not target.is_before_ampere or rows > _MOST_SUMMED_ROWS:
-            return portable
-        if target.converts_in_memory(stored, dtype):
-            return functools.partial(_by_rows, _by_summing, transposed)
-        # XLA would copy the weights of products that share an input into one, at every step.
-        return lambda x, weights: portable(*lax.optimization_barrier((x, weights)))
-
-    return differentiated_as(portable, functools.partial(by_target, choose))(x, weights)
+    kernel = Matmul(
+        shape=weights.shape,
+        summed=range(axis, axis + 1),
+        rows=math.prod(x.shape[:-1]),
+        stored=weights.dtype,
+        rounded=None if x.dtype in (weights.dtype, jnp.float32) else x.dtype,
+        operand=x.dtype,
+        result=x.dtype,
+        precision=precision,
+        backend=backend,
+    )
+    return differentiated_as(portable, lambda x, w: by_target(kernel, x, w, None))(x, weights)
 
 
 def stored_dot_general(
@@ -65,28 +174,11 @@ def stored_dot_general(
         return dot_general(x, weights.astype(x.dtype), dimensions, precision=precision)
     summed = len(dimensions[0][0])
     batch, depth = x.shape[:-summed], math.prod(weights.shape[:summed])
-    product = matmul(
+    y = matmul(
         x.reshape(*batch, depth), weights.reshape(depth, -1), precision=precision, backend=backend
     )
-    return product.reshape(batch + weights.shape[summed:])
+    return y.reshape(batch + weights.shape[summed:])
 
 
 def _has_explicit_axes(*arrays: Array) -> bool:
     return any(jax.typeof(array).sharding.mesh.explicit_axes for array in arrays)
-
-
-def _portable(x: Array, weights: Array, *, transposed: bool, precision: Any) -> Array:
-    contracted = (((x.ndim - 1,), (int(transposed),)), ((), ()))
-    return dot_general(x, weights.astype(x.dtype), contracted, precision=precision)
-
-
-def _by_summing(x: Float[Array, "rows depth"], weights: Array, *, transposed: bool) -> Array:
-    if transposed:
-        return summed_product(x[None], weights[:, None], axis=2).T
-    return summed_product(x.T[:, :, None], weights[:, None], axis=0)
-
-
-def _by_rows(kernel: Callable[..., Array], transposed: bool, x: Array, weights: Array) -> Array:
-    rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    product = kernel(rows, weights, transposed=transposed)
-    return product.reshape(*x.shape[:-1], product.shape[1]).astype(x.dtype)

@@ -11,6 +11,7 @@ from flax import traverse_util
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from flax_cached_attn._quantized import Quantized
 from flax_cached_attn.kernels import native
 from flax_cached_attn.models.decoder import Decoder
 from flax_cached_attn.models.families import FAMILIES
@@ -19,6 +20,7 @@ from flax_cached_attn.models.settings import Settings
 from flax_cached_attn.models.source import Source
 from flax_cached_attn.models.tensors import Tensors
 from flax_cached_attn.models.weights import Parameter, parameters
+from flax_cached_attn.quantization import check_format, is_large, quantized
 
 
 def load(
@@ -29,6 +31,7 @@ def load(
     mesh: Mesh | None = None,
     cache_dtype: Any = None,
     backend: str = "auto",
+    weights: str | None = None,
 ) -> tuple[Decoder, dict[str, Any]]:
     """Loads a Hugging Face checkpoint as `(model, variables)`. No code in it is ever run.
 
@@ -40,17 +43,27 @@ def load(
             divide. Each device is sent only its share.
         cache_dtype: As for `CachedAttention`.
         backend: As for `CachedAttention`.
+        weights: `"int8"` holds large matrices in 8 bits, as `quantize` does. `None`: exactly.
 
     Raises:
         CheckpointError: It cannot be found, is damaged, or has a setting that is not supported.
     """
     source = Source(name_or_folder, revision)
-    return load_from(source, dtype, mesh=mesh, cache_dtype=cache_dtype, backend=backend)
+    return load_from(
+        source, dtype, mesh=mesh, cache_dtype=cache_dtype, backend=backend, weights=weights
+    )
 
 
 def load_from(
-    source: Source, dtype: Any = None, *, mesh: Mesh | None = None, **fields: Any
+    source: Source,
+    dtype: Any = None,
+    *,
+    mesh: Mesh | None = None,
+    weights: str | None = None,
+    **fields: Any,
 ) -> tuple[Decoder, dict[str, Any]]:
+    if weights is not None:
+        check_format(weights)
     if dtype is not None and not jnp.issubdtype(dtype := jnp.dtype(dtype), jnp.floating):
         raise ValueError(f"`dtype` must be a float type, got {dtype}.")
     settings = Settings(read_config(source), source.name)
@@ -71,9 +84,11 @@ def load_from(
             dtype = jnp.dtype(jnp.float32) if on_cpu or stored.itemsize > 2 else stored
         kept = keeps_bfloat16 and (stored, dtype) == (jnp.bfloat16, jnp.float32)
         matrix = parameter.array.ndim == 2
-        params[parameter.path] = _placed(
-            parameter, stored if kept and matrix else dtype, mesh, arena
-        )
+        if weights is not None and matrix and is_large(parameter.array):
+            params[parameter.path] = _quantized(parameter, dtype, mesh, arena)
+        else:
+            held = stored if kept and matrix else dtype
+            params[parameter.path] = _placed(parameter, held, mesh, arena)
     config = dataclasses.replace(config, tied=("head",) not in params)
     return Decoder(config, dtype, **fields), {"params": traverse_util.unflatten_dict(params)}
 
@@ -101,6 +116,20 @@ class _Arena:
         for first in range(0, array.shape[-1], band := 64 if array.flags.fnc else array.size):
             target[..., first : first + band] = array[..., first : first + band]
         return target
+
+
+def _quantized(parameter: Parameter, dtype: Any, mesh: Mesh | None, arena: _Arena) -> Quantized:
+    """The codes and their scales, each split as the matrix would be."""
+    found = quantized(parameter.array, "/".join(parameter.path), dtype)
+
+    def place(part: Array) -> Array:
+        is_split = parameter.split is not None and part.shape[parameter.split] > 1
+        share = parameter._replace(
+            array=np.asarray(part), split=parameter.split if is_split else None
+        )
+        return _placed(share, part.dtype, mesh, arena)
+
+    return jax.tree.map(place, found)
 
 
 def _placed(parameter: Parameter, dtype: Any, mesh: Mesh | None, arena: _Arena) -> Array:

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import flax_cached_attn as fca
-from flax_cached_attn.kernels import matmul
+from flax_cached_attn.kernels import lowering, matmul
 from flax_cached_attn.kernels.lowering import Target, by_target
 from tests.toys import close, noise, random_variables
 
@@ -49,7 +50,19 @@ def test_the_product_for_a_gpu_without_bfloat16(transposed):
     x, weights = noise(2, 3, 50), noise(50, 7, seed=1).astype(jnp.bfloat16)
 
     def product(x, stored):
-        return matmul._by_rows(matmul._by_summing, transposed, x, stored)
+        axis, types = int(transposed), dict.fromkeys(("operand", "result"), x.dtype)
+        kernel = matmul.Matmul(
+            shape=stored.shape,
+            summed=range(axis, axis + 1),
+            rows=3,
+            stored=stored.dtype,
+            precision=None,
+            backend="auto",
+            **types,
+        )
+        t4 = lowering.Target("cuda", gpu=SimpleNamespace(compute_capability="7.5"))
+        assert kernel(t4) == kernel._by_summing
+        return kernel(t4)(x, stored, None)
 
     stored = weights.T if transposed else weights
     batched = jax.jit(jax.vmap(product, (0, None)))

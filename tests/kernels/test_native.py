@@ -14,6 +14,7 @@ import flax_cached_attn as fca
 from flax_cached_attn.kernels import copies, dispatch, native
 from flax_cached_attn.kernels.call import Stored
 from flax_cached_attn.kernels.matmul import matmul
+from flax_cached_attn.kernels.native import copies as native_copies
 from flax_cached_attn.kernels.native import matmul as native_matmul
 from tests.kernels.test_conformance import CASES, build
 from tests.models.folders import CHECKPOINTS
@@ -64,7 +65,7 @@ def test_damaged_counters_stay_in_bounds(name):
     """Meant for AddressSanitizer; without it, only a wild read shows."""
     call, expected = build(CASES[name])
     attend, extremes = jax.jit(native.attend), [-(2**31), -1, call.capacity, 2**31 - 1]
-    write = jax.jit(native.write)
+    write = jax.jit(native_copies.write)
     tokens = np.zeros_like(call.key.data[:, :3])
     for offset in extremes:
         for length in [*extremes, 1]:
@@ -96,7 +97,9 @@ def test_shapes_are_checked():
         with pytest.raises(Exception, match="do not fit together"):
             jax.jit(native.attend)(dataclasses.replace(call, **wrong)).block_until_ready()
     with pytest.raises(Exception, match="do not fit together"):
-        native_matmul.matmul(noise(2, 3), noise(4, 5), transposed=False).block_until_ready()
+        native_matmul.matmul(
+            noise(1, 2, 3), noise(4, 5), None, groups=1, columns=5, transposed=False
+        ).block_until_ready()
 
 
 def test_many_python_threads():

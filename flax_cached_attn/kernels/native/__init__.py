@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float
 
 from flax_cached_attn.kernels.backend import BASIC, INT8, Backend
 from flax_cached_attn.kernels.call import Call
@@ -60,21 +60,3 @@ BACKEND = Backend(
     check_arrays=_check_arrays,
     check_device=_check_device,
 )
-
-
-def write(
-    buffer: Shaped[Array, "batch capacity *rest"],
-    tokens: Shaped[Array, "batch time *rest"],
-    offsets: Int[Array, " batch"],
-    lengths: Int[Array, " batch"],
-) -> Shaped[Array, "batch capacity *rest"]:
-    output = jax.ShapeDtypeStruct(buffer.shape, buffer.dtype)
-    return jax.ffi.ffi_call("fca_write", output, input_output_aliases={0: 0})(
-        buffer, tokens, offsets, lengths
-    )
-
-
-def take(table: Shaped[Array, "rows *rest"], ids: Int[Array, "*ids"]) -> Array:
-    output = jax.ShapeDtypeStruct((ids.size, *table.shape[1:]), table.dtype)
-    rows = jax.ffi.ffi_call("fca_take", output)(table, ids.ravel())
-    return rows.reshape(ids.shape + table.shape[1:])

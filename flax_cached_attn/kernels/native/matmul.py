@@ -1,12 +1,27 @@
-"""The C++ matrix products, as JAX functions."""
+"""The C++ matmul, as a JAX function."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, Int
 
 
 def matmul(
-    x: Float[Array, "rows depth"], weights: Float[Array, "_ _"], *, transposed: bool
-) -> Float[Array, "rows columns"]:
-    output = jax.ShapeDtypeStruct((x.shape[0], weights.shape[0 if transposed else 1]), jnp.float32)
-    return jax.ffi.ffi_call("fca_matmul", output)(x, weights, transposed=transposed)
+    x: Float[Array, "batch rows depth"],
+    weights: Array,
+    layer: Int[Array, ""] | None,
+    *,
+    groups: int,
+    columns: int,
+    transposed: bool,
+    rounded: bool = False,
+) -> Float[Array, "groups rows columns"]:
+    """Multiplies by each matrix of one layer. Runs of `groups / batch` matrices share an input.
+
+    Whatever its shape, `weights` is read as `[layers, groups, depth, columns]`, or with the last
+    two swapped if `transposed`. If `rounded`, float32 weights are rounded to bfloat16.
+    """
+    output = jax.ShapeDtypeStruct((groups, x.shape[1], columns), jnp.float32)
+    return jax.ffi.ffi_call("fca_matmul", output)(
+        x, weights, np.int32(0) if layer is None else layer, transposed=transposed, rounded=rounded
+    )

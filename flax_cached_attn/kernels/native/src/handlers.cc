@@ -7,33 +7,46 @@
 namespace fca {
 namespace {
 
-ffi::Error Product(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weights,
-                   ffi::Result<ffi::BufferR2<ffi::F32>> y, bool transposed) {
-  const Index rows = x.dimensions()[0], depth = x.dimensions()[1], columns = y->dimensions()[1];
-  if (!HasShape(*y, {rows, columns}) || depth < 1 ||
-      !(transposed ? HasShape(weights, {columns, depth}) : HasShape(weights, {depth, columns}))) {
+using Scalar = ffi::BufferR0<ffi::S32>;
+
+// Multiplies by each matrix of one layer of a stack. The weights may have any shape.
+ffi::Error Product(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffer weights,
+                   Scalar layer, ffi::Result<ffi::BufferR3<ffi::F32>> y, bool transposed,
+                   bool rounded) {
+  const Index batch = x.dimensions()[0], rows = x.dimensions()[1], depth = x.dimensions()[2];
+  const Index groups = y->dimensions()[0], columns = y->dimensions()[2];
+  const Index size = groups * depth * columns, stored = weights.element_count();
+  if (y->dimensions()[1] != rows || batch < 1 || groups % batch || size < 1 || stored < size ||
+      stored % size) {
     return ffi::Error::InvalidArgument("the inputs and the weights do not fit together");
   }
-  if (y->element_count() == 0) return ffi::Error::Success();
+  const Index first = std::clamp<Index>(*layer.typed_data(), 0, stored / size - 1) * size;
 
   const auto run = [&](auto element) {
     using T = decltype(element);
-    Matmul<T>{x.typed_data(), static_cast<const T*>(weights.untyped_data()), y->typed_data(), rows,
-              depth, columns}
-        .Run(Workers(pool), transposed);
+    const T* const matrices = static_cast<const T*>(weights.untyped_data()) + first;
+    for (Index g = 0; g < groups && rows; ++g) {
+      Matmul<T>{x.typed_data() + g / (groups / batch) * rows * depth,
+                matrices + g * depth * columns, y->typed_data() + g * rows * columns, rows, depth,
+                columns}
+          .Run(Workers(pool), transposed);
+    }
     return ffi::Error::Success();
   };
   switch (weights.element_type()) {
-    case ffi::F32: return run(float{});
+    case ffi::F32: return rounded ? run(RoundedFloat{}) : run(float{});
     case ffi::BF16: return run(BFloat16{});
-    default: return ffi::Error::InvalidArgument("the weights must be float32 or bfloat16");
+    case ffi::S8: return run(int8_t{});
+    default: return ffi::Error::InvalidArgument("the weights must be float32, bfloat16 or int8");
   }
 }
 
-// Copies each row's real tokens into its slots. The result is the first operand, in place.
+// Copies each row's real tokens into its slots, in one layer if the cache has further leading axes.
+// The result is the first operand, in place.
 ffi::Error Write(ffi::AnyBuffer old, ffi::AnyBuffer tokens, Counts offsets, Counts lengths,
-                 ffi::Result<ffi::AnyBuffer> cache) {
-  const auto to = cache->dimensions(), from = tokens.dimensions();
+                 Scalar layer, ffi::Result<ffi::AnyBuffer> cache) {
+  const auto stack = cache->dimensions(), from = tokens.dimensions();
+  const auto to = stack.last(std::min(from.size(), stack.size()));
   if (to.size() < 2 || from.size() != to.size() || from[0] != to[0] ||
       !std::equal(to.begin() + 2, to.end(), from.begin() + 2) || !HasShape(offsets, {to[0]}) ||
       !HasShape(lengths, {to[0]}) || tokens.element_type() != cache->element_type() ||
@@ -42,12 +55,16 @@ ffi::Error Write(ffi::AnyBuffer old, ffi::AnyBuffer tokens, Counts offsets, Coun
   }
   if (cache->element_count() == 0) return ffi::Error::Success();
 
-  const Index capacity = to[1], time = from[1], bytes = cache->size_bytes() / (to[0] * capacity);
-  for (Index b = 0; b < to[0]; ++b) {
+  Index layers = 1;
+  for (size_t axis = 0; axis < stack.size() - to.size(); ++axis) layers *= stack[axis];
+  const Index batch = to[0], capacity = to[1], time = from[1];
+  const Index bytes = cache->size_bytes() / (layers * batch * capacity);
+  const Index first_row = std::clamp<Index>(*layer.typed_data(), 0, layers - 1) * batch;
+  for (Index b = 0; b < batch; ++b) {
     const Index offset = std::max(offsets.typed_data()[b], 0);
     const Index length = std::min<Index>(lengths.typed_data()[b], time);
     for (Index t = std::max<Index>(length - capacity, 0); t < length; ++t) {
-      const Index slot = b * capacity + (offset + t) % capacity;
+      const Index slot = (first_row + b) * capacity + (offset + t) % capacity;
       std::memcpy(static_cast<char*>(cache->untyped_data()) + slot * bytes,
                   static_cast<const char*>(tokens.untyped_data()) + (b * time + t) * bytes, bytes);
     }
@@ -79,14 +96,14 @@ ffi::Error Take(ffi::AnyBuffer table, Counts ids, ffi::Result<ffi::AnyBuffer> ro
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     fca_matmul, Product,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-        .Arg<ffi::BufferR2<ffi::F32>>().Arg<ffi::AnyBuffer>()
-        .Ret<ffi::BufferR2<ffi::F32>>()
-        .Attr<bool>("transposed"));
+        .Arg<ffi::BufferR3<ffi::F32>>().Arg<ffi::AnyBuffer>().Arg<Scalar>()
+        .Ret<ffi::BufferR3<ffi::F32>>()
+        .Attr<bool>("transposed").Attr<bool>("rounded"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     fca_write, Write,
     ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Counts>().Arg<Counts>()
-        .Ret<ffi::AnyBuffer>());
+        .Arg<Scalar>().Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     fca_take, Take, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Counts>().Ret<ffi::AnyBuffer>());

@@ -1,4 +1,4 @@
-// float32 rows times float32 or bfloat16 weights, summed in float32.
+// float32 rows times float32, bfloat16 or int8 weights, summed in float32.
 #pragma once
 
 #include "parallel.h"
@@ -20,7 +20,7 @@ struct Matmul {
   }
 
  private:
-  static constexpr Index kFewRows = 64 / sizeof(T);
+  static constexpr Index kFewRows = sizeof(T) < 4 ? 32 : 16;
 
   // Few rows are bound by memory. Each thread reads its own run of the weights once, in order,
   // and the partial sums are added at the end.

@@ -34,6 +34,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 struct BFloat16 { uint16_t bits; };
+struct RoundedFloat { float value; };  // stored as float32, and read as the nearest bfloat16
 
 constexpr Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index Padded(Index n) { return CeilDiv(n, kLanes) * kLanes; }
@@ -70,6 +71,12 @@ FCA_INLINE Ints Widen(const int8_t* p) { return Ints{p[0], p[1], p[2], p[3]}; }
 FCA_INLINE Vec Load(const float* p) { return Read<Vec>(p); }
 FCA_INLINE Vec Load(const BFloat16* p) { return (Vec)(Widen(p) << 16); }
 FCA_INLINE Vec Load(const int8_t* p) { return __builtin_convertvector(Widen(p), Vec); }
+FCA_INLINE Vec RoundToBFloat16(Vec v) {
+  const Bits bits = (Bits)v;
+  return v == v ? (Vec)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : v;
+}
+FCA_INLINE Vec Load(const RoundedFloat* p) { return RoundToBFloat16(Read<Vec>(p)); }
+FCA_INLINE float ToFloat(RoundedFloat x) { return RoundToBFloat16(Vec{x.value})[0]; }
 FCA_INLINE void Store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
 FCA_INLINE Vec Splat(float x) { return x - Vec{}; }
 FCA_INLINE Vec Max(Vec a, Vec b) { return a > b ? a : b; }

@@ -1,0 +1,59 @@
+"""A large matrix held in 8 bits, and how a model is shown it."""
+
+import dataclasses
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int8
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Quantized:
+    """Stands for `codes * row_scales * column_scales`.
+
+    Attributes:
+        codes: In the shape of the array that they replace.
+        row_scales: Broadcasts to that shape, and so does `column_scales`.
+        original_dtype: What the model is given.
+    """
+
+    codes: Int8[Array, "*shape"]
+    row_scales: Float[Array, "*#shape"]
+    column_scales: Float[Array, "*#shape"]
+    original_dtype: Any = dataclasses.field(metadata={"static": True})
+
+    def dequantized(self) -> Float[Array, "*shape"]:
+        values = fca_dequantize(self.codes, self.row_scales, self.column_scales)
+        return values.astype(self.original_dtype)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A model cannot be called directly on the weights that `fca.quantize` returns. Pass "
+            "them to `generate` or another function of this package, or call the model through "
+            "`fca.accelerate`, as in `fca.accelerate(model.apply)(variables, tokens)`."
+        )
+
+    __array__ = __jax_array__ = __getitem__ = __matmul__ = __rmatmul__ = _refuse
+    __mul__ = __rmul__ = __add__ = __radd__ = astype = reshape = transpose = _refuse
+    T = property(_refuse)
+
+
+@jax.jit
+def fca_dequantize(codes: Array, row_scales: Array, column_scales: Array) -> Array:
+    """The rewriter finds this function in a trace by its name, and uses the codes in its place."""
+    return codes.astype(jnp.float32) * row_scales * column_scales
+
+
+def is_quantized(node: Any) -> bool:
+    return isinstance(node, Quantized)
+
+
+def dequantized(tree: Any) -> Any:
+    """The tree with an ordinary array for each quantised one."""
+    if not any(map(is_quantized, jax.tree.leaves(tree, is_leaf=is_quantized))):
+        return tree
+    return jax.tree.map(
+        lambda node: node.dequantized() if is_quantized(node) else node, tree, is_leaf=is_quantized
+    )

@@ -1,0 +1,1 @@
+"""Rewrites a traced model to read its weights as stored and to update its cache in place."""

@@ -1,0 +1,117 @@
+"""`accelerate`: traces a call of a model once, and runs it rewritten."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import jaxpr_as_fun
+
+from flax_cached_attn._quantized import dequantized
+from flax_cached_attn.kernels.copies import Write
+from flax_cached_attn.kernels.matmul import FLOATS
+from flax_cached_attn.rewriting.interpreter import chooser_of, evaluate, is_dequantization
+from flax_cached_attn.rewriting.views import View, built
+
+Result = TypeVar("Result")
+
+
+def accelerate(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Gives a function that calls a model the fast path that `generate` has.
+
+    Its matmuls and lookups read the weights as they are stored, and a scan over layers updates
+    their cache in place. Results are the same to rounding, and so are derivatives.
+
+    Args:
+        function: A pure function that returns arrays. Its first argument holds the weights, which
+            may come from `quantize`. It is traced at every call, so use the result under `jit`.
+    """
+
+    @functools.wraps(function)
+    def accelerated(weights: Any, /, *args: Any, **kwargs: Any) -> Result:
+        return rewritten(lambda weights: function(dequantized(weights), *args, **kwargs), weights)
+
+    return accelerated
+
+
+def rewritten(function: Callable[[Any], Result], weights: Any) -> Result:
+    """`function(weights)` on the fast path. It takes any other arrays from its closure."""
+    leaves, structure = jax.tree.flatten(weights)
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
+
+    def of_arrays(*traced: Any) -> Result:
+        given = dict(zip(arrays, traced, strict=True))
+        return function(structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)]))
+
+    closed, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays.values())
+    backend = _backend_for(closed)
+    if backend is None:
+        outputs = jaxpr_as_fun(closed)(*arrays.values())
+    else:
+        outputs = _run(closed, backend, [*arrays.values()])
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _backend_for(closed: Any) -> str | None:
+    """The backend of the model's attention layers, or `None` if it is to run as it was written."""
+    if closed.effects or not all(map(_is_ordinary, [*closed.in_avals, *closed.out_avals])):
+        return None
+    found = list(_equations(closed))
+    if not all(_is_ordinary(v.aval) for equation in closed.eqns for v in equation.outvars):
+        return None
+    backends = {write.backend for write in map(chooser_of, found) if isinstance(write, Write)}
+    if not backends or not backends <= {"xla", "reference"}:
+        return "auto"
+    # Without the rewriter, 8-bit weights would be expanded.
+    return "xla" if any(map(is_dequantization, found)) else None
+
+
+def _is_ordinary(aval: Any) -> bool:
+    """Not so an array of symbolic shape, or one whose type says how it is split over devices."""
+    return (
+        isinstance(aval, jax.core.ShapedArray)
+        and all(isinstance(size, int) for size in aval.shape)
+        and not (aval.sharding.mesh.explicit_axes or aval.mat.varying)
+    )
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    """Every operation of a jaxpr, those of inner functions and loops included."""
+    pending, seen = [jaxpr], set()
+    while pending:
+        for equation in pending.pop().eqns:
+            yield equation
+            for value in equation.params.values():
+                for inner in value if isinstance(value, tuple) else (value,):
+                    if hasattr(inner, "eqns") and id(inner) not in seen:
+                        seen.add(id(inner))
+                        pending.append(inner)
+
+
+def _run(closed: Any, backend: str, weights: list[Any]) -> Sequence[Any]:
+    """Runs the rewritten program, except under differentiation, where the original runs."""
+    jaxpr, count = closed.jaxpr, len(closed.consts)
+
+    @jax.custom_jvp
+    def program(*inputs: Any) -> list[Any]:
+        views = [View.of(x) if _is_matrix(x) else x for x in inputs[count:]]
+        return [built(output) for output in evaluate(jaxpr, [*inputs[:count], *views], backend)]
+
+    def derivative(inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def original(changed: dict[int, Any]) -> list[Any]:
+            values = [changed.get(i, x) for i, x in enumerate(inputs)]
+            return jax.core.eval_jaxpr(jaxpr, values[:count], *values[count:])
+
+        return jax.jvp(original, ({i: inputs[i] for i in moving},), (moving,))
+
+    program.defjvp(derivative, symbolic_zeros=True)
+    return program(*closed.consts, *weights)
+
+
+def _is_matrix(array: Any) -> bool:
+    is_weak = jax.typeof(array).weak_type
+    return array.ndim >= 2 and array.size > 0 and array.dtype in FLOATS and not is_weak

@@ -1,0 +1,347 @@
+"""Evaluates a jaxpr in which weights, and the layers of a stack, are `View`s.
+
+A rule gives the results of one kind of operation, or `None` to decline. An operation with no rule,
+or that its rule declines, is given real arrays and runs as it was written.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal
+from jaxtyping import Array
+
+from flax_cached_attn._quantized import fca_dequantize
+from flax_cached_attn.kernels.copies import Take, Write
+from flax_cached_attn.kernels.lowering import Chooser, Target, by_target
+from flax_cached_attn.kernels.matmul import FLOATS, Matmul
+from flax_cached_attn.rewriting import reads
+from flax_cached_attn.rewriting.views import View, built
+
+Values = Sequence[Any]
+# Where the native attention kernel takes its keys, its values and their scales.
+_CACHE_OPERANDS = range(1, 5)
+
+
+def evaluate(closed: Any, arguments: Values, backend: str) -> list[Any]:
+    """The results of a jaxpr, some of which may be views. `backend` is for the new kernels."""
+    jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+
+    def read(variables: Values) -> list[Any]:
+        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
+
+    for equation in jaxpr.eqns:
+        with equation.ctx.manager:
+            outputs = _apply(equation, read(equation.invars), backend)
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return read(jaxpr.outvars)
+
+
+def is_dequantization(equation: Any) -> bool:
+    return equation.primitive.name == "jit" and equation.params["name"] == fca_dequantize.__name__
+
+
+def chooser_of(equation: Any) -> Chooser | None:
+    """What chooses the kernel, if this is a call of `by_target`."""
+    flat = equation.params["choose"] if equation.primitive.name == "by_target" else None
+    # Under `vmap` it has no `tree`, and its operands have other axes than the kernel's.
+    return flat.choose if hasattr(flat, "tree") else None  # type: ignore[union-attr]
+
+
+def _apply(equation: Any, inputs: list[Any], backend: str) -> Values:
+    primitive = equation.primitive
+    if is_dequantization(equation):
+        codes, *scales = map(built, inputs)
+        return [View.of(codes).replace(scales=tuple(scales), dtype=jnp.dtype(jnp.float32))]
+    outputs = None
+    if any(isinstance(value, View) for value in inputs):
+        if rule := _RULES.get(primitive.name):
+            outputs = rule(equation, inputs, backend)
+        inputs = inputs if outputs is not None else _built_late(inputs)
+    if outputs is None:
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]
+
+
+def _built_late(inputs: Values) -> list[Any]:
+    """Ties 8-bit codes to the other operands, or XLA may dequantise them ahead of a loop."""
+    others = [value for value in inputs if isinstance(value, jax.Array)]
+
+    def build(value: Any) -> Any:
+        if isinstance(value, View) and value.scales and others:
+            value = value.replace(data=lax.optimization_barrier((value.data, others))[0])
+        return built(value)
+
+    return [build(value) for value in inputs]
+
+
+def _convert(equation: Any, inputs: Values, backend: str) -> View | None:
+    (view,), result = inputs, equation.outvars[0].aval
+    if view.dtype not in FLOATS or result.dtype not in FLOATS or result.weak_type:
+        return None
+    return view.converted(result.dtype)
+
+
+def _transpose(equation: Any, inputs: Values, backend: str) -> View:
+    return inputs[0].transposed(equation.params["permutation"])
+
+
+def _reshape(equation: Any, inputs: Values, backend: str) -> View | None:
+    """Also for the other operations that can add or remove an axis of size 1."""
+    view, result = inputs[0], equation.outvars[0].aval
+    reorders = equation.primitive.name == "reshape" and equation.params["dimensions"] is not None
+    return None if reorders or result.size != view.size else view.reshaped(result.shape)
+
+
+def _slice(equation: Any, inputs: Values, backend: str) -> Any:
+    view, shape = inputs[0], equation.outvars[0].aval.shape
+    if shape != (1, *view.shape[1:]):
+        return None
+    return reads.dynamic_slice(view, equation.params["start_indices"], shape)
+
+
+def _dynamic_slice(equation: Any, inputs: Values, backend: str) -> Any:
+    view, *starts = inputs
+    if not isinstance(view, View):
+        return None
+    return reads.dynamic_slice(view, [*map(built, starts)], equation.params["slice_sizes"])
+
+
+def _gather(equation: Any, inputs: Values, backend: str) -> Array | None:
+    view, indices = inputs
+    if not isinstance(view, View):
+        return None
+    return reads.gather(view, jnp.asarray(built(indices)), equation.params, backend)
+
+
+def _dot_general(equation: Any, inputs: Values, backend: str) -> Array | None:
+    params, result = equation.params, equation.outvars[0].aval.dtype
+    operands = [x if isinstance(x, View) else jnp.asarray(x) for x in inputs]
+    return reads.dot_general(
+        operands, params["dimension_numbers"], params["precision"], result, backend
+    )
+
+
+def _barrier(equation: Any, inputs: Values, backend: str) -> Values:
+    passed = lax.optimization_barrier([x.data if isinstance(x, View) else x for x in inputs])
+    return [
+        old.replace(data=new) if isinstance(old, View) else new
+        for old, new in zip(inputs, passed, strict=True)
+    ]
+
+
+def _bitcast(equation: Any, inputs: Values, backend: str) -> View | None:
+    (view,), result = inputs, equation.outvars[0].aval
+    if not view.is_plain_layer or result.shape != view.shape:
+        return None
+    return view.replace(data=lax.bitcast_convert_type(view.data, result.dtype), dtype=result.dtype)
+
+
+def _call(equation: Any, inputs: Values, backend: str) -> Values | None:
+    """Derivatives are never taken of the rewritten program, so their rules can be dropped."""
+    params = equation.params
+    shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+    if any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):
+        return None
+    return evaluate(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], inputs, backend)
+
+
+def _arrays(jaxpr: Any, arguments: Values, backend: str) -> list[Array]:
+    return [built(value) for value in evaluate(jaxpr, arguments, backend)]
+
+
+def _cond(equation: Any, inputs: Values, backend: str) -> Values | None:
+    index, *operands = inputs
+    if equation.params.get("branches_platforms") is not None:
+        return None
+    branches = [
+        lambda jaxpr=jaxpr: _arrays(jaxpr, operands, backend)
+        for jaxpr in equation.params["branches"]
+    ]
+    return lax.switch(built(index), branches)
+
+
+def _while(equation: Any, inputs: Values, backend: str) -> Values | None:
+    params = equation.params
+    if params["cond_jaxpr"].out_avals[0].shape:  # each row of a `vmap` stops on its own
+        return None
+    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    return lax.while_loop(
+        lambda carry: _arrays(params["cond_jaxpr"], [*inputs[:first], *carry], backend)[0],
+        lambda carry: _arrays(params["body_jaxpr"], [*inputs[first:second], *carry], backend),
+        [built(value) for value in inputs[second:]],
+    )
+
+
+def _scan(equation: Any, inputs: Values, backend: str) -> Values | None:
+    """Gives the body views of its stacks, where a scan would copy each layer out and back in.
+
+    A stack that is scanned in, written to and scanned out becomes part of the carry.
+    """
+    params, body = equation.params, equation.params["jaxpr"]
+    if not params["length"]:
+        return None
+
+    def count_unstacked(outer: Values, inner: Values) -> int:
+        return sum(v.aval.shape == aval.shape for v, aval in zip(outer, inner, strict=True))
+
+    carried = count_unstacked(equation.outvars, body.out_avals)
+    fixed = count_unstacked(equation.invars, body.in_avals) - carried
+    stacks = [_as_stack(value) for value in inputs[fixed + carried :]]
+    views = {i: stack for i, stack in enumerate(stacks) if isinstance(stack, View)}
+    # By the number of an output, the stack of which it is the updated form.
+    sources: dict[int, int] = {}
+
+    def step(state: Any, scanned: Any) -> Any:
+        (carry, data), (index, slices) = state, scanned
+        # Stacks that share a position keep sharing one, so that a kernel can take them together.
+        positions = {id(view.layer): view.position(index) for view in views.values()}
+        layers = {
+            i: view.replace(data=data[i], origin=object()).at(index, positions[id(view.layer)])
+            for i, view in views.items()
+        }
+        parts = [layers.get(i, part) for i, part in enumerate(slices)]
+        outputs = evaluate(body, [*inputs[:fixed], *carry, *parts], backend)
+        unclaimed = dict(layers)
+        for number, output in enumerate(outputs[carried:]):
+            for i, layer in unclaimed.items():
+                if isinstance(output, View) and output.is_update_of(layer):
+                    sources[number], data = i, data | {i: output.data}
+                    del unclaimed[i]
+                    break
+        ys = [None if n in sources else built(y) for n, y in enumerate(outputs[carried:])]
+        return ([built(value) for value in outputs[:carried]], data), ys
+
+    carry = [built(value) for value in inputs[fixed : fixed + carried]]
+    indices = jnp.arange(params["length"], dtype=jnp.int32)
+    (carry, data), ys = lax.scan(
+        step,
+        (carry, {i: view.data for i, view in views.items()}),
+        (indices, [None if i in views else stack for i, stack in enumerate(stacks)]),
+        reverse=params["reverse"],
+        unroll=params["unroll"],
+    )
+    for number, i in sources.items():
+        ys[number] = views[i].replace(data=data[i])
+    return [*carry, *ys]
+
+
+def _as_stack(value: Any) -> Any:
+    """A view that can be sliced, unless this is small enough for the scan to slice as usual."""
+    if isinstance(value, View):
+        return value.rearranged() if value.order[0] else value
+    # A cache's leaves are at least [layers, batch, capacity, heads].
+    is_large = value.ndim >= 4 and value.size and not jax.typeof(value).weak_type
+    return View.of(value) if is_large and jnp.issubdtype(value.dtype, jnp.number) else value
+
+
+def _by_target(equation: Any, inputs: Values, backend: str) -> Any:
+    """This package's own kernels."""
+    choose, (first, *others) = chooser_of(equation), inputs
+    if choose is None:
+        return None
+    if isinstance(choose, Matmul):
+        return _own_matmul(choose, inputs, backend)
+    if isinstance(choose, Take):
+        return reads.rows(first, built(others[0]), backend) if isinstance(first, View) else None
+    if isinstance(choose, Write):
+        if not (isinstance(first, View) and first.is_plain_layer and len(others) == 3):
+            return None
+        return first.replace(data=by_target(choose, first.data, *map(built, others), first.layer))
+    return _OnStacks.call(equation.params["choose"], inputs, backend)
+
+
+def _own_matmul(kernel: Matmul, inputs: Values, backend: str) -> Array | None:
+    """A call of `matmul`."""
+    x, view, *layer = inputs
+    if layer or not isinstance(view, View) or view.shape != kernel.shape or kernel.batch:
+        return None
+    for dtype in (kernel.rounded, kernel.operand):
+        view = view if view is None or dtype is None else view.converted(dtype)
+    if view is None:
+        return None
+    rank = len(x.shape)
+    dimensions = ((range(rank - len(kernel.summed), rank), kernel.summed), ((), ()))
+    backend = backend if kernel.backend == "auto" else kernel.backend
+    return reads.dot_general((x, view), dimensions, kernel.precision, kernel.result, backend)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _OnStacks:
+    """Chooses a kernel as `choose` does, and rewrites it to read layers from within their stacks.
+
+    Attributes:
+        layers: For each operand that is a layer, which of the positions is its own, and its shape.
+    """
+
+    choose: Chooser
+    layers: dict[int, tuple[int, tuple[int, ...]]]
+    backend: str
+
+    @classmethod
+    def call(cls, choose: Chooser, inputs: Values, backend: str) -> Array | None:
+        views = {i: x for i, x in enumerate(inputs) if isinstance(x, View) and x.is_plain_layer}
+        if not views:
+            return None
+        positions = {id(view.layer): view.layer for view in views.values()}
+        layers = {i: ([*positions].index(id(x.layer)), x.shape) for i, x in views.items()}
+        operands = [x.data if i in views else built(x) for i, x in enumerate(inputs)]
+        return by_target(cls(choose, layers, backend), operands, [*positions.values()])
+
+    def __call__(self, target: Target) -> Callable[..., Array]:
+        def kernel(operands: list[Any], positions: list[Array]) -> Array:
+            types = [jax.typeof(operand) for operand in operands]
+            for i, (position, shape) in self.layers.items():
+                types[i] = jax.ShapeDtypeStruct(shape, operands[i].dtype)
+                operands[i] = View.of(operands[i]).replace(
+                    layer=positions[position], stored_shape=shape, order=tuple(range(len(shape)))
+                )
+            return _arrays(jax.make_jaxpr(self.choose(target))(*types), operands, self.backend)[0]
+
+        return kernel
+
+
+def _ffi_call(equation: Any, inputs: Values, backend: str) -> Values | None:
+    """Native attention takes the rows of a whole stack, and the layer as its last operand."""
+    if equation.params["target_name"] != "fca_attend":
+        return None
+    cache = {i: inputs[i] for i in _CACHE_OPERANDS if inputs[i].size}
+    if not all(isinstance(x, View) and x.is_plain_layer for x in cache.values()):
+        return None
+    if len({(id(x.layer), x.data.size // x.size) for x in cache.values()}) > 1:
+        return None
+    operands = [
+        x.data.reshape(-1, *x.shape[1:]) if i in cache else built(x) for i, x in enumerate(inputs)
+    ]
+    operands[-1] = cache[_CACHE_OPERANDS[0]].layer
+    return equation.primitive.bind(*operands, **equation.params)
+
+
+_RULES: dict[str, Callable[[Any, Values, str], Any]] = {
+    "convert_element_type": _convert,
+    "transpose": _transpose,
+    "reshape": _reshape,
+    "squeeze": _reshape,
+    "broadcast_in_dim": _reshape,
+    "stop_gradient": _reshape,
+    "slice": _slice,
+    "dynamic_slice": _dynamic_slice,
+    "gather": _gather,
+    "dot_general": _dot_general,
+    "optimization_barrier": _barrier,
+    "bitcast_convert_type": _bitcast,
+    "jit": _call,
+    "closed_call": _call,
+    "remat2": _call,
+    "custom_jvp_call": _call,
+    "custom_vjp_call": _call,
+    "cond": _cond,
+    "while": _while,
+    "scan": _scan,
+    "by_target": _by_target,
+    "ffi_call": _ffi_call,
+}
