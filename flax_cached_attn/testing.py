@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_cached_attn.cache.entry import entries
+from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.cache.operations import check_cache, resize_cache, with_lengths
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.generation import model_check
@@ -89,7 +89,7 @@ def assert_cache_consistent(
         raise AssertionError("The outputs of one prefill are not finite.")
     layers = entries(empty).values()
     if tolerance is None:
-        widths = [whole.dtype.itemsize] + [e.key.data.dtype.itemsize for e in layers if e.key]
+        widths = [whole.dtype.itemsize] + [x.data.dtype.itemsize for e in layers for x in e.stored]
         tolerance = 1e-4 if min(widths) >= 4 else 3e-2
     whole = whole.astype(np.float64)
     bound = tolerance * np.abs(whole).max()
@@ -107,7 +107,7 @@ def assert_cache_consistent(
         errors = np.abs(fed_in(chunks).astype(np.float64) - whole).reshape(batch, time, -1).max(-1)
         for step, row in np.argwhere(~(bound >= errors.T))[:1]:
             in_first_call = step < np.broadcast_to(chunks[0], batch)[row]
-            cause = _cause(name, in_first_call, any(entry.key is None for entry in layers))
+            cause = _cause(name, in_first_call, any(entry.gives_positions for entry in layers))
             if name != "ragged chunks" and step > 2 and not in_first_call and agrees_at_first():
                 cause = model_check.OWN_MASK
             for path in uncached[:1]:
@@ -117,7 +117,7 @@ def assert_cache_consistent(
                 f"{errors[row, step]:.3g} where {bound:.3g} is allowed. {cause}"
             )
 
-    limits = [entry.limit for entry in layers if entry.key is None and entry.limit]
+    limits = [entry.limit for entry in layers if entry.gives_positions and entry.limit]
     longest = min([_MOST_OUTPUTS // whole[:, 0].size, *limits])
     for length in (n for n in _LONG if time < n <= longest):
         longer = inputs[:, np.random.default_rng(0).integers(0, time, length)]

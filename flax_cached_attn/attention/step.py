@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from flax_cached_attn._sharding import Split
 from flax_cached_attn.attention.rotary import Rotary
 from flax_cached_attn.cache import counters, storage
-from flax_cached_attn.cache.entry import Entry
+from flax_cached_attn.cache.entry import Linear, Ring
 from flax_cached_attn.kernels import dispatch
 from flax_cached_attn.kernels.call import Call, Stored
 
@@ -46,10 +46,10 @@ class Tokens:
 
 def step(
     settings: Settings,
-    entry: Entry | None,
+    entry: Linear | Ring | None,
     tokens: Tokens,
     kernel: Callable[[Call], Array] | None = None,
-) -> tuple[Float[Array, "*batch time heads value_dim"], Entry | None]:
+) -> tuple[Float[Array, "*batch time heads value_dim"], Linear | Ring | None]:
     """Causal attention of `tokens`, after what `entry` holds if there is one.
 
     Args:
@@ -60,7 +60,9 @@ def step(
     """
     batch = tokens.lengths.shape
 
-    def reshaped(entry: Entry | None, old: tuple[int, ...], new: tuple[int, ...], rest: Any) -> Any:
+    def reshaped(
+        entry: Linear | Ring | None, old: tuple[int, ...], new: tuple[int, ...], rest: Any
+    ) -> Any:
         def move(leaf: Array) -> Array:
             return leaf if old == new else leaf.reshape(new + leaf.shape[len(old) :])
 
@@ -77,7 +79,7 @@ def step(
 
 # The layers of a model mostly look alike, and `jit` lets them share one trace.
 @functools.partial(jax.jit, static_argnums=0)
-def _compiled(settings: Settings, entry: Entry | None, tokens: Tokens) -> Any:
+def _compiled(settings: Settings, entry: Linear | Ring | None, tokens: Tokens) -> Any:
     kernel = functools.partial(dispatch.attend, backend=settings.backend)
     local = functools.partial(_step, settings, kernel)
     split = settings.split or Split.of_keys(tokens.key)
@@ -92,10 +94,10 @@ def _compiled(settings: Settings, entry: Entry | None, tokens: Tokens) -> Any:
 def _step(
     settings: Settings,
     kernel: Callable[[Call], Array],
-    entry: Entry | None,
+    entry: Linear | Ring | None,
     tokens: Tokens,
     head_axes: tuple[str, ...] = (),
-) -> tuple[Array, Entry | None]:
+) -> tuple[Array, Linear | Ring | None]:
     """One device's share of `step`, where heads are split over the mesh axes `head_axes`."""
     query, key, time = tokens.query, tokens.key, tokens.query.shape[1]
     steps = jnp.arange(time, dtype=jnp.int32)[None]
@@ -108,7 +110,6 @@ def _step(
         lengths = jnp.where(sound, tokens.lengths, 0)
         keys, values = map(Stored, storage.with_finite_values(key, tokens.value))
     else:
-        assert entry.key is not None and entry.value is not None
         dtype, old_keys, old_values = entry.key.data.dtype, entry.key, entry.value
         if (too_large := storage.out_of_range(key, tokens.value, dtype)) is not None:
             rows = (too_large & (steps < tokens.lengths[:, None])).any(-1)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from flax_cached_attn._sharding import Split
-from flax_cached_attn.cache.entry import Cache, Entry, map_entries
+from flax_cached_attn.cache.entry import Cache, Entry
+from flax_cached_attn.cache.leaves import map_entries
 from flax_cached_attn.errors import ModelContractError
 
 
@@ -39,9 +40,11 @@ def _on_mesh(function: Callable[[Any, Any], Any], cache: Cache, split: Split | N
         def sharding(leaf: Any) -> NamedSharding | None:
             if split is None or len(entry.batch) != 1:
                 return None
-            fitted = split.fitted(entry.batch[0], entry.key.data.shape[-2] if entry.key else 1)
+            heads = entry.stored[0].data.shape[-2] if entry.stored else 1
             stack = entry.marker.ndim
-            spec = PartitionSpec(*[None] * stack, *fitted.spec(leaf.ndim - stack))
+            # Only keys and values have heads. Recurrent state is split by rows alone.
+            axes = leaf.ndim - stack if entry.stored else min(leaf.ndim - stack, 1)
+            spec = PartitionSpec(*[None] * stack, *split.fitted(entry.batch[0], heads).spec(axes))
             return NamedSharding(split.mesh, spec)
 
         return jax.tree.map(lambda leaf: function(leaf, sharding(leaf)), entry)

@@ -1,6 +1,6 @@
 """Moves a row's counters. What cannot be done raises if it is concrete, and is flagged if not."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,19 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from flax_cached_attn._checks import is_traced, to_host
-from flax_cached_attn.cache.entry import BAD_ARGUMENT, LEFT_BEHIND, REWOUND_TOO_FAR, Entry
+from flax_cached_attn.cache.entry import (
+    BAD_ARGUMENT,
+    LEFT_BEHIND,
+    OUT_OF_RANGE,
+    REWOUND_TOO_FAR,
+    SPLIT_PREFIX,
+    Entry,
+    flagged,
+)
 from flax_cached_attn.errors import CacheError, CacheOverflowError
 
-# A further value of `Entry.fault`: a key or value was too large for the cache's type.
-OUT_OF_RANGE = -4
+AnyEntry = TypeVar("AnyEntry", bound=Entry)
+
 _NO_LIMIT = np.iinfo(np.int32).max
 
 
@@ -37,67 +45,72 @@ def lengths_of_call(entry: Entry | None, lengths: Any, batch: tuple[int, ...], t
 
 
 def check_room(entry: Entry, lengths: Any, path: str) -> None:
-    """Raises if concrete values show that `advance` would flag an overflow."""
-    if entry.limit is None or is_traced(entry.index, entry.fault, lengths):
+    """Raises if concrete values show that `advance` would flag an overflow or a split prefix."""
+    if entry.limit is None and entry.prefix is None:
+        return
+    if is_traced(entry.index, entry.fault, entry.prefix, lengths):
         return
     needed = np.where(to_host(entry.fault) == 0, to_host(entry.index) + lengths, 0)
-    if needed.size and needed.max() > entry.limit:
+    if entry.limit is not None and needed.size and needed.max() > entry.limit:
         raise overflow(entry, needed, path)
+    prefix = 0 if entry.prefix is None else to_host(entry.prefix)
+    if (split := (needed > 0) & (needed < prefix)).any():
+        raise CacheError(
+            f"{row_name(entry, split)} has a prefix of {to_host(prefix)[split][0]} tokens, but "
+            f"this call brings {needed[split][0]}{place(path)}. They all see one another, so feed "
+            "them in one call."
+        )
 
 
-def advance(entry: Entry, lengths: Int[Array, "*batch"], time: int) -> Entry:
+def with_prefix(entry: AnyEntry, prefix_lengths: Any, path: str = "") -> AnyEntry:
+    """Sets how many of each row's first tokens see one another.
+
+    A row that holds tokens has had its prefix. It may be given the same again, or 0 for the same.
+    """
+    entry = entry.tracking_prefix()
+    if not is_traced(prefix_lengths) and (np.asarray(prefix_lengths) < 0).any():
+        raise ValueError(f"`prefix_lengths` cannot be negative; got {prefix_lengths}.")
+    wanted = jnp.broadcast_to(jnp.asarray(prefix_lengths, jnp.int32), entry.index.shape)
+    # A prefix of one token is the same as none.
+    late = (entry.index > 0) & (wanted > 1) & (wanted != entry.prefix)
+    if not is_traced(late) and (rows := to_host(late)).any():
+        raise CacheError(
+            f"{row_name(entry, rows)} is given a prefix of {to_host(wanted)[rows][0]} tokens, but "
+            f"already holds tokens that were fed with another{place(path)}. A prefix must arrive "
+            "in a row's first call; `reset` the row to start again."
+        )
+    fault = jnp.where(wanted < 0, BAD_ARGUMENT, jnp.where(late, SPLIT_PREFIX, 0))
+    prefix = jnp.where(entry.index == 0, wanted, entry.prefix)  # type: ignore[arg-type]
+    return entry.replace(prefix=prefix, fault=flagged(entry.fault, fault))
+
+
+def advance(entry: AnyEntry, lengths: Int[Array, "*batch"], time: int) -> AnyEntry:
     """Counts in `lengths` more tokens. A row with a fault, old or new, stays where it is."""
     fits = lengths <= (_NO_LIMIT if entry.limit is None else entry.limit) - entry.index
     needed = jnp.maximum(entry.index + lengths, entry.index)
     fault = jnp.where((lengths < 0) | (lengths > time), BAD_ARGUMENT, jnp.where(fits, 0, needed))
+    if entry.prefix is not None:
+        fault = flagged(fault, jnp.where((needed > 0) & (needed < entry.prefix), SPLIT_PREFIX, 0))
     # An overflowed row keeps counting, so that the error can name the whole capacity needed.
     still = jnp.where(entry.fault > 0, jnp.maximum(entry.fault + lengths, entry.fault), entry.fault)
     fault = jnp.where(entry.fault == 0, fault, still)
     index = jnp.where(fault == 0, needed, entry.index)
-    oldest = None if entry.oldest is None else jnp.maximum(entry.oldest, index - entry.capacity)
-    return entry.replace(
-        index=index, fault=fault, oldest=oldest, pending=jnp.zeros_like(entry.pending)
-    )
+    return entry.grown_to(index).replace(fault=fault, pending=jnp.zeros_like(entry.pending))
 
 
-def can_return_to(entry: Entry, length: Any) -> Bool[Array, "*rows"]:
-    """Whether the keys that a token at position `length` attends to are all still held."""
-    if entry.window is None:
-        return length >= 0
-    whole = (entry.oldest == 0) | (length - entry.window + 1 >= entry.oldest)
-    return (length == 0) | ((length > 0) & whole)
-
-
-@jax.jit
-def retreat(entry: Entry, count: Int[Array, "*batch"]) -> Entry:
-    """Counts out the last `count` tokens. Give it an entry without its keys, or they are copied."""
-    count = jnp.broadcast_to(count, entry.index.shape)
-    target = entry.index - count
-    fault = jnp.where(can_return_to(entry, target), 0, REWOUND_TOO_FAR)
-    fault = flagged(entry.fault, jnp.where(count < 0, BAD_ARGUMENT, fault))
-    index = jnp.where(fault == 0, target, entry.index)
-    oldest = None if entry.oldest is None else jnp.where(index == 0, 0, entry.oldest)
-    return entry.replace(index=index, fault=fault, oldest=oldest)
-
-
-def flagged(old: Int[Array, "*rows"], new: Any) -> Int[Array, "*rows"]:
-    """A row keeps its first fault."""
-    return jnp.where(old == 0, new, old).astype(jnp.int32)
-
-
-def flag_out_of_range(entry: Entry, rows: Bool[Array, "*rows"]) -> Entry:
+def flag_out_of_range(entry: AnyEntry, rows: Bool[Array, "*rows"]) -> AnyEntry:
     return entry.replace(fault=flagged(entry.fault, jnp.where(rows, OUT_OF_RANGE, 0)))
 
 
 def overflow(entry: Entry, needed: np.ndarray, path: str) -> CacheOverflowError:
     most = int(needed.max())
     row = row_name(entry, needed == most)
-    if entry.key is None:
+    if entry.gives_positions:
         cause = f"{row} needs {most} positions, but the model has {entry.limit}"
         remedy = "Use a shorter sequence or a larger position table."
     else:
         cause = f"{row} needs a capacity of {most}"
-        cause += f", but the cache has {entry.limit}" if most > entry.capacity else ""
+        cause += f", but the cache has {entry.limit}" if most > (entry.limit or most) else ""
         remedy = f"Use `max_length={most}` or more; `resize_cache` grows a cache before it is full."
     return CacheOverflowError(f"{cause}{place(path)}. {remedy}", needed=most)
 
@@ -108,13 +121,18 @@ def raise_fault(entry: Entry, path: str) -> None:
     if (fault > 0).any():
         raise overflow(entry, fault, path)
     causes = {
-        REWOUND_TOO_FAR: "was rewound past its start, or further than its ring's `rewind_slack`",
+        REWOUND_TOO_FAR: (
+            "was rewound past its start or into its prefix"
+            if entry.rewind_limit is None
+            else f"was rewound past its start or too far: {entry.why_not_rewound()}"
+        ),
+        SPLIT_PREFIX: "was not given its whole prefix (`prefix_lengths`) in its first call",
         BAD_ARGUMENT: "was given a length, count or row number that is out of range",
         LEFT_BEHIND: "came in a cache that had nothing for one of the model's layers",
     }
-    if entry.key is not None:
+    if entry.stored:
         causes[OUT_OF_RANGE] = (
-            f"had a key or value too large for a {entry.key.data.dtype} cache; use a "
+            f"had a key or value too large for a {entry.stored[0].data.dtype} cache; use a "
             "`cache_dtype` with more range, such as bfloat16 or int8"
         )
     if fault.any():

@@ -1,201 +1,347 @@
-"""One layer's part of the `"cache"` collection, and how to find such parts in a model's.
+"""One layer's part of a cache, with a type for each kind. An empty entry is all zeros.
 
-An empty cache is all zeros. What has to be known when compiling (is this a ring, and how wide?)
-is in the *name* of a scalar leaf, `kind_...`, because names survive `jit` and values do not.
-Stacking by `nn.scan` gives that scalar axes, which is how a stack is told from a batch.
+Every array has the axes of any scan stack first, then the batch axes. `leaves.py` turns entries
+into the named arrays of a model's cache, and back.
 """
 
 import dataclasses
-import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from flax.core import FrozenDict
-from jaxtyping import Array, Int, Int8
+from jaxtyping import Array, Bool, Int, Int8, Shaped
 
-from flax_cached_attn.errors import CacheError
+from flax_cached_attn._sharding import layout_for
 from flax_cached_attn.kernels.call import Stored
 
-Cache = Mapping[str, Any]
+Cache = Mapping[Any, Any]
 
-# A row's `fault` is 0 if it is sound, the capacity it needed if it overflowed, or one of these.
+# A row's `fault` is 0 if it is valid, the capacity it needed if it overflowed, or one of these.
 REWOUND_TOO_FAR = -1
 BAD_ARGUMENT = -2
 LEFT_BEHIND = -3
+OUT_OF_RANGE = -4
+SPLIT_PREFIX = -5
 
-_KIND = re.compile(r"kind_(linear|ring_[1-9]\d*|positions(_[1-9]\d*)?)")
+_STATIC = {"static": True}
 
 
-@jax.tree_util.register_dataclass
+def flagged(old: Int[Array, "*rows"], new: Any) -> Int[Array, "*rows"]:
+    """A row keeps its first fault."""
+    return jnp.where(old == 0, new, old).astype(jnp.int32)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Entry:
-    """The state of one attention layer or position counter.
+    """What every kind has, and what it does unless it says otherwise.
 
     Attributes:
-        kind: `linear`, `ring_<window>`, `positions` or `positions_<limit>`.
+        marker: A scalar, which a scan gives the axes of its stack.
+        index: How many tokens each row holds.
+        fault: What went wrong with the row in traced code, which cannot raise.
         pending: One more than the lengths set for the next call; 0 if none are.
-        oldest: The first position that a ring has not overwritten.
+        prefix: How many of the row's first tokens see one another. `None` in a cache that has
+            never had a bidirectional prefix.
     """
 
-    kind: str = dataclasses.field(metadata={"static": True})
     marker: Int8[Array, "*stack"]
-    index: Int[Array, "*stack_and_batch"]
-    fault: Int[Array, "*stack_and_batch"]
-    pending: Int[Array, "*stack_and_batch"]
-    oldest: Any = None
-    key: Stored | None = None
-    value: Stored | None = None
+    index: Int[Array, "*rows"]
+    fault: Int[Array, "*rows"]
+    pending: Int[Array, "*rows"]
+    prefix: Int[Array, "*rows"] | None = None
+
+    # Whether `index` counts the tokens that the model is fed, in step with the other entries.
+    counts_tokens: ClassVar[bool] = True
+    # Whether it holds a key and a value for each of those tokens, in slot `position % capacity`.
+    holds_keys: ClassVar[bool] = False
+    # Whether `resized` changes its capacity, which is then its `limit`.
+    resizable: ClassVar[bool] = False
+    gives_positions: ClassVar[bool] = False
+    # What `limit` counts, for an error.
+    limit_name: ClassVar[str] = "tokens"
+    # The fields that are not counters; the counters that an empty row has at 0; and the fields
+    # that a snapshot copies whole.
+    content_fields: ClassVar[tuple[str, ...]] = ()
+    _cleared_fields: ClassVar[tuple[str, ...]] = ("index", "fault", "prefix")
+    _snapshot_fields: ClassVar[tuple[str, ...]] = ("prefix",)
 
     @classmethod
-    def empty(cls, kind: str, batch: tuple[int, ...], **stored: Stored) -> "Entry":
-        names = ["index", "fault", "pending"] + ["oldest"] * kind.startswith("ring")
-        fields: dict[str, Any] = {name: jnp.zeros(batch, jnp.int32) for name in names} | stored
-        return cls(kind=kind, marker=jnp.zeros((), jnp.int8), **fields)
-
-    @property
-    def window(self) -> int | None:
-        return int(self.kind[5:]) if self.kind.startswith("ring_") else None
+    def empty(cls, batch: tuple[int, ...], **fields: Any) -> Self:
+        """An entry with no tokens. `fields` are those of the kind that are not counters."""
+        names = {"pending", *cls._cleared_fields} - {"prefix"}
+        counters: dict[str, Any] = {name: jnp.zeros(batch, jnp.int32) for name in sorted(names)}
+        return cls(marker=jnp.zeros((), jnp.int8), **counters, **fields)
 
     @property
     def batch(self) -> tuple[int, ...]:
         return self.index.shape[self.marker.ndim :]
 
     @property
-    def capacity(self) -> int:
-        assert self.key is not None
-        return self.key.data.shape[self.index.ndim]
-
-    @property
     def limit(self) -> int | None:
         """How many tokens a row can take; `None` if there is no end to it."""
-        if self.kind == "linear":
-            return self.capacity
-        return int(self.kind[10:]) if self.kind.startswith("positions_") else None
+        return None
 
-    def replace(self, **changes: Any) -> "Entry":
+    @property
+    def rewind_limit(self) -> int | None:
+        """How far a row can always be rewound, a prefix aside; `None` if to its start."""
+        return None
+
+    @property
+    def stored(self) -> tuple[Stored, ...]:
+        """Its keys and values, if it has any."""
+        return ()
+
+    def describe(self) -> str:
+        """Names the kind for an error, with all that another entry must share to take its place."""
+        raise NotImplementedError
+
+    def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
-    def map_rows(self, function: Callable[..., Any], *others: "Entry") -> "Entry":
+    def fields(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
+    def only_counters(self) -> Self:
+        """Without its large arrays, which an eager `jit` would copy."""
+        return self.replace(**dict.fromkeys(self.content_fields))
+
+    def map_rows(self, function: Callable[..., Any], *others: Self) -> Self:
         """Maps over every leaf that has the batch axes."""
         parts = [entry.replace(marker=None) for entry in (self, *others)]
         return jax.tree.map(function, *parts).replace(marker=self.marker)
 
-    def map_slots(self, function: Callable[..., Any], *others: "Entry") -> "Entry":
+    def select(self, rows: Int[Array, " n"]) -> Self:
+        """The rows with these indices into the first batch axis."""
+        axis = self.marker.ndim
+        at = (slice(None),) * axis + (rows,)
+
+        def take(leaf: Array) -> Array:
+            layout = layout_for(leaf, axis, len(rows))
+            return jnp.asarray(leaf).at[at].get(mode="clip", out_sharding=layout)
+
+        return self.map_rows(take)
+
+    def insert(self, rows: Int[Array, " n"], other: Self) -> Self:
+        """With row `rows[i]` replaced by row `i` of `other`. An index past the end is skipped."""
+        at = (slice(None),) * self.marker.ndim + (rows,)
+
+        def put(old: Array, new: Array) -> Array:
+            layout = layout_for(old, self.marker.ndim, self.batch[0])
+            return jnp.asarray(old).at[at].set(new, mode="drop", out_sharding=layout)
+
+        if (self.prefix is None) != (other.prefix is None):
+            return self.tracking_prefix().map_rows(put, other.tracking_prefix())
+        return self.map_rows(put, other)
+
+    def reset(self, rows: Bool[Array, "*rows"]) -> Self:
+        """With these rows emptied. Stale keys stay where they are, since no query can see them."""
+        old = self.fields(self._cleared_fields)
+        return self.replace(**jax.tree.map(lambda leaf: _where(rows, 0, leaf), old))
+
+    def grown_to(self, index: Int[Array, "*rows"]) -> Self:
+        return self.replace(index=index)
+
+    def can_return_to(self, length: Any) -> Bool[Array, "*rows"]:
+        """Whether it can still be made to hold just the first `length` of its tokens."""
+        if self.prefix is None:
+            return length >= 0
+        return (length == 0) | (length >= self.prefix)
+
+    def why_not_rewound(self) -> str:
+        """For a kind with a `rewind_limit`, why a row can go back no further, and the remedy."""
+        raise NotImplementedError
+
+    def rewind(self, count: Int[Array, "*rows"]) -> Self:
+        """Without each row's last `count` tokens. A row that cannot go back so far gets a fault."""
+        target = self.index - count
+        fault = jnp.where(self.can_return_to(target), 0, REWOUND_TOO_FAR)
+        fault = flagged(self.fault, jnp.where(count < 0, BAD_ARGUMENT, fault))
+        moved = self.replace(index=jnp.where(fault == 0, target, self.index), fault=fault)
+        return moved.reset((fault == 0) & (target == 0) & (count > 0))
+
+    def resized(self, capacity: int) -> Self:
+        return self
+
+    def tracking_prefix(self) -> Self:
+        """With a `prefix`, which is 0 if it had none."""
+        return self.replace(prefix=jnp.zeros_like(self.index)) if self.prefix is None else self
+
+    def snapshot(self) -> dict[str, Any]:
+        """The arrays from which a row is restored, apart from a linear cache's keys and values."""
+        return {name: x for name, x in self.fields(self._snapshot_fields).items() if x is not None}
+
+    def restored(self, snapshot: dict[str, Any], lengths: Int[Array, "*rows"]) -> Self:
+        """An empty entry with the first `lengths` tokens of the rows of a snapshot."""
+        used, old = lengths > 0, self.fields(tuple(snapshot))
+        new = jax.tree.map(lambda kept, empty: _where(used, kept, empty), snapshot, old)
+        return self.replace(index=lengths, **new)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Counter(Entry):
+    """The count of a `Positions` layer, whose table has `size` positions."""
+
+    size: int | None = dataclasses.field(metadata=_STATIC)
+
+    gives_positions = True
+    limit_name = "positions"
+
+    @property
+    def limit(self) -> int | None:
+        return self.size
+
+    def describe(self) -> str:
+        return "a position counter" + (f" up to {self.size}" if self.size else "")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Keys(Entry):
+    """The kinds that have keys and values, `[*rows, capacity, kv_heads, dim]`."""
+
+    key: Stored
+    value: Stored
+
+    content_fields = ("key", "value")
+
+    @property
+    def capacity(self) -> int:
+        return self.key.data.shape[self.index.ndim]
+
+    @property
+    def stored(self) -> tuple[Stored, ...]:
+        return self.key, self.value
+
+    def map_slots(self, function: Callable[..., Any], *others: Self) -> Self:
         """Maps over every leaf that has a slot axis, which is axis `index.ndim`."""
-        key, value = jax.tree.map(function, *((e.key, e.value) for e in (self, *others)))
+        key, value = jax.tree.map(function, *(entry.stored for entry in (self, *others)))
         return self.replace(key=key, value=value)
 
-    def leaves(self) -> dict[str, Array]:
-        """As the collection holds it."""
-        named = {
-            f"kind_{self.kind}": self.marker,
-            "cache_index": self.index,
-            "cache_fault": self.fault,
-            "next_lengths": self.pending,
-            "oldest_position": self.oldest,
-        }
-        for name, stored in (("key", self.key), ("value", self.value)):
-            if stored is not None:
-                named |= {f"cached_{name}": stored.data, f"{name}_scale": stored.scale}
-        return {name: leaf for name, leaf in named.items() if leaf is not None}
+    def _heads(self) -> str:
+        return " and ".join(f"{x.data.dtype}{list(x.data.shape[-2:])}" for x in self.stored)
 
 
-def read_entry(node: Cache, path: str) -> Entry | None:
-    """The entry that the leaves directly in `node` make up, if it has any leaves."""
-    leaves = {name: leaf for name, leaf in node.items() if not isinstance(leaf, Mapping)}
-    if not leaves:
-        return None
-    marker = next((name for name in leaves if _KIND.fullmatch(str(name))), None)
-    if marker is None:
-        raise _foreign(path, leaves)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Linear(Keys):
+    """Self-attention over every earlier token, up to a capacity."""
 
-    def take(name: str) -> Any:
-        if not hasattr(leaves.get(name), "shape"):
-            raise CacheError(f"The cache has lost its leaf '{path}{name}'; use a new `init_cache`.")
-        return leaves.pop(name)
+    holds_keys = resizable = True
+    limit_name = "cache slots (its `max_length`)"
+    window: ClassVar[None] = None
 
-    def stored(name: str) -> Stored:
-        data = take(f"cached_{name}")
-        return Stored(data, take(f"{name}_scale") if data.dtype == jnp.int8 else None)
+    @property
+    def limit(self) -> int:
+        return self.capacity
 
-    kind = marker.removeprefix("kind_")
-    entry = Entry(
-        kind=kind,
-        marker=take(marker),
-        index=take("cache_index"),
-        fault=take("cache_fault"),
-        pending=take("next_lengths"),
-        oldest=take("oldest_position") if kind.startswith("ring") else None,
-        key=None if kind.startswith("positions") else stored("key"),
-        value=None if kind.startswith("positions") else stored("value"),
-    )
-    if leaves:
-        raise _foreign(path, leaves)
-    if not _is_whole(entry):
-        shapes = {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in entry.leaves().items()}
-        raise CacheError(
-            f"The cache's leaves at '{path or '/'}' do not belong together: {shapes}. "
-            "Change a cache with `select_rows`, `resize_cache` and the like, not leaf by leaf."
+    def describe(self) -> str:
+        return f"a linear cache of {self._heads()}"
+
+    def resized(self, capacity: int) -> Self:
+        """With another capacity. A row that holds more has overflowed."""
+        extra, axis = capacity - self.capacity, self.index.ndim
+
+        def resize(leaf: Array) -> Array:
+            widths = [(0, extra * (i == axis), 0) for i in range(leaf.ndim)]
+            return jax.lax.pad(leaf, jnp.zeros((), leaf.dtype), widths)
+
+        resized = self.map_slots(resize) if extra else self
+        if extra >= 0:
+            return resized
+        fault = flagged(self.fault, jnp.where(self.index > capacity, self.index, 0))
+        return resized.replace(fault=fault, index=jnp.minimum(self.index, capacity))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Ring(Keys):
+    """Self-attention over a sliding window. Slots beyond the window let it be rewound.
+
+    Attributes:
+        oldest: The first position that has not been overwritten.
+    """
+
+    window: int = dataclasses.field(metadata=_STATIC)
+    oldest: Int[Array, "*rows"]
+
+    holds_keys = True
+    _cleared_fields = (*Entry._cleared_fields, "oldest")
+    _snapshot_fields = ("prefix", "oldest", "key", "value")
+
+    @property
+    def rewind_limit(self) -> int:
+        return self.capacity - self.window
+
+    def describe(self) -> str:
+        return f"a ring with a window of {self.window} and {self.capacity} slots of {self._heads()}"
+
+    def grown_to(self, index: Int[Array, "*rows"]) -> Self:
+        return self.replace(index=index, oldest=jnp.maximum(self.oldest, index - self.capacity))
+
+    def can_return_to(self, length: Any) -> Bool[Array, "*rows"]:
+        whole = (self.oldest == 0) | (length - self.window + 1 >= self.oldest)
+        return super().can_return_to(length) & (whole | (length == 0))
+
+    def why_not_rewound(self) -> str:
+        return "its ring has overwritten keys that would be needed; raise `rewind_slack`"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StaticKeys(Keys):
+    """Cross-attention's keys and values, which are projected once for a row.
+
+    A row's `index` is 0 until they are filled, and positive from then until it is reset. A
+    snapshot leaves them out, so a restored row projects its source again.
+    """
+
+    counts_tokens = False
+
+    def describe(self) -> str:
+        return f"static keys for a source of {self.capacity} tokens, of {self._heads()}"
+
+    def rewind(self, count: Int[Array, "*rows"]) -> Self:
+        return self
+
+    def restored(self, snapshot: dict[str, Any], lengths: Int[Array, "*rows"]) -> Self:
+        return self
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OwnState(Entry):
+    """A layer's recurrent state. A row whose `index` is 0 stands for the initial value.
+
+    Attributes:
+        state: The leaves of the layer's pytree.
+    """
+
+    state: tuple[Shaped[Array, "*rows_and_features"], ...]
+
+    content_fields = _snapshot_fields = ("state",)
+
+    @property
+    def rewind_limit(self) -> int:
+        return 0
+
+    def describe(self) -> str:
+        arrays = (f"{x.dtype}{list(x.shape[self.index.ndim :])}" for x in self.state)
+        return f"recurrent state of {', '.join(arrays)}"
+
+    def reset(self, rows: Bool[Array, "*rows"]) -> Self:
+        state = jax.tree.map(lambda leaf: _where(rows, jnp.zeros_like(leaf), leaf), self.state)
+        return super().reset(rows).replace(state=state)
+
+    def can_return_to(self, length: Any) -> Bool[Array, "*rows"]:
+        return length == self.index
+
+    def why_not_rewound(self) -> str:
+        return (
+            "recurrent state keeps no earlier values; keep a copy of the cache from before those "
+            "tokens, or `reset` the row and feed it again"
         )
-    return entry
 
 
-def _is_whole(entry: Entry) -> bool:
-    rows, rank = entry.index.shape, entry.index.ndim
-    counters = jax.tree.leaves((entry.index, entry.fault, entry.pending, entry.oldest))
-    if rows[: entry.marker.ndim] != entry.marker.shape:
-        return False
-    if any(leaf.shape != rows or leaf.dtype != jnp.int32 for leaf in counters):
-        return False
-    if entry.key is None or entry.value is None:
-        return True
-    slots = entry.key.data.shape[:-1]
-    return (
-        len(slots) == rank + 2
-        and slots[:rank] == rows
-        and slots[rank] >= (entry.window or 0)
-        and entry.value.data.shape[:-1] == slots
-        and all(s.scale is None or s.scale.shape == slots for s in (entry.key, entry.value))
-    )
-
-
-def _foreign(path: str, leaves: Cache) -> CacheError:
-    if "cached_key" in leaves:
-        return CacheError(
-            f"The cache leaf '{path}cached_key' was not made by a flax_cached_attn layer. Import "
-            "that attention layer from flax_cached_attn, and make a new cache with `init_cache`."
-        )
-    return CacheError(
-        f"The cache leaf '{path}{next(iter(leaves))}' is not one of flax_cached_attn's, so there "
-        "is no telling how to keep it in step. Replace a position counter with `Positions`. "
-        "Generation carries no other state: keep that in a collection of its own, and step the "
-        "model yourself, with `apply(..., mutable=['cache', <that collection>])`."
-    )
-
-
-def map_entries(function: Callable[[str, Entry], Entry], cache: Cache) -> Any:
-    """The cache with each entry replaced by `function(path, entry)`."""
-    if not isinstance(cache, Mapping):
-        raise TypeError(f'Expected a model\'s "cache" collection, got a {type(cache).__name__}.')
-    if "params" in cache and isinstance(cache.get("cache"), Mapping):
-        raise CacheError('These are all the variables; pass only `variables["cache"]`.')
-
-    def visit(node: Cache, path: str) -> dict[str, Any]:
-        entry = read_entry(node, path)
-        own = {} if entry is None else function(path, entry).leaves()
-        children = sorted(name for name in node if isinstance(node[name], Mapping))
-        return own | {name: visit(node[name], f"{path}{name}/") for name in children}
-
-    result = visit(cache, "")
-    if not jax.tree.leaves(result):
-        raise CacheError("The cache has no layers. Build the model with `decode=True`.")
-    return FrozenDict(result) if isinstance(cache, FrozenDict) else result
-
-
-def entries(cache: Cache) -> dict[str, Entry]:
-    """Every entry, by its path."""
-    found: dict[str, Entry] = {}
-    map_entries(found.setdefault, cache)
-    return found
+def _where(rows: Bool[Array, "*rows"], chosen: Any, others: Array) -> Array:
+    return jnp.where(rows.reshape(rows.shape + (1,) * (others.ndim - rows.ndim)), chosen, others)

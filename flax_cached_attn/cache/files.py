@@ -4,21 +4,23 @@ The container is eight bytes of length, a JSON header and raw arrays, and is han
 saving a cache needs no more than the core dependencies.
 """
 
+import functools
 import json
 import math
 import os
 import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
-from flax.core import unfreeze
 
 from flax_cached_attn._checks import is_traced, to_host
 from flax_cached_attn.cache import storage
 from flax_cached_attn.cache.atomic_write import replacing
-from flax_cached_attn.cache.entry import Cache, Entry, entries, map_entries
+from flax_cached_attn.cache.entry import Cache, Entry, Keys
+from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels.call import Stored
 
@@ -42,7 +44,7 @@ def save_cache(path: str | os.PathLike[str], cache: Cache) -> None:
     if is_traced(cache):
         raise TypeError("`save_cache` writes a file; call it outside `jit`.")
     entries(cache)
-    flat = traverse_util.flatten_dict(unfreeze(cache))  # type: ignore[arg-type]
+    flat = dict(_flattened(cache))
     # Wide types first, which keeps every array aligned.
     ordered = sorted(flat.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
     arrays = {"/".join(map(_escape, names)): to_host(leaf) for names, leaf in ordered}
@@ -102,7 +104,7 @@ def load_cache(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _with_finite_values(path: str, entry: Entry) -> Entry:
     """The first release stored values that are not finite as they were. Kernels expect none."""
-    if entry.key is None or entry.value is None or np.isfinite(to_host(entry.value.data)).all():
+    if not isinstance(entry, Keys) or np.isfinite(to_host(entry.value.data)).all():
         return entry
     key, value = storage.with_finite_values(entry.key.data, entry.value.data)
     return entry.replace(key=Stored(key), value=Stored(value))
@@ -134,7 +136,7 @@ def _read(file: BinaryIO, size: int) -> dict[str, Any]:
         problem = "it is cut short" if size < expected else "it is too long"
         raise CacheError(f"{problem}, at {size} bytes of {expected}. Save it again.")
 
-    flat, checksum = {}, 0
+    flat, checksum = [], 0
     for name, item in tensors:
         dtype = _DTYPES[item["dtype"]]
         data = file.read(math.prod(item["shape"]) * dtype.itemsize)
@@ -142,12 +144,26 @@ def _read(file: BinaryIO, size: int) -> dict[str, Any]:
         leaf = jnp.asarray(np.frombuffer(data, dtype).reshape(item["shape"]))
         if leaf.dtype != dtype:
             raise CacheError(f"'{name}' is {dtype}, which needs `jax_enable_x64`.")
-        flat[tuple(map(_unescape, name.split("/")))] = leaf
+        flat.append((list(map(_unescape, name.split("/"))), leaf))
     if checksum != int(metadata["crc32"]):
         raise CacheError("its contents do not match their checksum. Save it again.")
-    cache = traverse_util.unflatten_dict(flat)
-    if len(traverse_util.flatten_dict(cache)) != len(tensors):
-        raise ValueError("two tensors have one name")
+    return _nested(flat)
+
+
+def _flattened(node: Cache, names: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    for name, child in node.items():
+        if isinstance(child, Mapping):
+            yield from _flattened(child, (*names, name))
+        else:
+            yield (*names, name), jax.tree.leaves(child)[0]  # the array in a Variable
+
+
+def _nested(flat: list[tuple[list[Any], Any]]) -> dict[Any, Any]:
+    cache: dict[Any, Any] = {}
+    for (*parents, name), leaf in flat:
+        node = functools.reduce(lambda node, parent: node.setdefault(parent, {}), parents, cache)
+        if node.setdefault(name, leaf) is not leaf:
+            raise ValueError("two tensors have one name")
     return cache
 
 

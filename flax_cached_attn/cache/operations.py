@@ -1,4 +1,4 @@
-"""Pure functions on a whole model's `"cache"` collection."""
+"""Pure functions on a whole model's cache: linen's `"cache"` collection, or NNX's state."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from flax_cached_attn._checks import as_array, count, integers, is_traced, per_row, to_host
-from flax_cached_attn._sharding import layout_for
 from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.entry import BAD_ARGUMENT, Cache, Entry, entries, map_entries
+from flax_cached_attn.cache.entry import BAD_ARGUMENT, Cache, Entry
+from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.errors import CacheError
 
 
@@ -21,7 +21,10 @@ def cache_lengths(cache: Cache) -> Int[Array, "*batch"]:
         CacheError: The cache has an axis from `vmap`, along which the lengths differ. If they are
             traced, such a row gets -1.
     """
-    path, entry = next(iter(entries(cache).items()))
+    found = entries(cache)
+    path, entry = min(found.items(), key=lambda item: not item[1].counts_tokens)
+    if not entry.counts_tokens:
+        return jnp.zeros(entry.batch, jnp.int32)
     if not entry.marker.ndim:
         return jnp.array(entry.index)  # a copy, so that it outlives the donation of the cache
     # An axis from `vmap` looks like a stack of layers, but those agree, unless one has a fault.
@@ -59,10 +62,26 @@ def with_lengths(cache: Cache, lengths: Any) -> Any:
     return map_entries(change, cache)
 
 
+def with_prefix_lengths(cache: Cache, prefix_lengths: Any) -> Any:
+    """Tells every self-attention layer how many of each empty row's first tokens see one another.
+
+    The model need not pass `prefix_lengths` then. The cache gains a leaf for each such layer.
+    """
+    lengths = integers("prefix_lengths", prefix_lengths)
+
+    def change(path: str, entry: Entry) -> Entry:
+        if not entry.holds_keys:
+            return entry
+        return counters.with_prefix(entry, per_row("prefix_lengths", lengths, entry.batch), path)
+
+    return map_entries(change, cache)
+
+
 def rewind(cache: Cache, n: Any) -> Any:
     """Drops each row's last `n` tokens, a scalar or `[*batch]`. No key is moved.
 
-    A ring can always go back by its `rewind_slack` from the furthest that it has been.
+    A ring can always go back by its `rewind_slack` from the furthest that it has been. Recurrent
+    state cannot go back, nor can a row go back into its bidirectional prefix.
     """
     n = integers("n", n)
     if not is_traced(n) and (n < 0).any():
@@ -70,22 +89,36 @@ def rewind(cache: Cache, n: Any) -> Any:
 
     def change(path: str, entry: Entry) -> Entry:
         amount = per_row("n", n, entry.batch)
-        moved = counters.retreat(entry.replace(key=None, value=None), amount)
+        if entry.rewind_limit == 0 and not entry.holds_keys and not is_traced(n) and n.any():
+            raise CacheError(
+                f"The cache cannot be rewound{counters.place(path)}: {entry.why_not_rewound()}."
+            )
+        moved = _rewound(entry.only_counters(), amount)
         if not is_traced(moved.fault) and (bad := to_host(moved.fault != entry.fault)).any():
             held = to_host(entry.index)[bad][0]
             wanted = np.broadcast_to(amount, bad.shape)[bad][0]
-            remedy = (
-                f"it holds {held}"
-                if wanted > held
-                else "its ring has overwritten keys that would be needed; raise `rewind_slack`"
-            )
+            prefix = 0 if entry.prefix is None else to_host(entry.prefix)[bad][0]
+            if wanted > held:
+                cause = f"it holds {held}"
+            elif held - wanted < prefix:
+                cause = (
+                    f"its first {prefix} of {held} are a prefix (`prefix_lengths`) and have seen "
+                    "one another; `reset` the row and feed it again"
+                )
+            else:
+                cause = entry.why_not_rewound()
             raise CacheError(
                 f"{counters.row_name(entry, bad)} cannot be rewound by {wanted} tokens"
-                f"{counters.place(path)}: {remedy}."
+                f"{counters.place(path)}: {cause}."
             )
-        return moved.replace(key=entry.key, value=entry.value)
+        return moved.replace(**entry.fields(entry.content_fields))
 
     return map_entries(change, cache)
+
+
+@jax.jit
+def _rewound(entry: Entry, count: Int[Array, "*batch"]) -> Entry:
+    return entry.rewind(jnp.broadcast_to(count, entry.index.shape))
 
 
 def reset(cache: Cache, rows: Any) -> Any:
@@ -97,9 +130,7 @@ def reset(cache: Cache, rows: Any) -> Any:
         )
 
     def change(path: str, entry: Entry) -> Entry:
-        chosen = jnp.broadcast_to(per_row("rows", rows, entry.batch), entry.index.shape)
-        old = {"index": entry.index, "fault": entry.fault, "oldest": entry.oldest}
-        return entry.replace(**jax.tree.map(lambda leaf: jnp.where(chosen, 0, leaf), old))
+        return entry.reset(jnp.broadcast_to(per_row("rows", rows, entry.batch), entry.index.shape))
 
     return map_entries(change, cache)
 
@@ -109,15 +140,7 @@ def select_rows(cache: Cache, rows: Any) -> Any:
 
     def change(path: str, entry: Entry) -> Entry:
         chosen, exists = _row_numbers(rows, entry)
-        axis = entry.marker.ndim
-        at = (slice(None),) * axis + (chosen,)
-        taken = entry.map_rows(
-            lambda x: (
-                jnp.asarray(x)
-                .at[at]
-                .get(mode="clip", out_sharding=layout_for(x, axis, len(chosen)))
-            )
-        )
+        taken, axis = entry.select(chosen), entry.marker.ndim
         exists = exists.reshape((1,) * axis + (-1,) + (1,) * (len(entry.batch) - 1))
         return taken.replace(fault=jnp.where(exists, taken.fault, BAD_ARGUMENT))
 
@@ -139,26 +162,17 @@ def insert_rows(cache: Cache, rows: Any, other: Cache) -> Any:
             raise ValueError(f"`rows` names {len(chosen)} rows, but `other` has {source.batch}.")
         if not is_traced(chosen) and len(set(chosen.tolist())) < len(chosen):
             raise ValueError(f"`rows` names a row twice: {chosen.tolist()}.")
-        if entry.kind == "linear":
-            source = _resized(source, entry.capacity, path)
-        at = (slice(None),) * entry.marker.ndim + (jnp.where(exists, chosen, entry.batch[0]),)
-
-        def put(old: Array, new: Array) -> Array:
-            layout = layout_for(old, entry.marker.ndim, entry.batch[0])
-            return jnp.asarray(old).at[at].set(new, mode="drop", out_sharding=layout)
-
-        return entry.map_rows(put, source)
+        if entry.resizable:
+            source = _resized(source, entry.limit, path)
+        return entry.insert(jnp.where(exists, chosen, entry.batch[0]), source)
 
     return map_entries(change, cache)
 
 
 def resize_cache(cache: Cache, max_length: int) -> Any:
-    """The same content with another capacity. Rings keep their size."""
+    """The same content with another capacity. Rings and static keys keep their size."""
     max_length = count("max_length", max_length)
-    return map_entries(
-        lambda path, entry: _resized(entry, max_length, path) if entry.kind == "linear" else entry,
-        cache,
-    )
+    return map_entries(lambda path, entry: _resized(entry, max_length, path), cache)
 
 
 def check_cache(cache: Cache) -> None:
@@ -174,6 +188,7 @@ def check_cache(cache: Cache) -> None:
     for path, entry in found.items():
         counters.raise_fault(entry, path)
     expected = to_host(cache_lengths(cache))
+    found = {path: entry for path, entry in found.items() if entry.counts_tokens}
     for path, entry in found.items():
         for held in to_host(entry.index).reshape(-1, *entry.batch):
             if not np.array_equal(held, expected):
@@ -184,17 +199,28 @@ def check_cache(cache: Cache) -> None:
                 )
 
 
+def check_kind(
+    entry: Entry, path: str, batch: tuple[int, ...], kind: type[Entry], **fields: Any
+) -> None:
+    """Raises unless a layer's entry has this batch shape, kind and static fields."""
+    if type(entry) is kind and entry.index.shape == batch and entry.fields(tuple(fields)) == fields:
+        return
+    wanted = ", ".join(f"{name}={value}" for name, value in fields.items())
+    raise CacheError(
+        f"The cache does not fit{counters.place(path)}: it is {entry.describe()} with batch shape "
+        f"{entry.index.shape}, and this call needs {kind.__name__}({wanted}) with batch shape "
+        f"{batch}. Make one for this model and batch with `init_cache`, or choose rows with "
+        "`select_rows`."
+    )
+
+
 def check_same_layers(expected: dict[str, Entry], actual: dict[str, Entry], problem: str) -> None:
     """Raises unless two caches differ only in their rows and their linear capacity."""
 
     def describe(entry: Entry | None) -> str:
         if entry is None:
             return "nothing"
-        words = [f"{entry.kind} stacked {entry.marker.shape}" if entry.marker.ndim else entry.kind]
-        words += [f"{entry.capacity} slots"] if entry.window else []
-        for stored in filter(None, (entry.key, entry.value)):
-            words.append(f"{stored.data.dtype}{list(stored.data.shape[-2:])}")
-        return ", ".join(words)
+        return entry.describe() + (f", stacked {entry.marker.shape}" if entry.marker.ndim else "")
 
     for path in sorted(expected.keys() | actual.keys()):
         wanted, got = describe(expected.get(path)), describe(actual.get(path))
@@ -205,21 +231,11 @@ def check_same_layers(expected: dict[str, Entry], actual: dict[str, Entry], prob
             )
 
 
-def _resized(entry: Entry, capacity: int, path: str) -> Entry:
-    extra, axis = capacity - entry.capacity, entry.index.ndim
-    if extra == 0:
-        return entry
-
-    def resize(leaf: Array) -> Array:
-        widths = [(0, extra * (i == axis), 0) for i in range(leaf.ndim)]
-        return jax.lax.pad(leaf, jnp.zeros((), leaf.dtype), widths)
-
-    resized = entry.map_slots(resize)
-    if extra > 0:
-        return resized
-    counters.check_room(resized, 0, path)
-    fault = counters.flagged(entry.fault, jnp.where(entry.index > capacity, entry.index, 0))
-    return resized.replace(fault=fault, index=jnp.minimum(entry.index, capacity))
+def _resized(entry: Entry, capacity: Any, path: str) -> Entry:
+    resized = entry.resized(capacity)
+    if resized.limit != entry.limit and capacity < entry.limit:
+        counters.check_room(resized.replace(index=entry.index, fault=entry.fault), 0, path)
+    return resized
 
 
 def _row_numbers(rows: Any, entry: Entry) -> tuple[Any, Any]:

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 
 from flax_cached_attn._unrolling import stack_layers, unstack_layers, without_stacking
-from flax_cached_attn.cache.entry import Cache, read_entry
+from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.cache.leaves import leaves_of, read_entry
 
 
 def unstacked(cache: Cache) -> dict[str, Any]:
@@ -19,7 +20,7 @@ def unstacked(cache: Cache) -> dict[str, Any]:
     entry = read_entry(cache, "")
     if entry is None or not entry.marker.ndim:
         return {**cache, **children}
-    leaves = {name: unstack_layers(leaf) for name, leaf in entry.leaves().items()}
+    leaves = {name: unstack_layers(leaf) for name, leaf in leaves_of(entry).items()}
     for i in range(entry.marker.shape[0]):
         children[f"[{i}]"] = unstacked({name: layers[i] for name, layers in leaves.items()})
     return children

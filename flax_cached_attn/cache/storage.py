@@ -1,4 +1,4 @@
-"""Stores keys and values. Encoding (float or int8) and placement (line or ring) are independent."""
+"""Stores keys and values. Encoding (float or int8) is independent of placement."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from flax_cached_attn.cache.entry import Entry
+from flax_cached_attn.cache.entry import Linear, Ring
 from flax_cached_attn.kernels.call import Stored
 from flax_cached_attn.kernels.copies import take, write
 
@@ -67,7 +67,7 @@ def encode(tokens: Float[Array, "batch time kv_heads dim"], dtype: jnp.dtype) ->
 
 
 def append(
-    entry: Entry,
+    entry: Linear | Ring,
     old: Stored,
     tokens: Float[Array, "batch time kv_heads dim"],
     lengths: Int[Array, " batch"],
@@ -99,13 +99,13 @@ def append(
     slots = (
         (entry.index - offsets)[:, None] + jnp.arange(window - 1 + time)[None]
     ) % entry.capacity
-    line = jax.tree.map(lambda ring: jax.vmap(lambda row, at: row[at])(ring, slots), old)
-    line = written(line, offsets, wrap=False)
-    return kept, Stored(line.data, line.scale, new.straight_through), offsets
+    copy = jax.tree.map(lambda ring: jax.vmap(lambda row, at: row[at])(ring, slots), old)
+    copy = written(copy, offsets, wrap=False)
+    return kept, Stored(copy.data, copy.scale, new.straight_through), offsets
 
 
 def slots_of(
-    entry: Entry, rows: Int[Array, " n"], slots: Int[Array, "n width"], backend: str
+    entry: Linear | Ring, rows: Int[Array, " n"], slots: Int[Array, "n width"], backend: str
 ) -> tuple[Stored, Stored]:
     """The keys and values in these slots of these rows, as they are stored."""
     stack, rank = entry.marker.shape, entry.index.ndim
@@ -114,17 +114,17 @@ def slots_of(
     ids = layers * (entry.batch[0] * entry.capacity) + within[(None,) * len(stack)]
     return jax.tree.map(
         lambda leaf: take(leaf.reshape(-1, *leaf.shape[rank + 1 :]), ids, backend),
-        (entry.key, entry.value),
+        entry.stored,
     )
 
 
 def overwrite(
-    entry: Entry,
+    entry: Linear | Ring,
     stored: tuple[Stored, Stored],
     offsets: Int[Array, " batch"],
     lengths: Int[Array, " batch"],
     backend: str,
-) -> Entry:
+) -> Linear | Ring:
     """Puts what `slots_of` gave at these positions. The counters stay as they are."""
 
     def put(buffer: Array, tokens: Array) -> Array:

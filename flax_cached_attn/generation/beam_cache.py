@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from flax_cached_attn.cache.entry import Cache, Entry, entries, map_entries
+from flax_cached_attn.cache.entry import Cache, Entry
+from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.cache.operations import cache_lengths
 from flax_cached_attn.cache.storage import overwrite, slots_of
 
@@ -24,8 +25,8 @@ def follow_parents(
     """Makes each row its parent's. Beams share their prompt, so only later slots are moved."""
 
     def move_block(number: Array, cache: Cache) -> Any:
-        def move(path: str, entry: Entry) -> Entry:
-            if entry.key is None:
+        def move(path: str, entry: Any) -> Entry:
+            if not entry.holds_keys:
                 return entry
             # A ring holds only its latest tokens, and no slot may be moved twice.
             offsets = shared + jnp.maximum(generated - entry.capacity, 0) + number * _BLOCK
@@ -38,6 +39,6 @@ def follow_parents(
 
         return map_entries(move, cache)
 
-    capacity = max((e.capacity for e in entries(cache).values() if e.key is not None), default=0)
+    capacity = max((e.capacity for e in entries(cache).values() if e.holds_keys), default=0)
     blocks = (jnp.minimum(generated, capacity) + _BLOCK - 1) // _BLOCK
     return lax.fori_loop(jnp.int32(0), blocks, move_block, cache)

@@ -59,11 +59,15 @@ def check_pair(target: Layout, draft: Layout | None, num_tokens: int) -> None:
         )
     for name, layout in (("target", target), ("draft", draft)):
         for path, entry in layout.entries.items() if layout else ():
-            if entry.window and entry.capacity - entry.window < num_tokens:
+            if entry.rewind_limit is not None and entry.rewind_limit < num_tokens:
                 raise ValueError(
                     f"Rejecting {num_tokens} drafts rewinds the cache as far, but the {name}'s "
-                    f"ring at '{path}' has `rewind_slack={entry.capacity - entry.window}`. Raise "
-                    "that, or lower `num_tokens`."
+                    + (
+                        f"ring at '{path}' has `rewind_slack={entry.rewind_limit}`. Raise that, "
+                        "or lower `num_tokens`."
+                        if entry.holds_keys
+                        else f"recurrent state at '{path}' cannot be rewound. Use no `draft`."
+                    )
                 )
 
 

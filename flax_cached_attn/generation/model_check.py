@@ -17,7 +17,8 @@ from jaxtyping import Float, Int
 from flax_cached_attn._checks import is_traced, to_host, warn
 from flax_cached_attn._sharding import keeping_layout
 from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.entry import Cache, Entry, map_entries
+from flax_cached_attn.cache.entry import Cache, Entry
+from flax_cached_attn.cache.leaves import map_entries
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.generation import sizes
 from flax_cached_attn.generation.prefill import _prefill
@@ -140,7 +141,7 @@ class ModelCheck:
             return max(found), OWN_MASK
         if found[0] < max(found) / 100:
             return max(found), MIXED_ROWS
-        has_positions = any(entry.key is None for entry in self._layout.entries.values())
+        has_positions = any(entry.gives_positions for entry in self._layout.entries.values())
         return max(found), position_cause(has_positions)
 
     def report(self, finding: tuple[float, str] | None) -> None:

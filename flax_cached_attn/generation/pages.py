@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from flax_cached_attn.cache.entry import Cache, Entry, entries, map_entries
+from flax_cached_attn.cache.entry import Cache, Entry, Ring
+from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.cache.storage import overwrite, slots_of
 from flax_cached_attn.generation.programs import program
 
@@ -29,7 +30,7 @@ def valid_rows(cache: Cache) -> Bool[Array, " batch"]:
     flags = []
     for entry in entries(cache).values():
         valid = entry.fault == 0
-        for stored in filter(None, (entry.key, entry.value)):
+        for stored in entry.stored:
             numbers = stored.data if stored.scale is None else stored.scale
             finite = jnp.isfinite(numbers).all(tuple(range(entry.index.ndim + 1, numbers.ndim)))
             slots = jax.lax.broadcasted_iota(jnp.int32, finite.shape, entry.index.ndim)
@@ -44,7 +45,7 @@ def take_page(cache: Cache, row: Int[Array, ""], number: Int[Array, ""], backend
     return {
         path: slots_of(entry, row[None], slots[None], backend)
         for path, entry in entries(cache).items()
-        if entry.kind == "linear"
+        if entry.resizable
     }
 
 
@@ -60,8 +61,8 @@ def put_pages(
     offsets = jnp.full_like(lengths, number * PAGE)
     counts = jnp.clip(lengths - offsets, 0, PAGE)
 
-    def put(path: str, entry: Entry) -> Entry:
-        if entry.kind != "linear":
+    def put(path: str, entry: Any) -> Entry:
+        if not entry.resizable:
             return entry
         return overwrite(
             entry, _joined([page[path] for page in pages], entry), offsets, counts, backend
@@ -75,7 +76,9 @@ def take_rings(cache: Cache, row: Int[Array, ""]) -> dict[str, Entry]:
     def one_row(entry: Entry) -> Entry:
         return entry.map_rows(lambda x: jax.lax.dynamic_slice_in_dim(x, row, 1, entry.marker.ndim))
 
-    return {path: one_row(entry) for path, entry in entries(cache).items() if entry.window}
+    return {
+        path: one_row(entry) for path, entry in entries(cache).items() if isinstance(entry, Ring)
+    }
 
 
 @program(donate_argnums=0, keep_unused=True)
@@ -84,7 +87,7 @@ def put_rings_and_lengths(
 ) -> Any:
     def put(path: str, entry: Entry) -> Entry:
         index = jnp.broadcast_to(lengths, entry.index.shape)
-        if entry.window:
+        if isinstance(entry, Ring):
             parts = [(r[path].key, r[path].value, r[path].oldest) for r in rings]
             key, value, oldest = _joined(parts, entry)
             entry = entry.replace(key=key, value=value, oldest=jnp.where(index > 0, oldest, 0))

@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, Int
 from flax_cached_attn._checks import is_traced
 from flax_cached_attn._sharding import Split, keeping_layout, while_loop
 from flax_cached_attn.cache import allocation, stacks
-from flax_cached_attn.cache.entry import Cache, entries, map_entries
+from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.cache.operations import resize_cache, select_rows
 from flax_cached_attn.generation.pacing import Pace
 from flax_cached_attn.generation.programs import program
@@ -117,7 +118,7 @@ def empty_cache(layout: Layout, capacity: int, split: Split | None, anchor: Any 
             shape = (*leaf.shape[:axis], capacity, *leaf.shape[axis + 1 :])
             return jax.ShapeDtypeStruct(shape, leaf.dtype)
 
-        return entry.map_slots(resize) if entry.kind == "linear" else entry
+        return entry.map_slots(resize) if entry.resizable else entry
 
     return allocation.zeros(map_entries(sized, layout.held_shapes), split)
 

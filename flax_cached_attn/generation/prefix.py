@@ -14,8 +14,8 @@ from jaxtyping import Int
 from flax_cached_attn._checks import count, to_host
 from flax_cached_attn._fingerprint import fingerprint
 from flax_cached_attn._trees import Static
-from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.entry import Cache, Entry, entries
+from flax_cached_attn.cache.entry import Cache, Entry, Ring
+from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.generation import pages
 from flax_cached_attn.generation.pages import PAGE, Page
 from flax_cached_attn.generation.prefix_index import PrefixIndex, common_length
@@ -149,13 +149,13 @@ class PrefixCache:
     def _store(self, cache: Cache, contexts: list[Context], rows: list[Row]) -> None:
         """Remembers the rows of `cache`, which hold exactly these tokens."""
         layers = entries(cache).values()
-        page_bytes = sum(_row_size(e) // e.capacity * PAGE for e in layers if e.kind == "linear")
-        ring_bytes = sum(_row_size(entry) for entry in layers if entry.window)
+        page_bytes = sum(_row_size(e) // e.capacity * PAGE for e in layers if e.resizable)
+        ring_bytes = sum(_row_size(entry) for entry in layers if isinstance(entry, Ring))
         valid = to_host(pages.valid_rows(cache))
         rings = [
             entry.replace(key=None, value=None, oldest=to_host(entry.oldest))
             for entry in layers
-            if entry.window
+            if isinstance(entry, Ring)
         ]
         for row, (context, tokens) in enumerate(zip(contexts, rows, strict=True)):
             if not ring_bytes and page_bytes:
@@ -235,7 +235,7 @@ def _shortest_prefix(rings: list[Entry], row: int, length: int) -> int:
     lost = 0
     for ring in rings:
         of_row = ring.replace(oldest=ring.oldest[..., row].max())
-        lost = max(lost, length - int(counters.can_return_to(of_row, sizes).sum()))
+        lost = max(lost, length - int(of_row.can_return_to(sizes).sum()))
     return lost + 1 if lost else 0
 
 

@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, Int
 from flax_cached_attn._checks import as_array, count, integers, is_traced, to_host, warn
 from flax_cached_attn._sharding import Placement
 from flax_cached_attn.cache import operations, stacks
-from flax_cached_attn.cache.entry import Cache, entries
+from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.generation.model_check import ModelCheck
 from flax_cached_attn.generation.prefill import (
@@ -138,7 +139,12 @@ class Request:
     def returned(self, cache: Cache, width: int) -> Any:
         """The cache of a stage of this width, in the capacity that the caller chose if any."""
         size = capacity = self.sizes.capacity(width)
-        chosen = self._max_length or self._given_capacity or self.layout.limit("linear") or capacity
+        chosen = (
+            self._max_length
+            or self._given_capacity
+            or self.layout.limit(resizable=True)
+            or capacity
+        )
         needed = self.sizes.held + self.sizes.prompt + self.sizes.new
         if self._max_length or self._cache is None or chosen >= needed:
             size = chosen
@@ -182,7 +188,7 @@ class Request:
             with jax.ensure_compile_time_eval():
                 operations.check_cache(self._cache)
                 lengths = operations.cache_lengths(self._cache)
-        capacities = [entry.capacity for entry in found.values() if entry.kind == "linear"]
+        capacities = [entry.capacity for entry in found.values() if entry.resizable]
         return as_array(lengths), max(capacities, default=0)
 
     def _check_prefix_cache(self, runner: Runner) -> None:

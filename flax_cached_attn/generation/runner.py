@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, Int
 from flax_cached_attn._sharding import Split
 from flax_cached_attn._trees import Mixed, statics_in
 from flax_cached_attn.cache import allocation, stacks
-from flax_cached_attn.cache.entry import Cache, Entry, entries
+from flax_cached_attn.cache.entry import Cache, Entry
+from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.cache.operations import with_lengths
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.generation import inspection
@@ -59,9 +60,9 @@ class Layout:
     def entries(self) -> dict[str, Entry]:
         return entries(self.shapes)
 
-    def limit(self, kind: str) -> int | None:
-        """The least limit that a layer of this kind, `linear` or `positions`, sets."""
-        limits = (e.limit for e in self.entries.values() if e.kind.startswith(kind))
+    def limit(self, resizable: bool) -> int | None:
+        """The least limit that the linear layers set, or else the least that the others do."""
+        limits = (e.limit for e in self.entries.values() if e.resizable == resizable)
         return min(filter(None, limits), default=None)
 
 
@@ -144,7 +145,7 @@ class Runner:
             logits = jnp.take_along_axis(logits, at[:, None, None], axis=1)
         for entry in entries(cache).values():
             # A failed attention layer gives NaN by itself, but a table lookup may just clamp.
-            if entry.key is None:
+            if not entry.holds_keys:
                 failed = entry.fault.reshape(-1, len(tokens)).any(0)
                 logits = jnp.where(failed[:, None, None], jnp.nan, logits)
         return logits.astype(jnp.float32), cache

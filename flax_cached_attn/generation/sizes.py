@@ -81,9 +81,9 @@ class Sizes:
             most: That cache's capacity, which stands in for lengths that are traced.
             max_length: The caller's, which overrides the layers'.
         """
-        limits = {"positions": layout.limit("positions")}
-        slots = layout.limit("linear") if held is None else None
-        if max_length is not None and any(e.kind == "linear" for e in layout.entries.values()):
+        limits = {"positions": layout.limit(resizable=False)}
+        slots = layout.limit(resizable=True) if held is None else None
+        if max_length is not None and any(e.resizable for e in layout.entries.values()):
             slots = count("max_length", max_length, maximum=_MOST_NEW)
         limits["cache slots (its `max_length`)"] = slots
         lengths = 1 if is_traced(prompts.lengths) else prompts.lengths

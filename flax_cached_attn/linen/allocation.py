@@ -11,7 +11,8 @@ from flax_cached_attn._checks import count
 from flax_cached_attn._sharding import Split, committed_device
 from flax_cached_attn._trees import Mixed
 from flax_cached_attn.cache.allocation import require_cache, zeros
-from flax_cached_attn.cache.entry import Cache, Entry, map_entries
+from flax_cached_attn.cache.entry import Cache, Entry
+from flax_cached_attn.cache.leaves import map_entries
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.model import Method, Model, PassFlags, adapt
 
@@ -57,10 +58,10 @@ def init_cache(
 
 
 def _check_capacity(max_length: int, path: str, entry: Entry) -> Entry:
-    if entry.kind == "linear" and entry.capacity != max_length:
+    if entry.resizable and entry.limit != max_length:
         raise CacheError(
             f"`max_length={max_length}` did not reach the layer at '{path}', which has a capacity "
-            f"of {entry.capacity}: the model makes that cache itself. Set the size there and pass "
+            f"of {entry.limit}: the model makes that cache itself. Set the size there and pass "
             "`max_length=None`, or use `resize_cache`."
         )
     return entry

@@ -19,7 +19,7 @@ from flax_cached_attn.attention import masked
 from flax_cached_attn.attention.rotary import Rotary
 from flax_cached_attn.attention.step import Settings, Tokens, step
 from flax_cached_attn.cache import counters, storage
-from flax_cached_attn.cache.entry import Entry
+from flax_cached_attn.cache.entry import Linear, Ring
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels import dispatch
 from flax_cached_attn.linen import own_counters, state
@@ -48,7 +48,7 @@ class AttentionBase(nn.Module):
         mode: state.Mode,
         lengths: Any,
         own_keys: bool = False,
-    ) -> tuple[bool, Entry | None, Any]:
+    ) -> tuple[bool, Linear | Ring | None, Any]:
         """Whether the call is cached, the entry if there is one yet, and any lengths.
 
         `own_keys` says that the queries and keys are known to come from one input.
@@ -59,7 +59,7 @@ class AttentionBase(nn.Module):
                 state.audit_uncached(self, mode, time)
             given = None if lengths is None else state.lengths_for(None, lengths, batch, time)
             return False, None, given
-        entry = state.read(self, self._kind(), batch)
+        entry = state.read(self, batch, Linear if self.window is None else Ring, window=self.window)
         state.audit(self, entry, time)
         return True, entry, state.lengths_for(entry, lengths, batch, time)
 
@@ -69,7 +69,7 @@ class AttentionBase(nn.Module):
         tokens: Tokens,
         *,
         cached: bool,
-        entry: Entry | None,
+        entry: Linear | Ring | None,
         mode: state.Mode,
         precision: Any = None,
         attention: masked.Attention | None = None,
@@ -147,10 +147,6 @@ class AttentionBase(nn.Module):
         return output
 
     @nn.nowrap
-    def _kind(self) -> str:
-        return "linear" if self.window is None else f"ring_{self.window}"
-
-    @nn.nowrap
     def _writes(self, mode: state.Mode, had_cache: bool) -> bool:
         if state.only_allocates(self):
             return False
@@ -164,23 +160,22 @@ class AttentionBase(nn.Module):
         return False  # As in Flax, this input only gives the cache its size.
 
     @nn.nowrap
-    def _allocate(self, tokens: Tokens) -> Entry:
+    def _allocate(self, tokens: Tokens) -> Linear | Ring:
         request = flags_of(self)
         unset = 0 if request.unsized else tokens.key.shape[-3]
         capacity = request.max_length or self.max_length or unset
         if self.window is not None:
             capacity = self.window + self.rewind_slack
-        return Entry.empty(
-            self._kind(),
-            tokens.key.shape[:-3],
-            key=storage.allocate(tokens.key, capacity, self.cache_dtype),
-            value=storage.allocate(tokens.value, capacity, self.cache_dtype),
-        )
+        batch = tokens.key.shape[:-3]
+        key = storage.allocate(tokens.key, capacity, self.cache_dtype)
+        value = storage.allocate(tokens.value, capacity, self.cache_dtype)
+        if self.window is None:
+            return Linear.empty(batch, key=key, value=value)
+        return Ring.empty(batch, key=key, value=value, window=self.window)
 
     @nn.nowrap
-    def _checked(self, entry: Entry, tokens: Tokens) -> Entry:
+    def _checked(self, entry: Linear | Ring, tokens: Tokens) -> Linear | Ring:
         for stored, new in ((entry.key, tokens.key), (entry.value, tokens.value)):
-            assert stored is not None
             held, wanted = stored.data, self.cache_dtype
             right_type = held.dtype != jnp.int8 if wanted is None else held.dtype == wanted
             if held.shape[-2:] != new.shape[-2:] or not right_type:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Int, Shaped
 
 from flax_cached_attn._checks import count, is_traced
 from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.entry import Entry
+from flax_cached_attn.cache.entry import Counter
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.linen import state
 
@@ -38,10 +38,10 @@ class Positions(nn.Module):
             raise ValueError("`Positions` takes `[batch, time]` ids or features, got a scalar.")
         *leading, time = x.shape[:-1] if has_features else x.shape
         batch = tuple(leading)
-        kind = "positions" if self.limit is None else f"positions_{count('limit', self.limit)}"
+        size = None if self.limit is None else count("limit", self.limit)
 
         cached = state.uses_cache(mode, self.decode, time)
-        entry = state.read(self, kind, batch) if cached else None
+        entry = state.read(self, batch, Counter, size=size) if cached else None
         writes = cached and not state.only_allocates(self)
         if cached:
             state.audit(self, entry, time)
@@ -53,7 +53,7 @@ class Positions(nn.Module):
                 "store this input. Make the cache with `init_cache`, or pass mode='prefill'."
             )
         lengths = state.lengths_for(entry, lengths, batch, time)
-        before = Entry.empty(kind, batch) if entry is None else entry
+        before = Counter.empty(batch, size=size) if entry is None else entry
         if (
             entry is None
             and not is_traced(lengths)

@@ -4,11 +4,12 @@ from typing import Any, Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
-from flax import traverse_util
 
 from flax_cached_attn._checks import integers, is_traced, per_row, to_host
 from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.entry import LEFT_BEHIND, Entry, read_entry
+from flax_cached_attn.cache.entry import LEFT_BEHIND, Entry
+from flax_cached_attn.cache.leaves import attention_indices, leaves_of, read_entry
+from flax_cached_attn.cache.operations import check_kind
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.linen.scopes import flags_of
 
@@ -35,7 +36,7 @@ def path_of(module: nn.Module) -> str:
     return "".join(f"{name}/" for name in module.path)
 
 
-def read(module: nn.Module, kind: str, batch: tuple[int, ...]) -> Entry | None:
+def read(module: nn.Module, batch: tuple[int, ...], kind: type[Entry], **fields: Any) -> Any:
     """The module's entry if it has one, which must be of this kind and batch shape."""
     path = path_of(module)
     if not module.is_mutable_collection("cache"):
@@ -45,17 +46,13 @@ def read(module: nn.Module, kind: str, batch: tuple[int, ...]) -> Entry | None:
             "`nn.scan` or `nn.vmap` around it. For a pass with no cache, use mode='full'."
         )
     entry = read_entry(module.variables.get("cache", {}), path)
-    if entry is not None and (entry.kind, entry.index.shape) != (kind, batch):
-        raise CacheError(
-            f"The cache does not fit{counters.place(path)}: it is {entry.kind} with batch shape "
-            f"{entry.index.shape}, and this call is {kind} with batch shape {batch}. Make one for "
-            "this model and batch with `init_cache`, or choose rows with `select_rows`."
-        )
+    if entry is not None:
+        check_kind(entry, path, batch, kind, **fields)
     return entry
 
 
 def store(module: nn.Module, entry: Entry) -> None:
-    for name, leaf in entry.leaves().items():
+    for name, leaf in leaves_of(entry).items():
         module.put_variable("cache", name, leaf)
 
 
@@ -100,9 +97,7 @@ def left_behind(module: nn.Module, entry: Entry) -> Entry:
     The cache was then made for a model with fewer layers, and this one would forget the past.
     """
     assert module.scope is not None
-    leaves = traverse_util.flatten_dict(module.scope.root.variables().get("cache", {}))
-    others = (path[:-1] for path in leaves if path[-1] == "cached_key")
-    index = next((leaves.get((*path, "cache_index")) for path in others), None)
+    index = next(iter(attention_indices(module.scope.root.variables().get("cache", {}))), None)
     if index is None:
         return entry
     if not is_traced(index) and to_host(index).any():

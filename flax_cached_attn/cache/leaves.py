@@ -1,0 +1,211 @@
+"""Reads entries from the named arrays of a model's cache, and writes them back.
+
+What has to be known when compiling (is this a ring, and how wide?) is in the *name* of a scalar
+leaf, `kind_...`, because names survive `jit` and values do not.
+
+A cache is any nested mapping: a dict, a `FrozenDict`, or an `nnx.State`, whose keys may be ints
+and whose leaves are `nnx.Variable`s.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from flax_cached_attn.cache.entry import (
+    Cache,
+    Counter,
+    Entry,
+    Keys,
+    Linear,
+    OwnState,
+    Ring,
+    StaticKeys,
+)
+from flax_cached_attn.errors import CacheError
+from flax_cached_attn.kernels.call import Stored
+
+_MARKER = re.compile(r"kind_(linear|static|state|ring_[1-9]\d*|positions(_[1-9]\d*)?)")
+_OTHER_NAMES = re.compile(
+    r"cache_(index|fault)|(next|prefix)_lengths|oldest_position|state_\d+"
+    r"|(cached|source)_(key|value)|(key|value)_scale"
+)
+_COUNTERS = {"index": "cache_index", "fault": "cache_fault", "pending": "next_lengths"}
+
+
+def is_entry_leaf(name: Any) -> bool:
+    """Whether some kind of entry has a leaf of this name."""
+    return bool(_MARKER.fullmatch(str(name)) or _OTHER_NAMES.fullmatch(str(name)))
+
+
+def leaves_of(entry: Entry) -> dict[str, Array]:
+    """An entry's arrays, by the names that they have in a cache."""
+    named = {name: getattr(entry, field) for field, name in _COUNTERS.items()}
+    named["prefix_lengths"] = entry.prefix
+    match entry:
+        case Counter():
+            kind = f"positions_{entry.size}" if entry.size else "positions"
+        case Linear():
+            kind = "linear"
+        case Ring():
+            kind, named["oldest_position"] = f"ring_{entry.window}", entry.oldest
+        case StaticKeys():
+            kind = "static"
+        case OwnState():
+            kind = "state"
+            named |= {f"state_{i}": leaf for i, leaf in enumerate(entry.state)}
+    for name, stored in zip(("key", "value"), entry.stored, strict=False):
+        named[f"{'source' if kind == 'static' else 'cached'}_{name}"] = stored.data
+        named[f"{name}_scale"] = stored.scale
+    return {f"kind_{kind}": entry.marker} | {k: v for k, v in named.items() if v is not None}
+
+
+def read_entry(node: Cache, path: str) -> Entry | None:
+    """The entry that the leaves directly in `node` make up, if it has any leaves."""
+    leaves = {name: leaf for name, leaf in node.items() if not isinstance(leaf, Mapping)}
+    if not leaves:
+        return None
+    marker = next((name for name in leaves if _MARKER.fullmatch(str(name))), None)
+    if marker is None:
+        raise _foreign(path, leaves)
+
+    def take(name: str) -> Any:
+        if not hasattr(leaves.get(name), "shape"):
+            raise CacheError(f"The cache has lost its leaf '{path}{name}'; use a new `init_cache`.")
+        return jax.tree.leaves(leaves.pop(name))[0]  # the array in a Variable
+
+    kind, _, number = marker.removeprefix("kind_").partition("_")
+    fields = {"marker": take(marker)} | {field: take(name) for field, name in _COUNTERS.items()}
+    if kind in ("linear", "ring") and "prefix_lengths" in leaves:
+        fields["prefix"] = take("prefix_lengths")
+    for name in ("key", "value") if kind in ("linear", "ring", "static") else ():
+        data = take(f"{'source' if kind == 'static' else 'cached'}_{name}")
+        fields[name] = Stored(data, take(f"{name}_scale") if data.dtype == jnp.int8 else None)
+    entry: Entry
+    if kind == "positions":
+        entry = Counter(**fields, size=int(number) if number else None)
+    elif kind == "ring":
+        entry = Ring(**fields, window=int(number), oldest=take("oldest_position"))
+    elif kind == "state":
+        arrays = sum(str(name).startswith("state_") for name in leaves)
+        entry = OwnState(**fields, state=tuple(take(f"state_{i}") for i in range(arrays)))
+    else:
+        entry = (Linear if kind == "linear" else StaticKeys)(**fields)
+    if leaves:
+        raise _foreign(path, leaves)
+    if not _is_whole(entry):
+        shapes = {name: f"{x.dtype}{list(x.shape)}" for name, x in leaves_of(entry).items()}
+        raise CacheError(
+            f"The cache's leaves at '{path or '/'}' do not belong together: {shapes}. "
+            "Change a cache with `select_rows`, `resize_cache` and the like, not leaf by leaf."
+        )
+    return entry
+
+
+def _is_whole(entry: Entry) -> bool:
+    rows, rank = entry.index.shape, entry.index.ndim
+    counters = jax.tree.leaves(entry.only_counters().replace(marker=None))
+    content = jax.tree.leaves(entry.fields(entry.content_fields))
+    if (
+        rows[: entry.marker.ndim] != entry.marker.shape
+        or any(leaf.shape != rows or leaf.dtype != jnp.int32 for leaf in counters)
+        or any(leaf.shape[:rank] != rows for leaf in content)
+    ):
+        return False
+    if not isinstance(entry, Keys):
+        return True
+    slots = entry.key.data.shape[:-1]
+    return (
+        len(slots) == rank + 2
+        and (entry.rewind_limit or 0) >= 0
+        and entry.value.data.shape[:-1] == slots
+        and all(x.scale is None or x.scale.shape == slots for x in entry.stored)
+    )
+
+
+def _foreign(path: str, leaves: Cache) -> CacheError:
+    if "cached_key" in leaves:
+        return CacheError(
+            f"The cache leaf '{path}cached_key' was not made by a flax_cached_attn layer. Import "
+            "that attention layer from flax_cached_attn, and make a new cache with `init_cache`."
+        )
+    return CacheError(
+        f"The cache leaf '{path}{next(iter(leaves))}' is not one of flax_cached_attn's, so there "
+        "is no telling how to keep it in step. Replace a position counter with `Positions`, and "
+        "keep any other state with `Recurrent`."
+    )
+
+
+def map_entries(function: Callable[[str, Any], Entry], cache: Cache) -> Any:
+    """The cache, in the form that it came in, with each entry replaced by `function(path, it)`."""
+    _check_is_cache(cache)
+
+    def visit(node: Cache, path: str) -> dict[Any, Any]:
+        entry = read_entry(node, path)
+        own = {} if entry is None else leaves_of(function(path, entry))
+        if entry is not None and node["cache_index"] is not entry.index:
+            boxes = {name: jax.tree.structure(node.get(name, node["cache_index"])) for name in own}
+            own = {name: jax.tree.unflatten(boxes[name], [leaf]) for name, leaf in own.items()}
+        return own | {name: visit(child, f"{path}{name}/") for name, child in _children(node)}
+
+    result = visit(cache, "")
+    if not jax.tree.leaves(result):
+        raise _no_layers()
+    container: Any = type(cache)
+    return container(result) if container.__module__.startswith("flax.") else result
+
+
+def entries(cache: Cache) -> dict[str, Any]:
+    """Every entry, by its path."""
+    _check_is_cache(cache)
+    found = {path: read_entry(node, path) for path, node in _nodes(cache, "")}
+    if not any(found.values()):
+        raise _no_layers()
+    return {path: entry for path, entry in found.items() if entry is not None}
+
+
+def attention_indices(cache: Cache) -> list[Int[Array, "*rows"]]:
+    """The self-attention layers' lengths, in a cache that may hold leaves of the model's own."""
+    nodes = (node for _, node in _nodes(cache, ""))
+    return [n["cache_index"] for n in nodes if "cached_key" in n and "cache_index" in n]
+
+
+def foreign_leaves(cache: Cache) -> dict[str, Any]:
+    """By path, the leaves of the modules that keep no entry."""
+    return {
+        f"{path}{name}": leaf
+        for path, node in _nodes(cache, "")
+        for name, leaf in node.items()
+        if "next_lengths" not in node and not isinstance(leaf, Mapping)
+    }
+
+
+def _children(node: Cache) -> list[tuple[Any, Cache]]:
+    children = [(name, child) for name, child in node.items() if isinstance(child, Mapping)]
+    return sorted(children, key=lambda item: (isinstance(item[0], str), item[0]))
+
+
+def _nodes(node: Cache, path: str) -> Iterator[tuple[str, Cache]]:
+    yield path, node
+    for name, child in _children(node):
+        yield from _nodes(child, f"{path}{name}/")
+
+
+def _check_is_cache(cache: Any) -> None:
+    if not isinstance(cache, Mapping):
+        raise TypeError(
+            f'Expected a model\'s "cache" collection or `nnx.state(model, nnx.Cache)`, got a '
+            f"{type(cache).__name__}."
+        )
+    if "params" in cache and isinstance(cache.get("cache"), Mapping):
+        raise CacheError('These are all the variables; pass only `variables["cache"]`.')
+
+
+def _no_layers() -> CacheError:
+    return CacheError(
+        "The cache has no layers. Build the model with `decode=True`, and make its cache with "
+        "`init_cache`."
+    )
