@@ -33,9 +33,14 @@ def bias_distances(
         window: The layer's window.
         has_prefix: Whether the call has `prefix_lengths`.
     """
-    ahead = time - 1 if has_prefix else 0
-    behind = max(min(capacity, window or capacity) - 1, ahead)
+    behind, ahead = _reach(time, capacity, window, has_prefix)
     return behind - jnp.arange(behind + 1 + ahead, dtype=jnp.int32)
+
+
+def _reach(time: int, capacity: int, window: int | None, has_prefix: bool) -> tuple[int, int]:
+    """How far behind itself and how far ahead of itself a query may see."""
+    ahead = time - 1 if has_prefix else 0
+    return max(min(capacity, window or capacity) - 1, ahead), ahead
 
 
 @jax.tree_util.register_dataclass
@@ -128,6 +133,18 @@ class Call:
         """The column of `bias` for distance 0. Distance `d` is `d` columns before it."""
         assert self.bias is not None
         return self.bias.shape[1] - (1 if self.prefix_lengths is None else self.query.shape[1])
+
+    def check(self) -> None:
+        """Raises if a field does not fit the others, where a kernel would clamp its indices."""
+        _, time, heads, _ = self.query.shape
+        if self.bias is not None:
+            reach = _reach(time, self.capacity, self.window, self.prefix_lengths is not None)
+            if self.bias.shape != (shape := (heads, sum(reach) + 1)):
+                raise ValueError(f"This call needs a `bias` of {shape}, not {self.bias.shape}.")
+        if self.sinks is not None and self.sinks.shape != (heads,):
+            raise ValueError(f"This call needs `sinks` of {(heads,)}, not {self.sinks.shape}.")
+        if self.segment_ids is not None and not self.uncached:
+            raise ValueError("`segment_ids` are only for a call with no cache.")
 
     def features(self) -> frozenset[str]:
         """The optional fields that are set, such as `"mask"` or `"key.scale"`."""

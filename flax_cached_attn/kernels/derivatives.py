@@ -36,7 +36,7 @@ class Plan(NamedTuple):
         if target.platform == "cpu":
             return cls(128, 1 << 23, call.score_dtype)
         has_no_bfloat16 = target.is_before_ampere and call.operand_dtype == jnp.bfloat16
-        return cls(1024, 1 << 26, call.score_dtype if has_no_bfloat16 else call.operand_dtype)
+        return cls(1024, 1 << 25, call.score_dtype if has_no_bfloat16 else call.operand_dtype)
 
 
 class _Loop(NamedTuple):
@@ -45,6 +45,12 @@ class _Loop(NamedTuple):
     first_block: int
     stop_block: int
     keys: int
+
+
+def divides_into_blocks(call: Call) -> bool:
+    """False if the call is empty, or is being exported for any length."""
+    lengths = call.query.shape[1], call.capacity
+    return all(isinstance(n, int) for n in lengths) and 0 not in (*call.query.shape, *lengths)
 
 
 def attend(call: Call, plan: Plan | None = None) -> Float[Array, "batch time heads value_dim"]:
@@ -129,7 +135,9 @@ def _block(
     scores = call.capped(scores * call.scale)
     if call.bias is not None:
         scores += call.bias_at(queries, slots)
-    scores = jnp.where(call.visible(queries, slots), scores, -jnp.inf)
+    # Tied to `start`, or JAX moves a whole block of this constant out of the loop, into memory.
+    hidden = start.astype(scores.dtype) - jnp.inf
+    scores = jnp.where(call.visible(queries, slots), scores, hidden)
     sinks = -jnp.inf if call.sinks is None else call.sinks.astype(scores.dtype)[None, :, None, None]
     weights = _softmax(scores, sinks)
     return matmul("bkrs,bksd->bkrd", weights.reshape(*query.shape[:-1], keys), value)

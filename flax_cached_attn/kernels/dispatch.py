@@ -8,7 +8,7 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array, Float
 
-from flax_cached_attn.kernels import cuda, derivatives, native, xla
+from flax_cached_attn.kernels import cuda, derivatives, native, reference, xla
 from flax_cached_attn.kernels.backend import Backend
 from flax_cached_attn.kernels.call import Call, resolved_precision
 from flax_cached_attn.kernels.lowering import Target, by_target, why_unavailable
@@ -33,6 +33,7 @@ def declaration(backend: str) -> Backend:
 def attend(call: Call, backend: str = "auto") -> Float[Array, "batch time heads value_dim"]:
     """Runs a call on a backend. Unless that is `"reference"`, derivatives are taken by blocks."""
     check_backend(backend)
+    call.check()
     if backend == "reference":
         return _chosen(call, backend)(call)
     call = dataclasses.replace(call, precision=resolved_precision(call.precision))
@@ -46,9 +47,14 @@ def attend(call: Call, backend: str = "auto") -> Float[Array, "batch time heads 
 
     @differentiable.defjvp
     def derivative(primals: tuple[Call], tangents: tuple[Call]) -> tuple[Array, Array]:
-        # The tangent does not need the output of `derivatives.attend`, so that is never computed.
-        _, tangent = jax.jvp(derivatives.attend, primals, tangents)
-        return attend(*primals, "auto" if backend in ("auto", "native") else "xla"), tangent
+        if not derivatives.divides_into_blocks(*primals):
+            return jax.jvp(reference.attend, primals, tangents)
+        output, tangent = jax.jvp(derivatives.attend, primals, tangents)
+        # The tangent does not need that output, and a CPU's kernels give it sooner. An
+        # accelerator's have loops whose trip counts are data, which would stall a training step.
+        if Target.default().platform == "cpu":
+            output = attend(*primals, "auto" if backend in ("auto", "native") else "xla")
+        return output, tangent
 
     return differentiable(call)
 

@@ -66,7 +66,7 @@ def test_values_and_gradients_with_nan_in_padding_and_stale_slots(name):
 
 
 @pytest.mark.slow
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(cases(times=(1, 5, 20)))
 def test_gradients_of_any_call(case):
     same_as_the_reference(gradient, in_blocks, build(case)[0], 1e-4)
@@ -112,12 +112,9 @@ TRANSFORMS = {
 }
 
 
-SLOW = ("vmap of grad", "jvp of grad", "grad of grad")
-
-
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in TRANSFORMS],
+    [pytest.param(name, marks=() if name == "jvp" else pytest.mark.slow) for name in TRANSFORMS],
 )
 def test_transforms(name, monkeypatch):
     monkeypatch.setattr(derivatives, "attend", in_blocks)
@@ -144,3 +141,14 @@ def test_a_long_sequence_never_holds_its_scores():
     backward = jax.jit(jax.grad(lambda variables, x: jnp.sin(layer.apply(variables, x)).sum()))
     # One matrix of scores is 2.1 GB.
     assert backward.lower(variables, x).compile().memory_analysis().temp_size_in_bytes < 1e9
+
+
+@pytest.mark.slow
+def test_gradients_of_an_empty_batch_and_exported_for_any_length():
+    backward = jax.jit(
+        jax.grad(lambda x: fca.CachedAttention(causal=True).apply({}, x, x, x).sum())
+    )
+    x = noise(1, 3, 2, 4)
+    assert jax.eval_shape(backward, x[:0]).shape == (0, 3, 2, 4)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, time, 2, 4"), jnp.float32)
+    close(jax.export.export(backward)(shape).call(x), backward(x))

@@ -4,6 +4,7 @@ import dataclasses
 import types
 
 import jax
+import numpy as np
 import pytest
 
 from flax_cached_attn.kernels import cuda, dispatch
@@ -26,6 +27,16 @@ def test_a_new_field_is_refused_by_name(backend, field):
     assert LaterCall(**vars(call)).features() == call.features() == {"scale", "window"}
     with pytest.raises(ValueError, match=f"cannot serve this call: it takes no `{field}`"):
         dispatch.attend(LaterCall(**vars(call), **{field: 2}), backend)
+
+
+@pytest.mark.parametrize(
+    ("field", "shape"),
+    [("bias", (4, 4)), ("bias", (1, 5)), ("sinks", (2,)), ("segment_ids", (2, 1))],
+)
+def test_a_field_that_does_not_fit_is_refused(field, shape):
+    call, _ = build(CASES["half ring"])
+    with pytest.raises(ValueError, match=f"`{field}`"):
+        dispatch.attend(dataclasses.replace(call, **{field: np.zeros(shape)}))
 
 
 def test_a_refusal_uses_the_names_of_a_layers_fields():

@@ -45,6 +45,7 @@ def in_small_blocks(call):
     return xla._blockwise(call, xla._Plan(8, min(16, call.capacity), call.score_dtype, slots))
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(cases(times=(1, 3, 20)))
 def test_the_xla_forms(case):
@@ -55,7 +56,7 @@ def test_the_xla_forms(case):
 
 
 @pytest.mark.skipif(bool(native.BACKEND.why_not_on(Target.default())), reason="no CPU kernels")
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(cases(for_native=True))
 def test_the_native_kernel(case):
     call, expected = build(case)

@@ -1,0 +1,57 @@
+"""Compiles attention alone for a T4 and an H100, with no device, as `compile_for_gpu.py` does."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from flax_cached_attn.kernels import dispatch
+from flax_cached_attn.kernels.call import Call, Stored, bias_distances
+from flax_cached_attn.kernels.lowering import Target
+from tests.devices import absent_gpus, hlo
+
+SLOTS, HEADS, DIM = 8192, 8, 64
+on_each_gpu = pytest.mark.parametrize(("gpu", "dtype"), [("T4", "float16"), ("H100", "bfloat16")])
+
+
+def compiled(gpu, function, *shapes):
+    sharding = jax.NamedSharding(jax.sharding.Mesh([absent_gpus.device(gpu)], "gpu"), jax.P())
+    arguments = (jax.ShapeDtypeStruct(*shape, sharding=sharding) for shape in shapes)
+    return jax.jit(function).lower(*arguments).compile()
+
+
+def attend(query, key, value, offsets, slopes, **options):
+    batch, time = query.shape[:2]
+    distances = bias_distances(time, SLOTS, options.get("window"), has_prefix=False)
+    arrays = {"query": query, "key": Stored(key), "value": Stored(value), "offsets": offsets}
+    extras = {"bias": -slopes[:, None] * distances[None], "sinks": slopes}
+    return dispatch.attend(Call(lengths=jnp.full(batch, time), **arrays, **extras, **options))
+
+
+@on_each_gpu
+@pytest.mark.parametrize(("time", "window"), [(1, None), (5, SLOTS - 16)])
+def test_a_step_with_bias_and_sinks_copies_no_cache_and_has_no_loop(gpu, dtype, time, window):
+    cache = (8, SLOTS, HEADS, DIM), dtype
+    shapes = ((8, time, 4 * HEADS, DIM), dtype), cache, cache, ((8,), "int32"), ((32,), "float32")
+    program = hlo.parse(compiled(gpu, lambda *a: attend(*a, window=window), *shapes).as_text())
+    assert not hlo.control_flow(program)
+    sizes = [math.prod(shape) for k in hlo.kernels(program) for _, shape in k.results]
+    assert max(sizes) < math.prod(cache[0])
+
+
+@on_each_gpu
+def test_a_backward_pass_holds_few_scores(gpu, dtype, monkeypatch):
+    monkeypatch.setattr(Target, "default", lambda: Target("cuda", True, absent_gpus.device(gpu)))
+
+    def loss(query, key, value, slopes):
+        output = attend(query, key, value, jnp.zeros(1, jnp.int32), slopes, uncached=True)
+        return jnp.square(output).sum()
+
+    shapes = *[((1, SLOTS, HEADS, DIM), dtype)] * 3, ((HEADS,), "float32")
+    program = compiled(gpu, jax.grad(loss, (0, 1, 2, 3)), *shapes)
+    temporaries = program.memory_analysis().temp_size_in_bytes
+    print(f"temporaries {temporaries / 1e6:.0f} MB")
+    loops = hlo.control_flow(hlo.parse(program.as_text()))
+    assert all("known_trip_count" in loop.text for loop in loops)
+    assert temporaries < 1e9
