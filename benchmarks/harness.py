@@ -1,15 +1,30 @@
-"""Times contenders in turn, and reports the ratios between them."""
+"""Times contenders in turn, and collects a case's figures as plain data."""
 
 import dataclasses
+import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GPT2 = "openai-community/gpt2"
+T = TypeVar("T")
+QUICK = bool(os.environ.get("BENCHMARK_QUICK"))
+
+
+def size(full: T, quick: T) -> T:
+    """`full`, or under `--quick`, which only shows that a case runs, `quick`."""
+    return quick if QUICK else full
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Seconds(float):
@@ -17,101 +32,108 @@ class Seconds(float):
 
 
 @dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A contender that does its own warming up: `prepare` returns the function to time."""
+
+    prepare: Callable[[], Callable[[], Any]]
+
+
+Contender = Callable[[], Any] | Prepared | None
+
+
+@dataclasses.dataclass
 class Timing:
-    """The median of the later calls, and what the first one took beyond that."""
+    """The seconds of every timed call, and of the call before them, which compiled."""
 
-    seconds: float
-    compile_seconds: float
+    repeats: list[float] = dataclasses.field(default_factory=list)
+    first_call: float | None = None
 
-
-def race(contenders: Mapping[str, Callable[[], Any] | None], rounds: int = 5) -> dict[str, Timing]:
-    """Contenders take turns, so that a slow spell of the machine falls on them all.
-
-    One that is `None` is not installed, and is left out.
-    """
-    calls: dict[str, list[tuple[float, float]]] = {n: [] for n, run in contenders.items() if run}
-    for _ in range(rounds + 1):
-        for name, made in calls.items():
-            time.sleep(0.05)  # for the last contender's threads to stop spinning
-            began = time.perf_counter()
-            result = jax.block_until_ready(contenders[name]())
-            whole = time.perf_counter() - began
-            made.append((result if isinstance(result, Seconds) else whole, whole))
-    timings = {}
-    for name, ((_, first), *later) in calls.items():
-        seconds, whole = map(statistics.median, zip(*later, strict=True))
-        timings[name] = Timing(seconds, max(first - whole, 0))
-    return timings
+    @property
+    def median(self) -> float:
+        return statistics.median(self.repeats)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Row:
-    """One comparison. `ratio` is `None` if the peer is not installed."""
-
-    work: str
-    ours: str
-    against: str = ""
-    ratio: float | None = None
-    at_least: float | None = None
-    at_most: float | None = None
-    compile_seconds: float | None = None
-
-    HEADER = "| Work | Ours | Against | Ratio | Target | Met | Compiling |\n" + "|---" * 7 + "|"
-
-    def __str__(self) -> str:
-        target = met = ""
-        if self.at_least is not None or self.at_most is not None:
-            target = f"≥ {self.at_least:g}" if self.at_most is None else f"≤ {self.at_most:g}"
-        if target and self.ratio is not None:
-            inside = (self.at_least or 0) <= self.ratio <= (self.at_most or float("inf"))
-            met = "yes" if inside else "**no**"
-        ratio = "" if self.ratio is None else f"{self.ratio:.{3 if self.ratio < 10 else 1}f}"
-        compiling = "" if self.compile_seconds is None else f"{self.compile_seconds:.1f} s"
-        cells = (self.work, self.ours, self.against, ratio, target, met, compiling)
-        return f"| {' | '.join(cells)} |"
+def speedup(timings: Mapping[str, Timing], name: str, *others: str) -> float | None:
+    """How many times as fast `name` is as the fastest of `others`; `None` if none of them ran."""
+    medians = [timings[other].median for other in others if other in timings]
+    return min(medians) / timings[name].median if medians and name in timings else None
 
 
-def faster(
-    work: str,
-    timings: Mapping[str, Timing],
-    peer: str,
-    at_least: float | None = None,
-    *,
-    ours: str = "ours",
-    tokens: int | None = None,
-) -> Row:
-    """How many times as fast we are as `peer`, shown as tokens a second if `tokens` is given."""
+@dataclasses.dataclass
+class Report:
+    """What one case measured. A figure is a cell of a table, and a row is a contender."""
 
-    def shown(name: str) -> str:
-        if name not in timings:
-            return "not installed"
-        seconds = timings[name].seconds
-        return duration(seconds) if tokens is None else f"{tokens / seconds:.4g} tokens/s"
+    figures: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    targets: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    errors: list[str] = dataclasses.field(default_factory=list)
 
-    return Row(
-        work=work,
-        ours=shown(ours),
-        against=f"{peer}: {shown(peer)}",
-        ratio=timings[peer].seconds / timings[ours].seconds if peer in timings else None,
-        at_least=at_least,
-        compile_seconds=timings[ours].compile_seconds,
-    )
+    def race(
+        self, contenders: Mapping[str, Contender], rounds: int = 5, seconds: float = 8
+    ) -> dict[str, Timing]:
+        """Calls the contenders in turn, so that a slow spell of the machine falls on them all.
+
+        Each is called once untimed, and then `rounds` times; a slow one stops early, once it has
+        two repeats and has used `seconds`. One that is `None` or raises is left out.
+        """
+        runs = {name: run for name, run in contenders.items() if run is not None}
+        timings, used = {name: Timing() for name in runs}, dict.fromkeys(runs, 0.0)
+        for number in range(size(rounds, 1) + 1):
+            for name, run in list(runs.items()):
+                if number > 2 and used[name] >= seconds:
+                    continue
+                try:
+                    if isinstance(run, Prepared):
+                        runs[name] = run.prepare()
+                    elif number == 0:
+                        timings[name].first_call = _timed(run)[1]
+                    else:
+                        counted, whole = _timed(run)
+                        timings[name].repeats.append(counted)
+                        used[name] += whole
+                except Exception:
+                    self.errors.append(f"{name}: {traceback.format_exc()}")
+                    del runs[name], timings[name]
+        return timings
+
+    def value(
+        self, table: str, row: str, column: str, values: float | Sequence[float], unit: str = ""
+    ) -> None:
+        """Records one figure, from one value or from every repeat. An `int` is shown in full."""
+        repeats = values if isinstance(values, Sequence) else [values]
+        rounded = [v if isinstance(v, int) else float(f"{float(v):.5g}") for v in repeats]
+        cell = {"table": table, "row": row, "column": column}
+        self.figures.append(cell | {"unit": unit, "values": rounded})
+
+    def rates(self, table: str, column: str, timings: Mapping[str, Timing], tokens: int) -> None:
+        """Records each contender's tokens a second, where a call handles `tokens`."""
+        for name, timing in timings.items():
+            self.value(table, name, column, [tokens / s for s in timing.repeats], "tokens/s")
+
+    def times(
+        self, table: str, column: str, timings: Mapping[str, Timing], unit: str, per: int = 1
+    ) -> None:
+        """Records each contender's time in "s", "ms" or "µs", divided by `per`."""
+        scale = {"s": 1, "ms": 1e3, "µs": 1e6}[unit] / per
+        for name, timing in timings.items():
+            self.value(table, name, column, [s * scale for s in timing.repeats], unit)
+
+    def target(
+        self,
+        name: str,
+        value: float | None,
+        *,
+        at_least: float | None = None,
+        at_most: float | None = None,
+    ) -> None:
+        """Records a goal of ours, which the command prints and the manual does not."""
+        rounded = None if value is None else float(f"{float(value):.5g}")
+        self.targets.append(dict(name=name, value=rounded, at_least=at_least, at_most=at_most))
 
 
-def slower(
-    work: str, timings: Mapping[str, Timing], ours: str, base: str, at_most: float | None
-) -> Row:
-    """How many times as long one case of ours takes as another."""
-    row = faster(work, timings, base, ours=ours)
-    return dataclasses.replace(row, ratio=1 / row.ratio, at_most=at_most)
-
-
-def duration(seconds: float) -> str:
-    unit, scale = next(
-        u for u in (("s", 1), ("ms", 1e3), ("µs", 1e6)) if seconds * u[1] >= 1 or u[1] > 1e3
-    )
-    return f"{seconds * scale:.3g} {unit}"
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+def _timed(run: Callable[[], Any]) -> tuple[float, float]:
+    """The seconds that count, and those of the whole call."""
+    time.sleep(0.05)  # for the last contender's threads to stop spinning
+    began = time.perf_counter()
+    result = jax.block_until_ready(run())
+    whole = time.perf_counter() - began
+    return float(result) if isinstance(result, Seconds) else whole, whole

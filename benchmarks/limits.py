@@ -2,11 +2,10 @@
 
 import ctypes
 import functools
-import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.harness import Row, on_cpu, race
+from benchmarks.harness import cores, on_cpu, size
 from flax_cached_attn.kernels import native
 
-BYTES = 1 << 30
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+BYTES = size(1 << 30, 1 << 20)
 
 
 @functools.cache
@@ -42,15 +40,15 @@ def _probe() -> tuple[ctypes.CDLL, int] | None:
 
 
 def _on_every_core(task: Callable[[int], Any]) -> None:
-    with ThreadPoolExecutor(_CORES) as pool:
-        list(pool.map(task, range(_CORES)))
+    with ThreadPoolExecutor(cores()) as pool:
+        list(pool.map(task, range(cores())))
 
 
 def reader() -> Callable[[], Any]:
     """Reads `BYTES` of memory."""
     if _probe() is None:
         return functools.partial(jax.jit(jnp.sum), jnp.ones(BYTES // 4))
-    data, share = np.ones(BYTES + 64, np.uint8), BYTES // _CORES // 256 * 256
+    data, share = np.ones(BYTES + 64, np.uint8), BYTES // cores() // 256 * 256
 
     def read(core: int) -> None:
         start = data.ctypes.data + -data.ctypes.data % 64 + core * share
@@ -59,18 +57,15 @@ def reader() -> Callable[[], Any]:
     return functools.partial(_on_every_core, read)
 
 
-def suite() -> Iterator[Row]:
+def multiplier() -> tuple[Callable[[], Any], int]:
+    """Does arithmetic at the machine's limit; with the number of operations in a call."""
     if _probe() is None:
-        square = jnp.ones((4096, 4096), jnp.float32 if on_cpu() else jnp.bfloat16)
-        operations, compute = 2 * 4096**3, functools.partial(jax.jit(jnp.dot), square, square)
-    else:
-        (library, width), rounds = _probe(), 30_000_000
-        operations = _CORES * rounds * 6 * width
-        compute = functools.partial(
-            _on_every_core, lambda _: library.multiply_add(ctypes.c_long(rounds))
-        )
-    timings = race({"read": reader(), "compute": compute}, rounds=9)
-    yield Row(work="Memory bandwidth", ours=f"{BYTES / timings['read'].seconds / 1e9:.1f} GB/s")
-    yield Row(
-        work="Arithmetic", ours=f"{operations / timings['compute'].seconds / 1e9:.0f} GFLOP/s"
-    )
+        side = size(4096, 64)
+        square = jnp.ones((side, side), jnp.float32 if on_cpu() else jnp.bfloat16)
+        return functools.partial(jax.jit(jnp.dot), square, square), 2 * side**3
+    (library, width), rounds = _probe(), size(30_000_000, 1000)
+
+    def multiply(core: int) -> None:
+        library.multiply_add(ctypes.c_long(rounds))
+
+    return functools.partial(_on_every_core, multiply), cores() * rounds * 6 * width

@@ -1,0 +1,58 @@
+"""SmolLM2-135M beside other libraries, with exact weights and with 8-bit ones."""
+
+from collections.abc import Mapping
+
+from benchmarks.checkpoints import SMOL, generating, load, random_prompts
+from benchmarks.harness import Report, Timing, size, speedup
+from benchmarks.peers import ctranslate2, llama_cpp, transformers
+
+TABLE = "SmolLM2-135M"
+EXACT, INT8 = "Ours, exact", "Ours, int8 weights"
+PROMPT, NEW, LONG_PROMPT = 4, size(64, 4), size(512, 16)
+# The name, the batch, the prompt's tokens and the new tokens of each work.
+DECODE = ("Decode", 1, PROMPT, NEW)
+BATCH = ("Decode, batch 8", 8, PROMPT, NEW)
+PREFILL = ("Prefill, 512 tokens", 1, LONG_PROMPT, 1)
+
+
+def record(report: Report, work: tuple[str, int, int, int], timings: Mapping[str, Timing]) -> None:
+    column, batch, prompt, new = work
+    report.rates(TABLE, column, timings, tokens=batch * (prompt if new == 1 else new))
+    for name, timing in timings.items():
+        if timing.first_call is not None:
+            report.value("Compiling", name, column, timing.first_call - timing.median, "s")
+
+
+def _compare(report: Report, work: tuple[str, int, int, int], exact: float, int8: float) -> None:
+    column, batch, prompt, new = work
+    prompts = random_prompts(batch, prompt)
+    contenders = {
+        EXACT: generating(load(SMOL), prompts, new),
+        INT8: generating(load(SMOL, weights="int8"), prompts, new),
+        **llama_cpp.contenders(SMOL, batch, prompt, new),
+        **ctranslate2.contenders(SMOL, prompts, new),
+        "transformers, float32": transformers.generating(SMOL, prompts, new),
+    }
+    timings = report.race(contenders, rounds=5, seconds=6)
+    record(report, work, timings)
+    peers = [name for name in timings if name not in (EXACT, INT8)]
+    eight_bit = [name for name in peers if name.endswith(("Q8_0", "int8"))]
+    ratio = speedup(timings, EXACT, *(name for name in peers if name not in eight_bit))
+    report.target(f"{column}: exact, over the best unquantised peer", ratio, at_least=exact)
+    ratio = speedup(timings, INT8, *eight_bit)
+    report.target(f"{column}: int8, over the best 8-bit peer", ratio, at_least=int8)
+
+
+def decode(report: Report) -> None:
+    _compare(report, DECODE, exact=1.2, int8=1.25)
+
+
+def batch(report: Report) -> None:
+    _compare(report, BATCH, exact=1.2, int8=1.25)
+
+
+def prefill(report: Report) -> None:
+    _compare(report, PREFILL, exact=1.1, int8=1.1)
+
+
+CASES = (decode, batch, prefill)

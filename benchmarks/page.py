@@ -1,0 +1,49 @@
+"""Rewrites the tables and the picture of `docs/benchmarks.md` from `results.json`."""
+
+import re
+import statistics
+import sys
+from pathlib import Path
+
+from benchmarks import results
+
+PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
+_PICTURED_TABLE = "SmolLM2-135M"
+_SLOT = re.compile(r"<!-- table: (.*?) -->\n(?:\|.*\n)*")
+
+
+def filled(page: str, data: results.Results) -> str:
+    """`page` with each `<!-- table: TITLE -->` line followed by that table."""
+    tables = results.tables(data)
+    if unmatched := tables.keys() ^ set(_SLOT.findall(page)):
+        raise ValueError(f"These tables are in only one of the page and the results: {unmatched}.")
+    return _SLOT.sub(lambda slot: f"<!-- table: {slot[1]} -->\n{tables[slot[1]]}\n", page)
+
+
+def draw(data: results.Results) -> None:
+    import matplotlib.pyplot as plt
+
+    works: dict[str, dict[str, float]] = {}
+    for figure in results.figures(data):
+        if figure["table"] == _PICTURED_TABLE and figure["unit"] == "tokens/s":
+            rates = works.setdefault(figure["column"], {})
+            rates[figure["row"]] = statistics.median(figure["values"])
+    picture, axes = plt.subplots(1, len(works), figsize=(13, 3.6), layout="constrained")
+    for axis, (work, rates) in zip(axes, works.items(), strict=True):
+        names = sorted(rates, key=rates.__getitem__)
+        colours = ["#4477aa" if name.startswith("Ours") else "#bbbbbb" for name in names]
+        axis.bar_label(axis.barh(names, [rates[n] for n in names], color=colours), fmt=" %.0f")
+        axis.set_title(work, loc="right", fontsize=11)
+        axis.set_xlabel("tokens/s")
+        axis.margins(x=0.2)
+        axis.spines[["top", "right"]].set_visible(False)
+    picture.savefig(PAGE.with_suffix(".png"), dpi=100)
+
+
+if __name__ == "__main__":
+    published = results.read(results.PUBLISHED)
+    try:
+        PAGE.write_text(filled(PAGE.read_text(encoding="utf-8"), published), encoding="utf-8")
+    except ValueError as error:
+        sys.exit(str(error))
+    draw(published)
