@@ -142,11 +142,9 @@ class Entry:
     def grown_to(self, index: Int[Array, "*rows"]) -> Self:
         return self.replace(index=index)
 
-    def can_return_to(self, length: Any) -> Bool[Array, "*rows"]:
-        """Whether it can still be made to hold just the first `length` of its tokens."""
-        if self.prefix is None:
-            return length >= 0
-        return (length == 0) | (length >= self.prefix)
+    def shortest(self) -> Int[Array, "*rows"]:
+        """The fewest of its tokens that a row can be cut back to, short of emptying it."""
+        return jnp.zeros_like(self.index) if self.prefix is None else self.prefix
 
     def why_not_rewound(self) -> str:
         """For a kind with a `rewind_limit`, why a row can go back no further, and the remedy."""
@@ -155,7 +153,7 @@ class Entry:
     def rewind(self, count: Int[Array, "*rows"]) -> Self:
         """Without each row's last `count` tokens. A row that cannot go back so far gets a fault."""
         target = self.index - count
-        fault = jnp.where(self.can_return_to(target), 0, REWOUND_TOO_FAR)
+        fault = jnp.where((target == 0) | (target >= self.shortest()), 0, REWOUND_TOO_FAR)
         fault = flagged(self.fault, jnp.where(count < 0, BAD_ARGUMENT, fault))
         moved = self.replace(index=jnp.where(fault == 0, target, self.index), fault=fault)
         return moved.reset((fault == 0) & (target == 0) & (count > 0))
@@ -166,6 +164,10 @@ class Entry:
     def tracking_prefix(self) -> Self:
         """With a `prefix`, which is 0 if it had none."""
         return self.replace(prefix=jnp.zeros_like(self.index)) if self.prefix is None else self
+
+    def is_valid(self) -> Bool[Array, "*rows"]:
+        """Whether a row has no fault, and has met no NaN or infinite key."""
+        return self.fault == 0
 
     def snapshot(self) -> dict[str, Any]:
         """The arrays from which a row is restored, apart from a linear cache's keys and values."""
@@ -217,6 +219,15 @@ class Keys(Entry):
         """Maps over every leaf that has a slot axis, which is axis `index.ndim`."""
         key, value = jax.tree.map(function, *(entry.stored for entry in (self, *others)))
         return self.replace(key=key, value=value)
+
+    def is_valid(self) -> Bool[Array, "*rows"]:
+        valid, axis = super().is_valid(), self.index.ndim
+        for stored in self.stored if self.holds_keys else ():
+            numbers = stored.data if stored.scale is None else stored.scale
+            finite = jnp.isfinite(numbers).all(tuple(range(axis + 1, numbers.ndim)))
+            slots = jax.lax.broadcasted_iota(jnp.int32, finite.shape, axis)
+            valid &= (finite | (slots >= self.index[..., None])).all(-1)
+        return valid
 
     def _heads(self) -> str:
         return " and ".join(f"{x.data.dtype}{list(x.data.shape[-2:])}" for x in self.stored)
@@ -279,9 +290,9 @@ class Ring(Keys):
     def grown_to(self, index: Int[Array, "*rows"]) -> Self:
         return self.replace(index=index, oldest=jnp.maximum(self.oldest, index - self.capacity))
 
-    def can_return_to(self, length: Any) -> Bool[Array, "*rows"]:
-        whole = (self.oldest == 0) | (length - self.window + 1 >= self.oldest)
-        return super().can_return_to(length) & (whole | (length == 0))
+    def shortest(self) -> Int[Array, "*rows"]:
+        held = jnp.where(self.oldest == 0, 0, self.oldest + self.window - 1)
+        return jnp.maximum(super().shortest(), held)
 
     def why_not_rewound(self) -> str:
         return "its ring has overwritten keys that would be needed; raise `rewind_slack`"
@@ -333,8 +344,19 @@ class OwnState(Entry):
         state = jax.tree.map(lambda leaf: _where(rows, jnp.zeros_like(leaf), leaf), self.state)
         return super().reset(rows).replace(state=state)
 
-    def can_return_to(self, length: Any) -> Bool[Array, "*rows"]:
-        return length == self.index
+    def is_valid(self) -> Bool[Array, "*rows"]:
+        """An infinity is valid here: a running maximum starts at one."""
+        valid = super().is_valid()
+        for leaf in self.state:
+            valid &= ~jnp.isnan(leaf).any(tuple(range(self.index.ndim, leaf.ndim)))
+        return valid
+
+    def shortest(self) -> Int[Array, "*rows"]:
+        return self.index
+
+    def rewind(self, count: Int[Array, "*rows"]) -> Self:
+        fault = jnp.where(count < 0, BAD_ARGUMENT, jnp.where(count > 0, REWOUND_TOO_FAR, 0))
+        return self.replace(fault=flagged(self.fault, fault))
 
     def why_not_rewound(self) -> str:
         return (

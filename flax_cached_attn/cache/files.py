@@ -19,13 +19,13 @@ import numpy as np
 from flax_cached_attn._checks import is_traced, to_host
 from flax_cached_attn.cache import storage
 from flax_cached_attn.cache.atomic_write import replacing
-from flax_cached_attn.cache.entry import Cache, Entry, Keys
+from flax_cached_attn.cache.entry import Cache, Counter, Entry, Keys, Linear, Ring
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels.call import Stored
 
 _FORMAT = "flax_cached_attn.cache"
-_VERSION = 1
+_VERSION = 2
 _MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 _DTYPES = {
     "F64": np.dtype("float64"),
@@ -36,6 +36,15 @@ _DTYPES = {
     "F8_E5M2": np.dtype(jnp.float8_e5m2),
     "I32": np.dtype("int32"),
     "I8": np.dtype("int8"),
+    # Only recurrent state has these.
+    "C64": np.dtype("complex64"),
+    "I64": np.dtype("int64"),
+    "I16": np.dtype("int16"),
+    "U64": np.dtype("uint64"),
+    "U32": np.dtype("uint32"),
+    "U16": np.dtype("uint16"),
+    "U8": np.dtype("uint8"),
+    "BOOL": np.dtype("bool"),
 }
 
 
@@ -43,24 +52,29 @@ def save_cache(path: str | os.PathLike[str], cache: Cache) -> None:
     """Writes a cache to `path`. If it fails or is killed, a file already there stays whole."""
     if is_traced(cache):
         raise TypeError("`save_cache` writes a file; call it outside `jit`.")
-    entries(cache)
+    layers = entries(cache).values()
     flat = dict(_flattened(cache))
-    # Wide types first, which keeps every array aligned.
-    ordered = sorted(flat.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
-    arrays = {"/".join(map(_escape, names)): to_host(leaf) for names, leaf in ordered}
-
+    named = {"/".join(map(_escape, names)): leaf for names, leaf in flat.items()}
     codes = {dtype: code for code, dtype in _DTYPES.items()}
+    for name, leaf in named.items():
+        if leaf.dtype not in codes:
+            raise CacheError(f"Cannot save '{name}': safetensors has no {leaf.dtype}.")
+    # Wide types first, which keeps every array aligned.
+    ordered = sorted(named, key=lambda name: (-named[name].dtype.itemsize, name.split("/")))
+    arrays = {name: to_host(named[name]) for name in ordered}
+    fits_version_1 = all(isinstance(name, str) for names in flat for name in names) and all(
+        isinstance(entry, Linear | Ring | Counter) and entry.prefix is None for entry in layers
+    )
+
     header: dict[str, Any] = {}
     offset = checksum = 0
     for name, array in arrays.items():
-        if array.dtype not in codes:
-            raise CacheError(f"Cannot save '{name}': safetensors has no {array.dtype}.")
         span = [offset, offset := offset + array.nbytes]
         header[name] = {"dtype": codes[array.dtype], "shape": array.shape, "data_offsets": span}
         checksum = zlib.crc32(_bytes(array), checksum)
     header["__metadata__"] = {
         "format": _FORMAT,
-        "version": str(_VERSION),
+        "version": "1" if fits_version_1 else "2",
         "crc32": str(checksum),
         "header_crc32": _header_checksum(header),
     }
@@ -76,8 +90,10 @@ def save_cache(path: str | os.PathLike[str], cache: Cache) -> None:
         raise OSError(error.errno, f"Cannot save the cache: {error.strerror}", str(path)) from error
 
 
-def load_cache(path: str | os.PathLike[str]) -> dict[str, Any]:
+def load_cache(path: str | os.PathLike[str]) -> dict[Any, Any]:
     """Reads a cache that `save_cache` wrote, in this release or an earlier one.
+
+    It is a nested dict of arrays, which both linen's `apply` and `nnx.update` accept.
 
     Raises:
         CacheError: The file is cut short, damaged, not a cache or from a newer release.
@@ -128,7 +144,8 @@ def _read(file: BinaryIO, size: int) -> dict[str, Any]:
             f"{_VERSION}. Upgrade flax_cached_attn."
         )
     # The first release wrote no checksum of the header.
-    if metadata.get("header_crc32") not in (None, _header_checksum(header)):
+    unchecked = int(metadata["version"]) == 1 and metadata.get("header_crc32") is None
+    if not unchecked and metadata["header_crc32"] != _header_checksum(header):
         raise CacheError("its header does not match its checksum. Save it again.")
     tensors = sorted(header.items(), key=lambda pair: pair[1]["data_offsets"])
     expected = 8 + length + _data_size(tensors)
@@ -188,9 +205,13 @@ def _bytes(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def _escape(name: str) -> str:
-    return name.replace("%", "%25").replace("/", "%2F")
+def _escape(name: str | int) -> str:
+    if isinstance(name, str):
+        return name.replace("%", "%25").replace("/", "%2F")
+    if isinstance(name, int):  # a place in an NNX list
+        return f"%#{name:d}"
+    raise CacheError(f"Cannot save a cache with the key {name!r}: keys must be strings or ints.")
 
 
-def _unescape(name: str) -> str:
-    return name.replace("%2F", "/").replace("%25", "%")
+def _unescape(name: str) -> str | int:
+    return int(name[2:]) if name.startswith("%#") else name.replace("%2F", "/").replace("%25", "%")

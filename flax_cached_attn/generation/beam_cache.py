@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from flax_cached_attn.cache.entry import Cache, Entry
+from flax_cached_attn.cache.entry import Cache, Entry, OwnState
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.cache.operations import cache_lengths
 from flax_cached_attn.cache.storage import overwrite, slots_of
@@ -22,7 +22,14 @@ def follow_parents(
     generated: Int[Array, ""],
     backend: str,
 ) -> Any:
-    """Makes each row its parent's. Beams share their prompt, so only later slots are moved."""
+    """Makes each row its parent's.
+
+    Beams share their prompt and their source, so only later slots are moved, and no static keys.
+    Recurrent state is moved whole.
+    """
+
+    def move_state(path: str, entry: Entry) -> Entry:
+        return entry.select(parents) if isinstance(entry, OwnState) else entry
 
     def move_block(number: Array, cache: Cache) -> Any:
         def move(path: str, entry: Any) -> Entry:
@@ -41,4 +48,4 @@ def follow_parents(
 
     capacity = max((e.capacity for e in entries(cache).values() if e.holds_keys), default=0)
     blocks = (jnp.minimum(generated, capacity) + _BLOCK - 1) // _BLOCK
-    return lax.fori_loop(jnp.int32(0), blocks, move_block, cache)
+    return lax.fori_loop(jnp.int32(0), blocks, move_block, map_entries(move_state, cache))

@@ -4,20 +4,19 @@ import collections
 import dataclasses
 import hashlib
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, Shaped
 
 from flax_cached_attn._checks import count, to_host
 from flax_cached_attn._fingerprint import fingerprint
 from flax_cached_attn._trees import Static
-from flax_cached_attn.cache.entry import Cache, Entry, Ring
-from flax_cached_attn.cache.leaves import entries
+from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.generation import pages
-from flax_cached_attn.generation.pages import PAGE, Page
+from flax_cached_attn.generation.pages import PAGE, Page, Snapshot
 from flax_cached_attn.generation.prefix_index import PrefixIndex, common_length
 from flax_cached_attn.generation.runner import Runner
 
@@ -49,16 +48,20 @@ class _Record:
     """One sequence. Its pages may be other records' too.
 
     Attributes:
-        shortest: The shortest prefix that it can serve, if a ring has overwritten older keys.
+        shortest: The fewest tokens that it can serve, or 0 if it can serve any number. A ring has
+            overwritten older keys, recurrent state serves only its own length, and a bidirectional
+            prefix is served whole or not at all.
+        prefix: The length of that bidirectional prefix.
     """
 
     context: Context
     key: bytes
     shortest: int
-    pages: list[Page]
-    rings: dict[str, Entry]
+    prefix: int
     page_bytes: int
-    ring_bytes: int
+    snapshot_bytes: int
+    pages: list[Page] = dataclasses.field(default_factory=list)
+    snapshot: Snapshot = dataclasses.field(default_factory=dict)
 
     @property
     def shortest_key(self) -> bytes:
@@ -70,7 +73,9 @@ class PrefixCache:
 
     It holds prompts and their answers on the device, within `max_bytes`, and drops the least
     recently used first. It belongs to one model and one set of weights: given others, it empties
-    itself. Rows with different `model_kwargs` or `row_kwargs` share nothing.
+    itself. Rows with different `model_kwargs`, `row_kwargs`, `prompt_kwargs` or `prefix_lengths`
+    share nothing. Recurrent state is kept at the end of each prompt and of each answer, so it
+    serves a prompt that continues one of those.
     """
 
     def __init__(self, max_bytes: float) -> None:
@@ -83,7 +88,7 @@ class PrefixCache:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of keys and values that it holds."""
+        """The bytes of keys, values and recurrent state that it holds."""
         return self._nbytes
 
     def clear(self) -> None:
@@ -113,14 +118,20 @@ class PrefixCache:
                 self._owner, self._generation = owner, self._generation + 1
             # The generation keeps a stream that began under earlier weights from storing here.
             generation = self._generation
-        statics = (runner.model.code, runner.kwargs.rest, runner.row_kwargs.rest)
+        arguments = (runner.kwargs, runner.row_kwargs, runner.prompt_kwargs)
+        statics = (runner.model.code, *(mixed.rest for mixed in arguments))
         numbers = np.array([generation, *(static.version.number for static in statics)])
         shared = np.frombuffer(_digest([numbers, *runner.kwargs.arrays]), np.uint8)
-        rows = [_plain(array) for array in runner.row_kwargs.arrays]
-        return [
-            Context(_digest([shared, *(x[row] for x in rows)]), statics, backend)
-            for row in range(batch)
-        ]
+        of_rows = [_plain(array) for array in runner.row_kwargs.arrays]
+        of_tokens = [_plain(array) for array in runner.prompt_kwargs.arrays]
+        prefixes = 0 if runner.prefix_lengths is None else to_host(runner.prefix_lengths)
+        of_rows.append(np.broadcast_to(prefixes, batch).astype(np.int32))
+
+        def digest(row: int) -> bytes:
+            trimmed = (_without_trailing_zeros(array[row]) for array in of_tokens)
+            return _digest([shared, *(array[row] for array in of_rows), *trimmed])
+
+        return [Context(digest(row), statics, backend) for row in range(batch)]
 
     def _restore(
         self, cache: Cache, contexts: list[Context], prompts: list[Row]
@@ -144,30 +155,32 @@ class PrefixCache:
             cache = pages.put_pages(
                 cache, column, np.int32(number), lengths, filler.context.backend
             )
-        return pages.put_rings_and_lengths(cache, [r.rings for r in records], lengths), lengths
+        return pages.put_snapshots(cache, [r.snapshot for r in records], lengths), lengths
 
-    def _store(self, cache: Cache, contexts: list[Context], rows: list[Row]) -> None:
-        """Remembers the rows of `cache`, which hold exactly these tokens."""
-        layers = entries(cache).values()
-        page_bytes = sum(_row_size(e) // e.capacity * PAGE for e in layers if e.resizable)
-        ring_bytes = sum(_row_size(entry) for entry in layers if isinstance(entry, Ring))
-        valid = to_host(pages.valid_rows(cache))
-        rings = [
-            entry.replace(key=None, value=None, oldest=to_host(entry.oldest))
-            for entry in layers
-            if isinstance(entry, Ring)
+    def _store(self, cache: Cache, contexts: Sequence[Context | None], rows: list[Row]) -> None:
+        """Remembers the rows of `cache`, which hold exactly these tokens.
+
+        A row with no context or no tokens is skipped, and costs nothing.
+        """
+        offered = [
+            (np.int32(row), context, tokens)
+            for row, (context, tokens) in enumerate(zip(contexts, rows, strict=True))
+            if context is not None and len(tokens)
         ]
-        for row, (context, tokens) in enumerate(zip(contexts, rows, strict=True)):
-            if not ring_bytes and page_bytes:
+        if not offered:
+            return
+        page_bytes, snapshot_bytes = pages.sizes(cache)
+        summaries = [pages.summarize(cache, row) for row, _, _ in offered]
+        for (row, context, tokens), summary in zip(offered, summaries, strict=True):
+            valid, shortest, prefix = (int(to_host(number)) for number in summary)
+            if page_bytes and not snapshot_bytes:
                 tokens = tokens[: self.max_bytes // page_bytes * PAGE]
-            fits = ring_bytes + page_bytes * _page_count(len(tokens)) <= self.max_bytes
-            if valid[row] and len(tokens) and fits:
-                shortest = _shortest_prefix(rings, row, len(tokens))
-                new = _Record(
-                    context, context.key(tokens), shortest, [], {}, page_bytes, ring_bytes
-                )
+            fits = snapshot_bytes + page_bytes * _page_count(len(tokens)) <= self.max_bytes
+            if valid and fits and len(tokens) >= max(shortest, 1):
+                key = context.key(tokens)
+                new = _Record(context, key, shortest, prefix, page_bytes, snapshot_bytes)
                 with self._lock:
-                    self._insert(new, cache, np.int32(row), len(tokens))
+                    self._insert(new, cache, row, len(tokens))
 
     def _insert(self, new: _Record, cache: Cache, row: np.int32, length: int) -> None:
         """Fills in a record from a row of the cache and keeps it, unless another serves as well."""
@@ -175,15 +188,18 @@ class PrefixCache:
         if record is not None and size == length and record.shortest <= max(size - 1, new.shortest):
             return self._records.move_to_end(record)
         size, record = _longest_shared(self._all.neighbors(new.key), new.key)
-        new.pages = [] if record is None else record.pages[: size // PAGE]
+        # The keys of a bidirectional prefix depend on all of its tokens.
+        if record is not None and record.prefix == new.prefix <= size:
+            new.pages = record.pages[: size // PAGE]
         for number in range(len(new.pages), _page_count(length) if new.page_bytes else 0):
             new.pages.append(pages.take_page(cache, row, np.int32(number), new.context.backend))
-        if new.ring_bytes:
-            new.rings = pages.take_rings(cache, row)
+        if new.snapshot_bytes or new.prefix:
+            new.snapshot = pages.take_snapshot(cache, row)
 
         # A record is of no more use if the new one can serve whatever it could.
-        for record in [] if new.shortest else list(self._all.prefixes_of(new.key)):
-            self._remove(record)
+        for record in list(self._all.prefixes_of(new.key)):
+            if new.shortest <= record.shortest:
+                self._remove(record)
         self._add(new)
         while self._nbytes > self.max_bytes:
             self._remove(next(iter(self._records)))
@@ -200,13 +216,13 @@ class PrefixCache:
             index.add(key, record)
         unshared = sum(id(page) not in self._page_users for page in record.pages)
         self._page_users.update(map(id, record.pages))
-        self._nbytes += record.ring_bytes + unshared * record.page_bytes
+        self._nbytes += record.snapshot_bytes + unshared * record.page_bytes
 
     def _remove(self, record: _Record) -> None:
         del self._records[record]
         for index, key in self._places(record):
             index.remove(key, record)
-        self._nbytes -= record.ring_bytes
+        self._nbytes -= record.snapshot_bytes
         for page in map(id, record.pages):
             self._page_users[page] -= 1
             if not self._page_users[page]:
@@ -229,22 +245,14 @@ def _longest_shared(records: Iterable[_Record], key: bytes) -> tuple[int, _Recor
     return longest, best
 
 
-def _shortest_prefix(rings: list[Entry], row: int, length: int) -> int:
-    """The fewest tokens to which every ring can return a row; 0 if they can return to any."""
-    sizes = np.arange(1, length + 1)
-    lost = 0
-    for ring in rings:
-        of_row = ring.replace(oldest=ring.oldest[..., row].max())
-        lost = max(lost, length - int(of_row.can_return_to(sizes).sum()))
-    return lost + 1 if lost else 0
-
-
 def _page_count(tokens: Any) -> int:
     return -(-int(tokens) // PAGE)
 
 
-def _row_size(entry: Entry) -> int:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves((entry.key, entry.value))) // entry.batch[0]
+def _without_trailing_zeros(values: Shaped[np.ndarray, "time *features"]) -> np.ndarray:
+    """Generated tokens are given zeros, so a prompt that adds only zeros may continue them."""
+    used = np.flatnonzero((values != 0).any(tuple(range(1, values.ndim))))
+    return values[: used.max(initial=-1) + 1]
 
 
 def _plain(array: Any) -> np.ndarray:

@@ -74,6 +74,8 @@ class Runner:
     model: Model
     kwargs: Mixed
     row_kwargs: Mixed
+    prompt_kwargs: Mixed = dataclasses.field(default_factory=lambda: Mixed.pack({}))
+    prefix_lengths: Int[Array, " batch"] | None = None
     split: Split | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod

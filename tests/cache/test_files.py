@@ -61,7 +61,7 @@ def test_a_round_trip_is_exact_and_is_safetensors(tmp_path):
         (lambda data: data[:-1], "cut short"),
         (lambda data: data + b"\n", "too long"),
         (lambda data: data[:-1] + b"\x55", "checksum"),
-        (lambda data: data.replace(b'"version": "1"', b'"version": "2"'), "version 2"),
+        (lambda data: data.replace(b'"version": "1"', b'"version": "3"'), "version 3"),
         (lambda data: data.replace(b'"shape"', b'"shapy"'), "header is damaged"),
         (lambda data: data.replace(b"line/cache_fault", b"line/cache_faulx"), "lost its leaf"),
         (lambda data: b"some other kind of file", "not a safetensors file"),
