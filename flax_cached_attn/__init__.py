@@ -9,6 +9,7 @@ from flax_cached_attn._version import __version__
 # public names are imported when the first of them is used.
 if TYPE_CHECKING:
     from flax_cached_attn import models as models
+    from flax_cached_attn import nnx as nnx
     from flax_cached_attn import testing
     from flax_cached_attn.attention.rotary import Llama3Scaling, Rotary, YarnScaling
     from flax_cached_attn.cache.files import load_cache, save_cache
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         select_rows,
         with_lengths,
     )
+    from flax_cached_attn.empty_cache import init_cache
     from flax_cached_attn.errors import (
         CacheError,
         CacheOverflowError,
@@ -33,7 +35,6 @@ if TYPE_CHECKING:
     from flax_cached_attn.generation.generate import generate, stream
     from flax_cached_attn.generation.prefix import PrefixCache
     from flax_cached_attn.generation.result import Beams, FinishReason, Generation
-    from flax_cached_attn.linen.allocation import init_cache
     from flax_cached_attn.linen.attention import CachedAttention
     from flax_cached_attn.linen.dense import Dense
     from flax_cached_attn.linen.drop_in import (
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
         SelfAttention,
     )
     from flax_cached_attn.linen.positions import Positions
+    from flax_cached_attn.linen.recurrent import Recurrent
     from flax_cached_attn.quantization import quantize
     from flax_cached_attn.rewriting.accelerate import accelerate
     from flax_cached_attn.text.model import TextModel as TextModel
@@ -63,6 +65,7 @@ __all__ = [
     "Positions",
     "PrefixCache",
     "PromptLookup",
+    "Recurrent",
     "Rotary",
     "SelfAttention",
     "YarnScaling",
@@ -88,7 +91,7 @@ __all__ = [
 
 # Where the names of `__all__` are defined.
 _MODULES = (
-    "linen.allocation",
+    "empty_cache",
     "cache.files",
     "cache.operations",
     "errors",
@@ -101,6 +104,7 @@ _MODULES = (
     "linen.dense",
     "linen.drop_in",
     "linen.positions",
+    "linen.recurrent",
     "attention.rotary",
     "quantization",
     "rewriting.accelerate",
@@ -114,6 +118,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("flax_cached_attn.models")
     if name == "TextModel":
         return importlib.import_module("flax_cached_attn.text.model").TextModel
+    if name == "nnx":  # nor is this, which would hide Flax's module of that name
+        return importlib.import_module("flax_cached_attn.nnx")
     if name in __all__ or name in ("cache", "errors", "generation", "kernels", "linen"):
         for path in _MODULES:
             module = importlib.import_module(f"{__name__}.{path}")

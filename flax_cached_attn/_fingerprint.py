@@ -4,6 +4,7 @@ Two values have equal fingerprints only if they hold the same things. An object'
 trusted: it may leave attributes out, or call an object equal to its earlier self.
 """
 
+import abc
 import collections
 import dataclasses
 import dis
@@ -38,6 +39,14 @@ _MAX_DEPTH = 64
 def fingerprint(value: Any) -> Hashable:
     """A snapshot of the value's attributes, items, closures and defaults, to any depth."""
     return _Walk().visit(value)
+
+
+class Summarized(abc.ABC):
+    """An object that has the fingerprint of its summary."""
+
+    @abc.abstractmethod
+    def summary(self) -> Any:
+        """All that tracing could read from it."""
 
 
 class _Identity:
@@ -108,6 +117,8 @@ class _Walk:
             )
         if isinstance(value, functools.partial):
             return kind, self._each((value.func, value.args, value.keywords))
+        if isinstance(value, Summarized):
+            return kind, self.visit(value.summary())
         if isinstance(value, nn.Module):
             return self._module(value)
         if isinstance(value, np.ndarray | np.generic):
@@ -151,7 +162,7 @@ class _Walk:
             return cls
         installed, members = _is_installed(cls.__module__), []
         for name, member in tuple(vars(cls).items()):
-            if name.startswith("__") and name != "__call__":
+            if name.startswith(("__", "_pytree__")) and name != "__call__":
                 continue
             if isinstance(member, staticmethod | classmethod | property):
                 member = member.fget if isinstance(member, property) else member.__func__
@@ -159,7 +170,7 @@ class _Walk:
                 members.append((name, self.visit(member)))
             elif installed:
                 members.append((name, member))
-            elif issubclass(cls, nn.Module):
+            elif any(_package(base) == "flax" for base in cls.__mro__):
                 # Following a model's globals would walk its whole code base at every call.
                 members.append((name, self._function(_unwrapped(member), with_globals=False)))
             else:

@@ -27,6 +27,8 @@ class PassFlags:
         audit: This is generation's trial pass of one token. Layers raise if they see a breach
             of the model contract.
         unsized: Layers with no `max_length` give a capacity of 0, for generation to choose.
+        continues: No row is fed its first token in this pass, as in a decode step. Layers with
+            `static_kv` then ignore their source, so the compiler drops all that computes it.
         split: Where the cache goes on a mesh.
     """
 
@@ -34,6 +36,7 @@ class PassFlags:
     max_length: int | None = None
     audit: bool = False
     unsized: bool = False
+    continues: bool = False
     split: Split | None = None
 
 

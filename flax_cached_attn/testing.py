@@ -3,17 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.cache.operations import check_cache, resize_cache, with_lengths
+from flax_cached_attn.empty_cache import empty_cache
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.generation import model_check
-from flax_cached_attn.linen.allocation import init_cache
-from flax_cached_attn.model import AttentionLog, Method, PassFlags, adapt
+from flax_cached_attn.model import AttentionLog, Method, PassFlags, adapt, framework_of
 
 __all__ = ["assert_cache_consistent"]
 
@@ -23,12 +22,14 @@ _MOST_OUTPUTS = 2**25
 
 
 def assert_cache_consistent(
-    model: nn.Module,
-    variables: Mapping[str, Any],
-    inputs: Any,
+    model: Any,
+    variables: Any = None,
+    inputs: Any = None,
     *,
     tolerance: float | None = None,
     method: Method = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    row_kwargs: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> None:
     """Checks that a model gives the same outputs however its input is split into calls.
@@ -37,30 +38,47 @@ def assert_cache_consistent(
     A short input is also drawn out to as many as 512 tokens, which shows a mask of limited reach.
 
     Args:
-        model: A linen module built on this package's layers with `decode=True`.
-        variables: Its variables.
+        model: A linen module built on this package's layers with `decode=True`, or an NNX module
+            built on them. A parameter named `positions` is given the tokens' positions.
+        variables: A linen module's variables. An NNX module has none, and `inputs` follow it.
         inputs: `[batch, time]` ids or `[batch, time, features]`, with at least two steps.
         tolerance: The largest difference allowed, as a fraction of the largest output. `None`:
             1e-4, or 3e-2 if the outputs or the cache are narrower than float32.
-        method: As for `model.apply`.
-        **kwargs: For the model.
+        method: The method to call in place of `__call__`, or its name.
+        model_kwargs: Keywords for the model that all rows share.
+        row_kwargs: Keywords for the model that have a row for each row of `inputs`.
+        **kwargs: More `model_kwargs`, where their names are not among those above.
 
     Raises:
         AssertionError: With the first difference and its likely cause.
     """
+    if framework_of(model) == "nnx" and inputs is None:
+        variables, inputs = None, variables
+    adapted, log = adapt(model, variables, method), AttentionLog()
+    if inputs is None:
+        raise TypeError("`assert_cache_consistent` needs `inputs`, such as `[batch, time]` ids.")
     inputs = jnp.asarray(inputs)
     if inputs.ndim < 2 or inputs.shape[1] < 2:
         raise ValueError(f"`inputs` must be [batch, time, ...] with time >= 2, got {inputs.shape}.")
     batch, time = inputs.shape[:2]
-    adapted, log = adapt(model, variables, method), AttentionLog()
+    kwargs = _joined(batch, kwargs, model_kwargs or {}, row_kwargs or {})
+    takes_positions = "positions" in adapted.parameters and "positions" not in kwargs
+
+    def keywords(positions: Any) -> dict[str, Any]:
+        return kwargs | ({"positions": positions} if takes_positions else {})
 
     try:
-        audit = PassFlags(allocate=True, audit=True, unsized=True)
-        jax.eval_shape(lambda m, x: m.apply({}, (x,), kwargs, audit), adapted, inputs[:, :1])
-        empty = init_cache(model, variables, inputs, max_length=time, method=method, **kwargs)
+        audit, start = (
+            PassFlags(allocate=True, audit=True, unsized=True),
+            jnp.zeros((batch, 1), jnp.int32),
+        )
+        jax.eval_shape(
+            lambda m, x: m.apply({}, (x,), keywords(start), audit), adapted, inputs[:, :1]
+        )
+        empty = empty_cache(adapted, (inputs,), keywords(start.repeat(time, 1)), time)
     except (CacheError, ModelContractError) as error:
         raise AssertionError(str(error)) from error
-    apply = jax.jit(lambda m, cache, x: m.apply(cache, (x,), kwargs, PassFlags(), log))
+    apply = jax.jit(lambda m, cache, x, at: m.apply(cache, (x,), keywords(at), PassFlags(), log))
 
     def fed_in(chunks: Sequence[Any], inputs: Any = inputs, cache: Any = empty) -> np.ndarray:
         """The outputs if each call takes so many tokens of each row."""
@@ -71,7 +89,9 @@ def assert_cache_consistent(
             columns = np.minimum(done[:, None] + np.arange(counts.max()), time - 1)
             x = inputs[np.arange(batch)[:, None], columns]
             with jax.default_matmul_precision("highest"):
-                output, cache = apply(adapted, with_lengths(cache, counts), x)
+                output, cache = apply(
+                    adapted, with_lengths(cache, counts), x, columns.astype(np.int32)
+                )
             if getattr(output, "shape", ())[:2] != x.shape[:2]:
                 raise AssertionError(
                     f"For inputs of shape {x.shape} the model must return one [batch, time, ...] "
@@ -107,7 +127,11 @@ def assert_cache_consistent(
         errors = np.abs(fed_in(chunks).astype(np.float64) - whole).reshape(batch, time, -1).max(-1)
         for step, row in np.argwhere(~(bound >= errors.T))[:1]:
             in_first_call = step < np.broadcast_to(chunks[0], batch)[row]
-            cause = _cause(name, in_first_call, any(entry.gives_positions for entry in layers))
+            cause = _cause(
+                name,
+                in_first_call,
+                takes_positions or any(entry.gives_positions for entry in layers),
+            )
             if name != "ragged chunks" and step > 2 and not in_first_call and agrees_at_first():
                 cause = model_check.OWN_MASK
             for path in uncached[:1]:
@@ -137,6 +161,22 @@ def assert_cache_consistent(
                 f"prefill by {typical:.3g} where {bound:.3g} is allowed. {model_check.OWN_MASK}"
             )
         break
+
+
+def _joined(
+    batch: int, kwargs: Mapping[str, Any], shared: Mapping[str, Any], rows: Mapping[str, Any]
+) -> dict[str, Any]:
+    """All of the model's keywords in one dict."""
+    if twice := (kwargs.keys() & shared.keys()) | (rows.keys() & {*kwargs, *shared}):
+        raise ValueError(f"The model's keywords {sorted(twice)} are given twice.")
+    for path, leaf in jax.tree.leaves_with_path(dict(rows)):
+        if getattr(leaf, "shape", ())[:1] != (batch,):
+            raise ValueError(
+                f"row_kwargs{jax.tree_util.keystr(path)} must be an array with one row for each "
+                f"of the {batch} rows of `inputs`; its shape is {getattr(leaf, 'shape', None)}. "
+                "What all rows share goes in `model_kwargs`."
+            )
+    return {**kwargs, **shared, **rows}
 
 
 def _cause(split: str, in_first_call: bool, has_positions: bool) -> str:

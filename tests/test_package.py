@@ -15,7 +15,17 @@ import pytest
 import flax_cached_attn as fca
 
 ROOT, SOURCE = Path(__file__).parent.parent, Path(fca.__file__).parent
-LEVELS = ["kernels", "rewriting", "cache", "model", "attention", "linen", "nnx", "generation"]
+LEVELS = [
+    "kernels",
+    "rewriting",
+    "cache",
+    "model",
+    "empty_cache",
+    "attention",
+    "linen",
+    "nnx",
+    "generation",
+]
 LEVELS += ["testing", "quantization", "models", "text", "cli"]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -57,7 +67,7 @@ fca.TextModel.load("some/model")
 
 def test_the_reference_lists_exactly_the_public_names():
     listed = set(re.findall(r"`fca\.(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8")))
-    assert listed == {*fca.__all__, "models", "TextModel"}
+    assert listed == {*fca.__all__, "models", "nnx", "TextModel"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -96,7 +106,17 @@ def test_the_examples_of_this_manual_and_of_the_released_one_run(code, tmp_path,
             exec(code, {"__name__": __name__})
 
 
-@pytest.mark.parametrize("name", ["linen.attention", "linen.drop_in", "generation.generate"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "linen.attention",
+        "linen.drop_in",
+        "linen.recurrent",
+        "nnx.attention",
+        "nnx.drop_in",
+        "generation.generate",
+    ],
+)
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(f"flax_cached_attn.{name}"))
     assert results.attempted and not results.failed

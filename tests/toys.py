@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import flax_cached_attn as fca
 
@@ -77,14 +78,21 @@ class Toy(nn.Module):
     backend: str = "auto"
     vocabulary: int = VOCABULARY
 
+    @property
+    def options(self):
+        shared = ("decode", "cache_dtype", "max_length", "rewind_slack", "backend")
+        options = {name: getattr(self, name) for name in shared}
+        return options | {
+            "num_kv_heads": self.kv_heads,
+            "rope": None if self.limit else fca.Rotary(),
+        }
+
     @nn.compact
     def __call__(self, tokens):
         x = nn.Embed(self.vocabulary, 16)(tokens)
         if self.limit:
             x += nn.Embed(self.limit, 16)(fca.Positions(self.decode, self.limit)(tokens))
-        shared = ("decode", "cache_dtype", "max_length", "rewind_slack", "backend")
-        options = {name: getattr(self, name) for name in shared}
-        options |= {"num_kv_heads": self.kv_heads, "rope": None if self.limit else fca.Rotary()}
+        options = self.options
         if self.scanned:
             stack = nn.scan(
                 nn.remat(Block),
@@ -97,6 +105,71 @@ class Toy(nn.Module):
             for window in self.windows:
                 x, _ = Block((*options.items(), ("window", window)))(x)
         return nn.Dense(self.vocabulary)(x)
+
+
+class NNXBlock(nnx.Module):
+    def __init__(self, rngs, **options):
+        self.attention = fca.nnx.MultiHeadAttention(4, 16, causal=True, rngs=rngs, **options)
+
+    def __call__(self, x):
+        return x + jnp.tanh(self.attention(x))
+
+
+class NNXToy(nnx.Module):
+    """The layers of a `Toy`, in NNX."""
+
+    def __init__(self, toy, rngs):
+        self.embed = nnx.Embed(toy.vocabulary, 16, rngs=rngs)
+        self.limit, self.scanned = toy.limit, toy.scanned
+        if toy.limit:
+            self.positions = fca.nnx.Positions(toy.decode, toy.limit)
+            self.table = nnx.Embed(toy.limit, 16, rngs=rngs)
+        if toy.scanned:
+            make = nnx.vmap(lambda rngs: NNXBlock(rngs, window=toy.windows[0], **toy.options))
+            self.blocks = make(rngs.fork(split=len(toy.windows)))
+        else:
+            self.blocks = nnx.List([NNXBlock(rngs, window=w, **toy.options) for w in toy.windows])
+        self.head = nnx.Linear(16, toy.vocabulary, rngs=rngs)
+
+    def __call__(self, tokens):
+        x = self.embed(tokens)
+        if self.limit:
+            x += self.table(self.positions(tokens))
+        if self.scanned:
+            layer = nnx.remat(lambda x, block: block(x))
+            x = nnx.scan(layer, out_axes=nnx.Carry)(x, self.blocks)
+        else:
+            for block in self.blocks:
+                x = block(x)
+        return self.head(x)
+
+
+def with_params(make, params):
+    """The NNX module that `make(rngs)` builds, with these values and no initialiser run."""
+    module = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+    nnx.update(module, params)
+    return module
+
+
+def nnx_twin(model, variables):
+    """A new NNX model with the fields and the weights of a `Toy`, and no cache."""
+    params = variables["params"]
+    blocks = {i: params.get(f"Block_{i}") for i in range(len(model.windows))}
+
+    def block(params):
+        return {"attention": params["MultiHeadAttention_0"]}
+
+    renamed = {"embed": params["Embed_0"], "head": params["Dense_0"]}
+    renamed |= {"table": params["Embed_1"]} if model.limit else {}
+    if model.scanned:
+        renamed["blocks"] = block(params["stack"])
+    else:
+        renamed["blocks"] = {i: block(params) for i, params in blocks.items()}
+    return with_params(functools.partial(NNXToy, model), renamed)
+
+
+def nnx_toy(seed=0, **fields):
+    return nnx_twin(*toy(seed, **fields))
 
 
 class Constant(nn.Module):

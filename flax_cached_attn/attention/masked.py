@@ -6,27 +6,27 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Shaped
+from jaxtyping import Array, Bool, Float, Shaped
 
 from flax_cached_attn.attention.rotary import Rotary
 from flax_cached_attn.attention.step import Tokens
 from flax_cached_attn.kernels import reference
 from flax_cached_attn.kernels.call import Call
 
-# (query, key, value, mask), with as many key heads as query heads.
-Attention = Callable[[Array, Array, Array, Any], Array]
+# (query, key, value, mask, bias), with as many key heads as query heads.
+Attention = Callable[[Array, Array, Array, Any, Any], Array]
 
 
-def flax_attention(
+def attention_fn(
     query: Array,
     key: Array,
     value: Array,
     mask: Any,
+    bias: Any,
     *,
+    function: Callable[..., Array],
     softcap: float | None,
-    function: Callable[..., Array] = nn.dot_product_attention,
     mask_is_ours: bool = False,
     **options: Any,
 ) -> Array:
@@ -49,6 +49,13 @@ def flax_attention(
             "`attention_fn` takes no `mask`, so it would attend to padding and to the future. "
             "Give it a `mask` parameter."
         )
+    if bias is not None:
+        if not ("bias" in named or takes_any):
+            raise ValueError(
+                "`attention_fn` takes no `bias`, through which `bias` and `sinks` reach it. Give "
+                "it such a parameter, and add that to its scores."
+            )
+        passed["bias"] = bias
     return function(query, key, value, **passed)
 
 
@@ -57,33 +64,77 @@ def with_scale(attention: Attention, scale: float) -> Attention:
     return lambda query, *rest: attention(query * (scale * math.sqrt(query.shape[-1])), *rest)
 
 
+def with_softcap(attention: Attention, cap: float, precision: Any) -> Attention:
+    """Caps the scores of an attention that has no hook for that, by passing them as its bias."""
+
+    def capped(query: Array, key: Array, value: Array, mask: Any, bias: Any) -> Array:
+        scores = jnp.einsum("...qhd,...khd->...hqk", query, key, precision=precision)
+        scores = cap * jnp.tanh(scores / (cap * math.sqrt(query.shape[-1])))
+        scores = scores if bias is None else scores + bias
+        return attention(jnp.zeros_like(query), key, value, mask, scores)
+
+    return capped
+
+
 def real_tokens(lengths: Any, time: int) -> Bool[Array, "*batch time"]:
     return jnp.arange(time).reshape((1,) * lengths.ndim + (-1,)) < jnp.asarray(lengths)[..., None]
 
 
-def bidirectional(attention: Attention, tokens: Tokens, rope: Rotary | None) -> Array:
-    """A pass with no cache and no causality but the mask's: what Flax's layer does."""
+def bidirectional(
+    attention: Attention,
+    tokens: Tokens,
+    rope: Rotary | None,
+    bias: Float[Array, "*batch heads time keys"] | None,
+    sinks: Float[Array, " heads"] | None,
+) -> Array:
+    """What Flax's layer does: no causality but that of the mask, which is in Flax's layout."""
     query, key, value, mask = tokens.query, tokens.key, tokens.value, tokens.mask
     *batch, time, heads, _ = query.shape
     if tokens.lengths is not None:
         real = real_tokens(tokens.lengths, time)
         query, key, value = (jnp.where(real[..., None, None], x, 0) for x in (query, key, value))
         keys = real[..., None, None, :]
-        mask = keys if mask is None else keys & _with_rank(mask, keys.ndim)
+        mask = keys if mask is None else keys & with_rank(mask, keys.ndim)
     if rope is not None:
-        positions = jnp.broadcast_to(jnp.arange(time), (*batch, time))
+        positions = jnp.arange(time) if tokens.positions is None else tokens.positions
+        positions = jnp.broadcast_to(positions, (*batch, time))
         query, key = rope(query, positions), rope(key, positions)
     if key.shape[-2] != heads:
         key, value = (jnp.repeat(x, heads // x.shape[-2], axis=-2) for x in (key, value))
-    return attention(query, key, value, mask)
+    return _with_sinks(attention, query, key, value, mask, bias, sinks)
 
 
 def as_kernel(attention: Attention, batch: tuple[int, ...], call: Call) -> Array:
     """Serves a kernel's call by masked attention over every slot."""
-    *arrays, visible = (x.reshape(batch + x.shape[1:]) for x in reference.as_dense(call))
+    rows = call.query.shape[0]
+
+    def with_batch_axes(x: Array) -> Array:
+        return jnp.broadcast_to(x, (rows, *x.shape[1:])).reshape(batch + x.shape[1:])
+
+    *arrays, visible = map(with_batch_axes, reference.as_dense(call))
     query, key, value = (x.astype(call.query.dtype) for x in arrays)
-    output = attention(query, key, value, visible)
-    return output.reshape(call.query.shape[0], *output.shape[len(batch) :])
+    bias = None if call.bias is None else with_batch_axes(reference.dense_bias(call))
+    output = _with_sinks(attention, query, key, value, visible, bias, call.sinks)
+    return output.reshape(rows, *output.shape[len(batch) :])
+
+
+def _with_sinks(
+    attention: Attention, query: Array, key: Array, value: Array, mask: Any, bias: Any, sinks: Any
+) -> Array:
+    """The sinks become the bias of one more token, whose key and value are zero."""
+    if sinks is not None:
+        *batch, time, heads, _ = query.shape
+        scores = (*batch, heads, time, key.shape[-3])
+        column = jnp.broadcast_to(sinks[:, None, None], (*scores[:-1], 1))
+        bias = jnp.broadcast_to(jnp.zeros((), sinks.dtype) if bias is None else bias, scores)
+        bias = jnp.concatenate([bias, column], -1)
+        if mask is not None:
+            mask = jnp.broadcast_to(with_rank(mask, len(scores)), scores)
+            mask = jnp.concatenate([mask, jnp.ones_like(column, bool)], -1)
+        key, value = (
+            jnp.concatenate([x, jnp.zeros_like(x[..., :1, :, :])], -3) for x in (key, value)
+        )
+    return attention(query, key, value, mask, bias)
 
 
 def for_kernel(
@@ -100,7 +151,7 @@ def for_kernel(
     if mask is None:
         return None, False
     *batch, time, heads, _ = query_shape
-    given, mask = jnp.shape(mask), _with_rank(mask, len(query_shape))
+    given, mask = jnp.shape(mask), with_rank(mask, len(query_shape))
     keys = mask.shape[-1]
     sizes = zip(mask.shape, (*batch, heads, time), strict=False)
     if (
@@ -120,6 +171,6 @@ def for_kernel(
     return mask.swapaxes(-2, -3), keys == time
 
 
-def _with_rank(mask: Any, rank: int) -> Bool[Array, "..."]:
+def with_rank(mask: Any, rank: int) -> Bool[Array, "..."]:
     mask = jnp.asarray(mask).astype(bool)
     return mask.reshape((1,) * (rank - mask.ndim) + mask.shape)

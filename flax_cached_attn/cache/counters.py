@@ -11,6 +11,7 @@ from flax_cached_attn._checks import is_traced, to_host
 from flax_cached_attn.cache.entry import (
     BAD_ARGUMENT,
     LEFT_BEHIND,
+    NO_SOURCE,
     OUT_OF_RANGE,
     REWOUND_TOO_FAR,
     SPLIT_PREFIX,
@@ -127,6 +128,7 @@ def raise_fault(entry: Entry, path: str) -> None:
             else f"was rewound past its start or too far: {entry.why_not_rewound()}"
         ),
         SPLIT_PREFIX: "was not given its whole prefix (`prefix_lengths`) in its first call",
+        NO_SOURCE: "was not given the source of a `static_kv` layer with its first token",
         BAD_ARGUMENT: "was given a length, count or row number that is out of range",
         LEFT_BEHIND: "came in a cache that had nothing for one of the model's layers",
     }

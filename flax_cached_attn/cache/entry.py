@@ -23,6 +23,7 @@ BAD_ARGUMENT = -2
 LEFT_BEHIND = -3
 OUT_OF_RANGE = -4
 SPLIT_PREFIX = -5
+NO_SOURCE = -6
 
 _STATIC = {"static": True}
 
@@ -51,8 +52,6 @@ class Entry:
     pending: Int[Array, "*rows"]
     prefix: Int[Array, "*rows"] | None = None
 
-    # Whether `index` counts the tokens that the model is fed, in step with the other entries.
-    counts_tokens: ClassVar[bool] = True
     # Whether it holds a key and a value for each of those tokens, in slot `position % capacity`.
     holds_keys: ClassVar[bool] = False
     # Whether `resized` changes its capacity, which is then its `limit`.
@@ -303,20 +302,14 @@ class Ring(Keys):
 class StaticKeys(Keys):
     """Cross-attention's keys and values, which are projected once for a row.
 
-    A row's `index` is 0 until they are filled, and positive from then until it is reset. A
-    snapshot leaves them out, so a restored row projects its source again.
+    `index` counts the queries, whose positions a bias needs. A row takes its keys with its first
+    query, so it has none while `index` is 0.
     """
 
-    counts_tokens = False
+    _snapshot_fields = ("key", "value")
 
     def describe(self) -> str:
         return f"static keys for a source of {self.capacity} tokens, of {self._heads()}"
-
-    def rewind(self, count: Int[Array, "*rows"]) -> Self:
-        return self
-
-    def restored(self, snapshot: dict[str, Any], lengths: Int[Array, "*rows"]) -> Self:
-        return self
 
 
 @jax.tree_util.register_dataclass

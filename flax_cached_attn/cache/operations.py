@@ -21,10 +21,7 @@ def cache_lengths(cache: Cache) -> Int[Array, "*batch"]:
         CacheError: The cache has an axis from `vmap`, along which the lengths differ. If they are
             traced, such a row gets -1.
     """
-    found = entries(cache)
-    path, entry = min(found.items(), key=lambda item: not item[1].counts_tokens)
-    if not entry.counts_tokens:
-        return jnp.zeros(entry.batch, jnp.int32)
+    path, entry = next(iter(entries(cache).items()))
     if not entry.marker.ndim:
         return jnp.array(entry.index)  # a copy, so that it outlives the donation of the cache
     # An axis from `vmap` looks like a stack of layers, but those agree, unless one has a fault.
@@ -188,7 +185,6 @@ def check_cache(cache: Cache) -> None:
     for path, entry in found.items():
         counters.raise_fault(entry, path)
     expected = to_host(cache_lengths(cache))
-    found = {path: entry for path, entry in found.items() if entry.counts_tokens}
     for path, entry in found.items():
         for held in to_host(entry.index).reshape(-1, *entry.batch):
             if not np.array_equal(held, expected):

@@ -16,7 +16,7 @@ from flax_cached_attn._trees import Mixed, Static
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.linen import scopes
 from flax_cached_attn.linen.attention import AttentionBase
-from flax_cached_attn.linen.state import path_of
+from flax_cached_attn.linen.layer_cache import path_of
 from flax_cached_attn.model import AttentionLog, Method, Model, PassFlags, Variables
 
 Interceptor = Callable[..., Any]

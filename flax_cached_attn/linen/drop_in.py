@@ -2,30 +2,46 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
-import jax.numpy as jnp
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from flax_cached_attn._checks import count
 from flax_cached_attn._sharding import dot_general
 from flax_cached_attn.attention import masked
-from flax_cached_attn.attention.step import Tokens
+from flax_cached_attn.attention.inputs import three_inputs
+from flax_cached_attn.attention.layer import Arguments, AttentionCall, Bias
+from flax_cached_attn.attention.layer_cache import Mode
+from flax_cached_attn.attention.options import Options
 from flax_cached_attn.kernels.matmul import stored_dot_general
-from flax_cached_attn.linen import state
 from flax_cached_attn.linen.attention import AttentionBase
 from flax_cached_attn.linen.dense import promote_all_but_kernel
+from flax_cached_attn.linen.layer_cache import LinenCache
 
 
 class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttention):
     """Replaces Flax's layer of this name: the same fields, parameters and initial values.
 
-    It also has every field of `CachedAttention`, and its `mode` and `lengths` arguments.
+    With `decode=True` it takes any number of tokens in a call, and each row has its own length.
+    These fields come on top of Flax's.
 
     Attributes:
         num_kv_heads: Fewer key and value heads than `num_heads`, for grouped- or multi-query
             attention. Query head `h` reads KV head `h // (num_heads // num_kv_heads)`.
+        max_length: The capacity to allocate. `None`: the length of the allocating input.
+        causal: Makes `"full"` mode causal without a mask. Cached self-attention always is.
+        rope: A `Rotary`, applied to queries and keys at each row's own positions.
+        window: A query sees itself and the `window - 1` tokens before it, in every mode. The
+            cache is then a ring of `window + rewind_slack` slots, and never overflows.
+        rewind_slack: How far a ring can always be rewound.
+        cache_dtype: A float type, or `jnp.int8`. `None`: that of the keys.
+        scale: Multiplies the scores. `None`: `1 / sqrt(head_dim)`.
+        logit_softcap: Scores become `cap * tanh(score / cap)`.
+        backend: `"auto"`, `"reference"`, `"xla"`, `"native"`, `"cuda"`, `"cudnn"` or `"pallas"`.
+        static_kv: Cross-attention. A cached call keeps the keys and values that come with a row's
+            first token, and ignores later ones.
     """
 
     num_kv_heads: int | None = None
@@ -42,23 +58,65 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
         deterministic: bool | None = None,
         dropout_rng: Any = None,
         sow_weights: bool = False,
-        mode: state.Mode = None,
+        mode: Mode = None,
         lengths: Any = None,
+        bias: Bias | None = None,
+        sinks: Float[Array, " heads"] | None = None,
+        prefix_lengths: Any = None,
+        segment_ids: Int[Array, "*batch time"] | None = None,
     ) -> Float[Array, "*batch time out_features"]:
-        inputs = _three_inputs(inputs_q, inputs_k, inputs_v, inputs_kv)
-        *batch, time, features = inputs_q.shape
-        head_dim, kv_heads = self._head_layout(features)
+        """Projects the inputs, attends, and projects the result.
 
-        cached, entry, lengths = self._open(
-            tuple(batch), time, mode, lengths, inputs[1] is inputs_q
+        Args:
+            inputs_q: The new tokens.
+            inputs_k: What the keys are made from. `None`: `inputs_q` or, with `static_kv`, the
+                source that the cache holds.
+            inputs_v: What the values are made from. `None`: `inputs_k`.
+            inputs_kv: Flax's deprecated name for `inputs_k`.
+            deterministic: Whether dropout is off. `None`: the field.
+            dropout_rng: The key for dropout. `None`: one from the `"dropout"` stream.
+            sow_weights: Whether to sow the attention weights into `"intermediates"`.
+            mask: Lasts one call, and is combined with causality. In cached modes its last axis
+                is the new tokens or, except on a ring, the capacity; with `static_kv`, the source.
+            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            lengths: `[*batch]` real tokens in each row, which is padded on the right. 0 leaves a
+                row as it is.
+            bias: A function from int32 `[n]` distances, query position minus key position, to
+                `[heads, n]`. It is added to the scaled scores.
+            sinks: `[heads]` logits that join the softmax and have no value.
+            prefix_lengths: `[*batch]`. A row's first so many tokens all see one another. They
+                must arrive in one call.
+            segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
+                rotary positions start again wherever the id changes.
+        """
+        if inputs_kv is not None:
+            if inputs_k is not None or inputs_v is not None:
+                raise ValueError("Pass `inputs_kv`, or `inputs_k` and `inputs_v`, but not both.")
+            warnings.warn("Flax deprecates `inputs_kv`; use `inputs_k`.", DeprecationWarning, 1)
+            inputs_k = inputs_kv
+        inputs = three_inputs(inputs_q, inputs_k, inputs_v, self.static_kv)
+        features = inputs_q.shape[-1]
+        head_dim, kv_heads = self._head_layout(features)
+        arguments = Arguments(
+            mask=mask,
+            mode=mode,
+            lengths=lengths,
+            bias=bias,
+            sinks=sinks,
+            prefix_lengths=prefix_lengths,
+            segment_ids=segment_ids,
         )
-        if lengths is not None:
-            # NaN in padding would otherwise reach the gradients of the projections.
-            real = masked.real_tokens(lengths, time)[..., None]
-            inputs = [jnp.where(real, x, 0) if x.shape[-2] == time else x for x in inputs]
+        call = AttentionCall(
+            Options.of(self),
+            LinenCache(self),
+            inputs_q.shape[:-1],
+            arguments,
+            inputs[1] is inputs_q,
+        )
+        inputs = call.without_padding(*inputs)
 
         def projection(features: Any, product: Any, product_cls: Any, **fields: Any) -> nn.Module:
-            if cached and self.backend in ("auto", "native") and not (product or product_cls):
+            if call.cached and self.backend in ("auto", "native") and not (product or product_cls):
                 product, fields["promote_dtype"] = stored_dot_general, promote_all_but_kernel
             return nn.DenseGeneral(
                 features,
@@ -71,24 +129,28 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
                 **fields,
             )
 
-        query, key, value = (
-            projection(
+        def to_heads(name: str, heads: int) -> Callable[[Array], Array]:
+            dense = projection(
                 (heads, head_dim),
                 self.qkv_dot_general,
                 self.qkv_dot_general_cls,
                 name=name,
                 kernel_init=self.kernel_init,
                 bias_init=self.bias_init,
-            )(x)
-            for name, heads, x in zip(
-                ("query", "key", "value"), (self.num_heads, kv_heads, kv_heads), inputs, strict=True
             )
-        )
-        if self.normalize_qk:
-            norm = functools.partial(
-                nn.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
+            if name == "value" or not self.normalize_qk:
+                return dense
+            norm = nn.LayerNorm(
+                use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype, name=f"{name}_ln"
             )
-            query, key = norm(name="query_ln")(query), norm(name="key_ln")(key)
+            return lambda x: norm(dense(x))
+
+        query = to_heads("query", self.num_heads)(inputs[0])
+        # They may be called inside a `cond`, where Flax cannot make a submodule.
+        to_keys, to_values = to_heads("key", kv_heads), to_heads("value", kv_heads)
+
+        def project() -> tuple[Array, Array]:
+            return to_keys(inputs[1]), to_values(inputs[2])
 
         drops = self.dropout_rate > 0 and not nn.merge_param(
             "deterministic", self.deterministic, deterministic
@@ -100,10 +162,10 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
         for name, make in zip(("qk_attn_weights", "attn_weights_value"), einsums, strict=True):
             extra[f"{name}_einsum"] = make() if make else None
         attention = functools.partial(
-            masked.flax_attention,
+            masked.attention_fn,
             function=self.attention_fn,
             softcap=self.logit_softcap,
-            mask_is_ours=bool(cached or self.causal or self.window or lengths is not None),
+            mask_is_ours=call.adds_to_mask,
             dropout_rng=dropout_rng,
             dropout_rate=self.dropout_rate,
             broadcast_dropout=self.broadcast_dropout,
@@ -114,13 +176,11 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
             **extra,
         )
         customised = self.attention_fn is not nn.dot_product_attention or any(einsums)
-        attended = self._attend(
-            Tokens(query, key, value, lengths, mask),
-            cached=cached,
-            entry=entry,
-            mode=mode,
+        attended = call.attend(
+            query,
+            None if inputs[1] is None else project,
+            attention,
             precision=self.precision,
-            attention=attention,
             needs_weights=drops or sow_weights or customised,
         )
         return projection(
@@ -146,11 +206,11 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
 
 
 class MultiHeadAttention(MultiHeadDotProductAttention, nn.MultiHeadAttention):
-    """Replaces `flax.linen.MultiHeadAttention`; see `MultiHeadDotProductAttention`."""
+    """`MultiHeadDotProductAttention` under its shorter name, as in Flax."""
 
 
 class SelfAttention(MultiHeadDotProductAttention, nn.SelfAttention):
-    """Replaces `flax.linen.SelfAttention`; see `MultiHeadDotProductAttention`.
+    """Replaces `flax.linen.SelfAttention`: `MultiHeadDotProductAttention` on one input.
 
     Example:
         >>> import jax, jax.numpy as jnp, flax_cached_attn as fca
@@ -170,35 +230,43 @@ class SelfAttention(MultiHeadDotProductAttention, nn.SelfAttention):
         dropout_rng: Any = None,
         sow_weights: bool = False,
         *,
-        mode: state.Mode = None,
+        mode: Mode = None,
         lengths: Any = None,
+        bias: Bias | None = None,
+        sinks: Float[Array, " heads"] | None = None,
+        prefix_lengths: Any = None,
+        segment_ids: Int[Array, "*batch time"] | None = None,
     ) -> Float[Array, "*batch time out_features"]:
+        """Projects the input, attends to it, and projects the result.
+
+        Args:
+            inputs_q: The new tokens.
+            deterministic: Whether dropout is off. `None`: the field.
+            dropout_rng: The key for dropout. `None`: one from the `"dropout"` stream.
+            sow_weights: Whether to sow the attention weights into `"intermediates"`.
+            mask: Lasts one call, and is combined with causality. In cached modes its last axis
+                is the new tokens or, except on a ring, the capacity; with `static_kv`, the source.
+            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            lengths: `[*batch]` real tokens in each row, which is padded on the right. 0 leaves a
+                row as it is.
+            bias: A function from int32 `[n]` distances, query position minus key position, to
+                `[heads, n]`. It is added to the scaled scores.
+            sinks: `[heads]` logits that join the softmax and have no value.
+            prefix_lengths: `[*batch]`. A row's first so many tokens all see one another. They
+                must arrive in one call.
+            segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
+                rotary positions start again wherever the id changes.
+        """
         return super().__call__(
             inputs_q,
-            mask=mask,
             deterministic=deterministic,
             dropout_rng=dropout_rng,
             sow_weights=sow_weights,
+            mask=mask,
             mode=mode,
             lengths=lengths,
+            bias=bias,
+            sinks=sinks,
+            prefix_lengths=prefix_lengths,
+            segment_ids=segment_ids,
         )
-
-
-def _three_inputs(query: Array, key: Any, value: Any, both: Any) -> list[Array]:
-    if jnp.ndim(query) < 2:
-        raise ValueError(f"Expected [*batch, time, features] inputs, got {jnp.shape(query)}.")
-    if both is not None:
-        if key is not None or value is not None:
-            raise ValueError("Pass `inputs_kv`, or `inputs_k` and `inputs_v`, but not both.")
-        warnings.warn("Flax deprecates `inputs_kv`; use `inputs_k`.", DeprecationWarning, 2)
-        key = both
-    if key is None and value is not None:
-        raise ValueError("`inputs_v` needs `inputs_k`. To use one array for both, pass `inputs_k`.")
-    key = query if key is None else key
-    value = key if value is None else value
-    if key.shape[:-2] != query.shape[:-2] or value.shape[:-1] != key.shape[:-1]:
-        raise ValueError(
-            f"The inputs have shapes {query.shape}, {key.shape} and {value.shape}; they must agree "
-            "in batch, and the last two in length. A mask is passed by keyword: `mask=`."
-        )
-    return [query, key, value]

@@ -1,16 +1,13 @@
-"""Absolute positions that follow the cache."""
+"""Absolute positions that follow the cache, as a linen module."""
 
 from typing import Any
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
-from flax_cached_attn._checks import count, is_traced
-from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.entry import Counter
-from flax_cached_attn.errors import CacheError
-from flax_cached_attn.linen import state
+from flax_cached_attn.attention.layer_cache import Mode
+from flax_cached_attn.attention.positions import positions_of, token_shape
+from flax_cached_attn.linen.layer_cache import LinenCache
 
 
 class Positions(nn.Module):
@@ -29,46 +26,17 @@ class Positions(nn.Module):
         self,
         x: Shaped[Array, "batch time *features"],
         *,
-        mode: state.Mode = None,
+        mode: Mode = None,
         lengths: Any = None,
+        segment_ids: Int[Array, "batch time"] | None = None,
     ) -> Int[Array, "batch time"]:
-        """Takes token ids, `[*batch, time]`, or float features, `[*batch, time, features]`."""
-        has_features = jnp.ndim(x) > 1 and jnp.issubdtype(x.dtype, jnp.inexact)
-        if jnp.ndim(x) == 0:
-            raise ValueError("`Positions` takes `[batch, time]` ids or features, got a scalar.")
-        *leading, time = x.shape[:-1] if has_features else x.shape
-        batch = tuple(leading)
-        size = None if self.limit is None else count("limit", self.limit)
+        """Gives int32 positions, and counts the real tokens in.
 
-        cached = state.uses_cache(mode, self.decode, time)
-        entry = state.read(self, batch, Counter, size=size) if cached else None
-        writes = cached and not state.only_allocates(self)
-        if cached:
-            state.audit(self, entry, time)
-        else:
-            state.audit_uncached(self, mode, time)
-        if writes and entry is None and mode != "prefill":
-            raise CacheError(
-                "`Positions` has no cache, and cannot know whether the attention layers will "
-                "store this input. Make the cache with `init_cache`, or pass mode='prefill'."
-            )
-        lengths = state.lengths_for(entry, lengths, batch, time)
-        before = Counter.empty(batch, size=size) if entry is None else entry
-        if (
-            entry is None
-            and not is_traced(lengths)
-            and lengths.max(initial=0) > (self.limit or time)
-        ):
-            raise counters.overflow(before, lengths, state.path_of(self))
-        counters.check_room(before, lengths, state.path_of(self))
-        after = counters.advance(before, jnp.asarray(lengths), time)
-        if cached:
-            state.store(self, after if writes else before)
-
-        steps = jnp.arange(time, dtype=jnp.int32).reshape((1,) * len(batch) + (-1,))
-        positions = before.index[..., None] + steps
-        if self.limit is None:
-            return positions
-        # Padding may run past the table, and must still look something up.
-        failed = (after.fault != 0)[..., None] & (steps < lengths[..., None])
-        return jnp.where(failed, self.limit, jnp.minimum(positions, self.limit - 1))
+        Args:
+            x: Token ids, `[*batch, time]`, or float features, `[*batch, time, features]`.
+            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            lengths: `[batch]` real tokens in each row, which is padded on the right.
+            segment_ids: With no cache, positions start again wherever the id changes.
+        """
+        cache = LinenCache(self)
+        return positions_of(cache, token_shape(x), self.limit, mode, lengths, segment_ids)

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.rotary import Rotary
 from flax_cached_attn.kernels.copies import take
 from flax_cached_attn.kernels.matmul import matmul, stored_dot_general
 from flax_cached_attn.linen.attention import CachedAttention
 from flax_cached_attn.linen.dense import QuickParams, promote_all_but_kernel
 from flax_cached_attn.linen.positions import Positions
-from flax_cached_attn.linen.state import Mode
 
 # By the names that configs use.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import flax.linen as nn
 import jax
 
 from flax_cached_attn._checks import count
@@ -14,32 +13,45 @@ from flax_cached_attn.cache.allocation import require_cache, zeros
 from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import map_entries
 from flax_cached_attn.errors import CacheError
-from flax_cached_attn.model import Method, Model, PassFlags, adapt
+from flax_cached_attn.model import Method, Model, PassFlags, adapt, framework_of
 
 
 def init_cache(
-    model: nn.Module,
-    variables: Mapping[str, Any],
+    model: Any,
+    variables: Any = None,
     *example_args: Any,
     max_length: int | None,
     method: Method = None,
     **kwargs: Any,
 ) -> Any:
-    """An empty `"cache"` collection for inputs like these. The model is traced, not run.
+    """An empty cache for inputs like these. The model is traced, not run, and stays as it is.
 
     Args:
-        model: A linen module whose attention layers have `decode=True`.
-        variables: Its variables. A cache among them is ignored.
+        model: A linen module whose attention layers have `decode=True`, or an NNX module.
+        variables: A linen module's variables, among which a cache is ignored. An NNX module has
+            none, and its inputs follow it directly.
         *example_args: Inputs with the right batch shape and dtypes, of any length.
         max_length: The capacity, which overrides the layers' field. `None` leaves it to them.
-        method: As for `model.apply`.
+        method: The method to call in place of `__call__`, or its name.
         **kwargs: For the model.
+
+    Returns:
+        Linen's `"cache"` collection, or an `nnx.State` to give to `nnx.update`.
     """
+    if framework_of(model) == "nnx" and variables is not None:
+        variables, example_args = None, (variables, *example_args)
+    adapted = adapt(model, variables, method)
+    kwargs.pop("mutable", None)  # as copied from a call to `apply`
+    return adapted.export_cache(empty_cache(adapted, example_args, kwargs, max_length))
+
+
+def empty_cache(
+    adapted: Model, example_args: tuple[Any, ...], kwargs: Mapping[str, Any], max_length: int | None
+) -> Cache:
+    """A plain, empty cache, on the mesh or the device where the weights and inputs are."""
     flags = PassFlags(
         allocate=True, max_length=None if max_length is None else count("max_length", max_length)
     )
-    adapted = adapt(model, variables, method)
-    kwargs.pop("mutable", None)  # as copied from a call to `apply`
 
     def trace(model: Model, arguments: Mixed) -> Cache:
         args, keywords = arguments.unpack()

@@ -1,0 +1,204 @@
+"""Attention with a cache and no parameters, as an NNX module."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax.nnx.nn.attention import dot_product_attention_weights
+from jaxtyping import Array, Float, Int, Shaped
+
+from flax_cached_attn._checks import count
+from flax_cached_attn.attention import inputs, masked
+from flax_cached_attn.attention.cross import Projection
+from flax_cached_attn.attention.layer import Arguments, AttentionCall, Bias
+from flax_cached_attn.attention.layer_cache import Mode
+from flax_cached_attn.attention.options import Options
+from flax_cached_attn.attention.rotary import Rotary
+from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache, batch_shape
+
+
+class AttentionBase(CachedLayer):
+    """The base of the attention layers, which have the fields of `Options` as attributes."""
+
+    logit_softcap: float | None
+    backend: str
+    static_kv: bool
+
+    def _set_options(self, options: Options) -> None:
+        for name, value in vars(options).items():
+            setattr(self, name, value)
+
+    def _allocate(
+        self, key_shape: Sequence[int], value_dim: int, dtype: Any, stack: tuple[int, ...] = ()
+    ) -> None:
+        """Starts an empty cache. Static keys get their slots from the first source."""
+        *batch, length, kv_heads, key_dim = key_shape
+        key, value = (jnp.zeros((*batch, 0, kv_heads, dim), dtype) for dim in (key_dim, value_dim))
+        capacity = 0 if self.static_kv else count("max_length", length)
+        self._start_cache(Options.of(self).empty_entry(key, value, capacity), stack)
+
+    def _surveyed(self, cache: NNXCache, query: Array, project: Projection | None) -> Array:
+        """Reports the inputs of a call, and gives an output of its shape that depends on them."""
+        key, value = (query, query) if project is None else project()
+        followed = (query,) if self.static_kv else (query, key)
+        marks = cache.report([x.shape[-3] for x in followed], *followed)
+        output = jnp.zeros_like(query, shape=(*query.shape[:-1], value.shape[-1]))
+        return output + (sum(marks) + jnp.any(key + value[..., :1] != 0)).astype(query.dtype)
+
+
+class CachedAttention(AttentionBase):
+    """Attention with a cache and no parameters, for models with their own projections.
+
+    Args:
+        decode: Whether calls use the cache unless their `mode` says otherwise.
+        max_length: The capacity to allocate if there is no cache yet.
+        causal: Makes `"full"` mode causal without a mask. Cached self-attention always is.
+        rope: A `Rotary`, applied to queries and keys at each row's own positions.
+        window: A query sees itself and the `window - 1` tokens before it, in every mode. The
+            cache is then a ring of `window + rewind_slack` slots, and never overflows.
+        rewind_slack: How far a ring can always be rewound.
+        cache_dtype: A float type, or `jnp.int8`. `None`: that of the keys.
+        scale: Multiplies the scores. `None`: `1 / sqrt(head_dim)`.
+        logit_softcap: Scores become `cap * tanh(score / cap)`.
+        backend: `"auto"`, `"reference"`, `"xla"`, `"native"`, `"cuda"`, `"cudnn"` or `"pallas"`.
+        static_kv: Cross-attention. A cached call keeps the keys and values that come with a row's
+            first token, and ignores later ones.
+
+    Example:
+        >>> import jax.numpy as jnp, flax_cached_attn as fca
+        >>> from flax import nnx
+        >>> layer = fca.nnx.CachedAttention(decode=True, max_length=8)
+        >>> x = jnp.ones((2, 3, 4, 16))
+        >>> y = layer(x, x, x, lengths=[3, 1])
+        >>> fca.cache_lengths(nnx.state(layer, nnx.Cache)).tolist()
+        [3, 1]
+    """
+
+    def __init__(
+        self,
+        *,
+        decode: bool = False,
+        max_length: int | None = None,
+        causal: bool = False,
+        rope: Rotary | None = None,
+        window: int | None = None,
+        rewind_slack: int = 16,
+        cache_dtype: Any = None,
+        scale: float | None = None,
+        logit_softcap: float | None = None,
+        backend: str = "auto",
+        static_kv: bool = False,
+    ) -> None:
+        self.decode = decode
+        self._set_options(
+            Options(
+                max_length=max_length,
+                causal=causal,
+                rope=rope,
+                window=window,
+                rewind_slack=rewind_slack,
+                cache_dtype=cache_dtype,
+                scale=scale,
+                logit_softcap=logit_softcap,
+                backend=backend,
+                static_kv=static_kv,
+            )
+        )
+
+    def __call__(
+        self,
+        query: Float[Array, "*batch time heads key_dim"],
+        key: Float[Array, "*batch keys kv_heads key_dim"] | None = None,
+        value: Float[Array, "*batch keys kv_heads value_dim"] | None = None,
+        *,
+        mask: Shaped[Array, "*#batch #heads #time _"] | None = None,
+        mode: Mode = None,
+        lengths: Any = None,
+        bias: Bias | None = None,
+        sinks: Float[Array, " heads"] | None = None,
+        prefix_lengths: Any = None,
+        segment_ids: Int[Array, "*batch time"] | None = None,
+        decode: bool | None = None,
+    ) -> Float[Array, "*batch time heads value_dim"]:
+        """Attends. Query head `h` reads KV head `h // (heads // kv_heads)`.
+
+        Args:
+            query: The new tokens' queries.
+            key: Their keys or, for cross-attention, the source's. With `static_kv`, keys and
+                values may be left out once the cache holds every row's.
+            value: The values that go with the keys.
+            mask: Lasts one call, and is combined with causality. In cached modes its last axis
+                is the new tokens or, except on a ring, the capacity; with `static_kv`, the source.
+            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            lengths: `[*batch]` real tokens in each row, which is padded on the right. 0 leaves a
+                row as it is.
+            bias: A function from int32 `[n]` distances, query position minus key position, to
+                `[heads, n]`. It is added to the scaled scores.
+            sinks: `[heads]` logits that join the softmax and have no value.
+            prefix_lengths: `[*batch]`. A row's first so many tokens all see one another. They
+                must arrive in one call.
+            segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
+                rotary positions start again wherever the id changes.
+            decode: Overrides the attribute.
+        """
+        query, project = inputs.projected(query, key, value)
+        cache = NNXCache(self, decode, mode)
+        if cache.is_surveyed:
+            return self._surveyed(cache, query, project)
+        arguments = Arguments(
+            mask=mask,
+            mode=mode,
+            lengths=lengths,
+            bias=bias,
+            sinks=sinks,
+            prefix_lengths=prefix_lengths,
+            segment_ids=segment_ids,
+        )
+        attention: masked.Attention = _masked_attention
+        if self.logit_softcap is not None:
+            attention = masked.with_softcap(attention, self.logit_softcap, None)
+        call = AttentionCall(Options.of(self), cache, query.shape[:-2], arguments)
+        return call.attend(query, project, attention)
+
+    def init_cache(
+        self, input_shape: Sequence[int], dtype: Any = jnp.float32, value_dim: int | None = None
+    ) -> None:
+        """Starts an empty cache.
+
+        Args:
+            input_shape: That of the keys: `[*batch, max_length, kv_heads, head_dim]`.
+            dtype: That of the cache, unless the layer has a `cache_dtype`.
+            value_dim: The size of a value head, if it is not `head_dim`.
+        """
+        if len(input_shape) < 3:
+            raise ValueError(
+                "`input_shape` must be that of the keys, [*batch, max_length, kv_heads, head_dim]; "
+                f"got {tuple(input_shape)}. `flax_cached_attn.init_cache` finds it by itself."
+            )
+        self._allocate(input_shape, value_dim or input_shape[-1], dtype)
+
+    def set_view(
+        self,
+        decode: bool | None = None,
+        batch_size: int | Sequence[int] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        """What `nnx.view` calls.
+
+        Args:
+          decode: Whether calls use the cache.
+          batch_size: With `max_length`, gives the view an empty cache for so many rows.
+          max_length: The capacity of that cache.
+        """
+        if decode is not None:
+            self.decode = decode
+        if batch_shape(batch_size, max_length) is not None:
+            # The shape of a head is not known until the first call, which makes the cache.
+            self._drop_cache()
+            self.max_length = max_length
+
+
+def _masked_attention(query: Array, key: Array, value: Array, mask: Any, bias: Any) -> Array:
+    """Unlike `nnx.dot_product_attention`, it takes values of any size."""
+    weights = dot_product_attention_weights(query, key, bias, mask)
+    return jnp.einsum("...hqk,...khd->...qhd", weights, value)

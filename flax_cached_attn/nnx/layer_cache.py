@@ -1,0 +1,135 @@
+"""An NNX layer's entry, in `nnx.Cache` attributes, and what the adapter tells the layer."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import errors, nnx
+from jaxtyping import Array
+
+from flax_cached_attn.attention.layer_cache import LayerCache, Mode
+from flax_cached_attn.cache.entry import Entry
+from flax_cached_attn.cache.leaves import is_entry_leaf, leaves_of
+from flax_cached_attn.model import PassFlags
+
+
+class Output(nnx.Cache):
+    """Carries a dict of new arrays out of a layer, through any transform around it.
+
+    Not every transform lets a module gain an attribute, but all let an empty variable gain a value.
+    """
+
+
+@dataclasses.dataclass(eq=False)
+class Survey:
+    """A pass that finds out which layers work on the tokens.
+
+    Attributes:
+        calls: By path, for each layer that was called: whether it was asked to use its cache, and
+            the number of tokens in each of its inputs.
+    """
+
+    calls: dict[str, tuple[bool, set[int]]] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Orders:
+    """What the adapter wants from one layer in one pass.
+
+    It is a static attribute of the layer, so transforms pass it on and `nnx.jit` keys its traces
+    by it. A global would do neither.
+
+    Attributes:
+        decode: Overrides the layer's field and the call's argument.
+    """
+
+    path: str = ""
+    flags: PassFlags = dataclasses.field(default_factory=PassFlags)
+    decode: bool | None = None
+    survey: Survey | None = None
+
+
+class CachedLayer(nnx.Module):
+    """The base of the layers that have an entry."""
+
+    decode: Any
+    # Only the adapter sets these, on its own copy of a model.
+    _orders = Orders()
+    _output = None
+
+    def _cache_variables(self) -> dict[str, Any]:
+        found = vars(self).items()
+        return {name: v for name, v in found if isinstance(v, nnx.Cache) and is_entry_leaf(name)}
+
+    def _drop_cache(self) -> None:
+        for name in self._cache_variables():
+            delattr(self, name)
+
+    def _start_cache(self, entry: Entry, stack: tuple[int, ...] = ()) -> None:
+        """Holds this entry in new variables, since a view of a model shares its old ones."""
+        self._drop_cache()
+        for name, leaf in leaves_of(entry).items():
+            setattr(self, name, nnx.Cache(jnp.zeros_like(leaf, shape=stack + leaf.shape)))
+
+
+class NNXCache(LayerCache):
+    def __init__(self, layer: CachedLayer, decode: bool | None, mode: Mode) -> None:
+        """`decode` and `mode` are the arguments of the call."""
+        self._layer, orders = layer, layer._orders
+        self.layer_name, self.path, self.flags = type(layer).__name__, orders.path, orders.flags
+        self.only_allocates = orders.flags.allocate
+        own = layer.decode if decode is None else decode
+        if own is None and mode is None and orders.decode is None:
+            raise ValueError(
+                f"No `decode` argument was provided to {self.layer_name}. Pass `decode` or `mode` "
+                "to the call, or set the attribute, as with `nnx.view(model, decode=False)`."
+            )
+        self.decode = bool(own if orders.decode is None else orders.decode)
+        self.is_surveyed = orders.survey is not None and mode != "full"
+        self._is_asked = bool(own) or mode is not None
+
+    def read_leaves(self) -> Mapping[str, Any]:
+        if self._layer._output is not None:
+            return self._layer._output.get_value()
+        return {name: variable[...] for name, variable in self._layer._cache_variables().items()}
+
+    def write_leaves(self, leaves: Mapping[str, Array]) -> None:
+        if self._layer._output is not None:
+            self._layer._output.set_value(dict(leaves))
+            return
+        variables = self._layer._cache_variables()
+        for name, leaf in leaves.items():
+            if name in variables:
+                variables[name].set_value(leaf)
+            else:
+                setattr(self._layer, name, nnx.Cache(leaf))
+
+    def report(self, times: Sequence[int], *inputs: Any) -> list[Array]:
+        """In a survey, outputs a scalar that depends on each input, and returns those scalars."""
+        layer: Any = self._layer
+        layer._orders.survey.calls[self.path] = self._is_asked, set(times)
+        marks = [sum(jnp.any(leaf != 0) for leaf in jax.tree.leaves(x)) for x in inputs]
+        earlier = layer._output.get_value()
+        # The adapter notices a layer whose state cannot get out, and decides whether that matters.
+        with contextlib.suppress(errors.TraceContextError):
+            layer._output.set_value({i: earlier.get(i, 0) + mark for i, mark in enumerate(marks)})
+        return marks
+
+
+def batch_shape(batch_size: int | Sequence[int] | None, max_length: int | None) -> Any:
+    """The batch for which `set_view` is asked to make a cache, or `None` if it is not."""
+    if (batch_size is None) != (max_length is None):
+        raise TypeError("To make a cache, a view needs both `batch_size` and `max_length`.")
+    if batch_size is None:
+        return None
+    return tuple(batch_size) if isinstance(batch_size, Sequence) else (batch_size,)
+
+
+def leading_axes(input_shape: Sequence[int]) -> tuple[int, ...]:
+    """The batch axes of `[*batch, time, features]` inputs, or of `[batch, time]` ids."""
+    if len(input_shape) < 2:
+        raise ValueError(f"`input_shape` must be [batch, time, ...], got {tuple(input_shape)}.")
+    return tuple(input_shape[: max(len(input_shape) - 2, 1)])

@@ -1,0 +1,76 @@
+"""Absolute positions that follow the cache, as an NNX module."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxtyping import Array, Int, Shaped
+
+from flax_cached_attn._checks import count
+from flax_cached_attn.attention.layer_cache import Mode
+from flax_cached_attn.attention.positions import positions_of, token_shape
+from flax_cached_attn.cache.entry import Counter
+from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache, batch_shape, leading_axes
+
+
+class Positions(CachedLayer):
+    """Each token's position in its row: what `jnp.arange(time)` is without a cache.
+
+    Args:
+        decode: Whether to count in the cache, as for the attention layers.
+        limit: The size of the position table. Going past it is an overflow. A traced row that
+            overflows gets position `limit`, for which `nnx.Embed` gives NaN.
+    """
+
+    def __init__(self, decode: bool = False, limit: int | None = None) -> None:
+        self.decode, self.limit = decode, None if limit is None else count("limit", limit)
+
+    def __call__(
+        self,
+        x: Shaped[Array, "batch time *features"],
+        *,
+        mode: Mode = None,
+        lengths: Any = None,
+        segment_ids: Int[Array, "batch time"] | None = None,
+        decode: bool | None = None,
+    ) -> Int[Array, "batch time"]:
+        """Gives int32 positions, and counts the real tokens in.
+
+        Args:
+            x: Token ids, `[*batch, time]`, or float features, `[*batch, time, features]`.
+            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            lengths: `[batch]` real tokens in each row, which is padded on the right.
+            segment_ids: With no cache, positions start again wherever the id changes.
+            decode: Overrides the attribute.
+        """
+        cache, shape = NNXCache(self, decode, mode), token_shape(x)
+        if cache.is_surveyed:
+            cache.report(shape[-1:], x)
+            return positions_of(cache, shape, None, "full", None, None)
+        return positions_of(cache, shape, self.limit, mode, lengths, segment_ids)
+
+    def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
+        """Starts at position 0. It takes the same arguments as the attention layer's method.
+
+        Args:
+            input_shape: `[*batch, max_length, features]`, or `[batch, max_length]`.
+            dtype: Is not used.
+        """
+        self._start_cache(Counter.empty(leading_axes(input_shape), size=self.limit))
+
+    def set_view(
+        self,
+        decode: bool | None = None,
+        batch_size: int | Sequence[int] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        """What `nnx.view` calls.
+
+        Args:
+          decode: Whether calls use the cache.
+          batch_size: With `max_length`, gives the view an empty cache for so many rows.
+          max_length: The capacity of that cache.
+        """
+        if decode is not None:
+            self.decode = decode
+        if (batch := batch_shape(batch_size, max_length)) is not None:
+            self._start_cache(Counter.empty(batch, size=self.limit))
