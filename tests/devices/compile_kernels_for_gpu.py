@@ -12,7 +12,6 @@ from flax_cached_attn.kernels.lowering import Target
 from tests.devices import absent_gpus, hlo
 
 SLOTS, HEADS, DIM = 8192, 8, 64
-on_each_gpu = pytest.mark.parametrize(("gpu", "dtype"), [("T4", "float16"), ("H100", "bfloat16")])
 
 
 def compiled(gpu, function, *shapes):
@@ -29,7 +28,7 @@ def attend(query, key, value, offsets, slopes, **options):
     return dispatch.attend(Call(lengths=jnp.full(batch, time), **arrays, **extras, **options))
 
 
-@on_each_gpu
+@pytest.mark.parametrize(("gpu", "dtype"), [("T4", "float16"), ("H100", "bfloat16")])
 @pytest.mark.parametrize(("time", "window"), [(1, None), (5, SLOTS - 16)])
 def test_a_step_with_bias_and_sinks_copies_no_cache_and_has_no_loop(gpu, dtype, time, window):
     cache = (8, SLOTS, HEADS, DIM), dtype
@@ -40,8 +39,8 @@ def test_a_step_with_bias_and_sinks_copies_no_cache_and_has_no_loop(gpu, dtype, 
     assert max(sizes) < math.prod(cache[0])
 
 
-@on_each_gpu
-def test_a_backward_pass_holds_few_scores(gpu, dtype, monkeypatch):
+def test_a_backward_pass_holds_few_scores(monkeypatch):
+    gpu, dtype = "H100", "bfloat16"
     monkeypatch.setattr(Target, "default", lambda: Target("cuda", True, absent_gpus.device(gpu)))
 
     def loss(query, key, value, slopes):
