@@ -1,4 +1,4 @@
-"""Hugging Face checkpoints, on one decoder that is built from the public layers."""
+"""Hugging Face checkpoints, on a decoder and an encoder-decoder built from the public layers."""
 
 from flax_cached_attn.models.loading import load
 

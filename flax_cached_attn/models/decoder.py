@@ -12,22 +12,11 @@ from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.rotary import Rotary
-from flax_cached_attn.kernels.copies import take
-from flax_cached_attn.kernels.matmul import matmul, stored_dot_general
+from flax_cached_attn.kernels.matmul import matmul
 from flax_cached_attn.linen.attention import CachedAttention
-from flax_cached_attn.linen.dense import QuickParams, promote_all_but_kernel
+from flax_cached_attn.linen.dense import QuickParams
 from flax_cached_attn.linen.positions import Positions
-
-# By the names that configs use.
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_new": jax.nn.gelu,
-    "gelu_fast": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-}
+from flax_cached_attn.models.parts import ACTIVATIONS, RMSNorm, dense_layer, table_rows
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,18 +94,13 @@ class Decoder(nn.Module):
         if mode is None and not (self.is_mutable_collection("cache") or "cache" in self.variables):
             mode = "full"
         projected = config.embedding_features != config.features
-        dense = functools.partial(
-            _Dense,
-            dtype=self.dtype,
-            dot_general=functools.partial(stored_dot_general, backend=self.backend),
-            promote_dtype=promote_all_but_kernel,  # type: ignore[arg-type]
-        )
+        dense = dense_layer(self.dtype, self.backend)
 
         def table(name: str, rows: int, width: int = config.embedding_features) -> Array:
             return self.param(name, nn.initializers.normal(0.02), (rows, width))
 
         embedding = table("embedding", config.vocabulary)
-        x = _rows(embedding, tokens, self.backend).astype(self.dtype)
+        x = table_rows(embedding, tokens, self.backend).astype(self.dtype)
         if config.embedding_scale is not None:
             x *= config.embedding_scale
         if projected:
@@ -125,7 +109,7 @@ class Decoder(nn.Module):
         positions = Positions(self.decode, config.positions, name="counter")(tokens, mode=mode)
         if config.rope is None:
             learned = table("positions", config.positions, config.features)
-            x += _rows(learned, positions, self.backend).astype(self.dtype)
+            x += table_rows(learned, positions, self.backend).astype(self.dtype)
 
         for layer in range(config.layers):
             attention = functools.partial(
@@ -207,14 +191,6 @@ class _Block(nn.Module):
         return x
 
 
-class _Dense(QuickParams, nn.Dense):
-    pass
-
-
-class _RMSNorm(QuickParams, nn.RMSNorm):
-    pass
-
-
 class _LayerNorm(QuickParams, nn.LayerNorm):
     pass
 
@@ -237,7 +213,7 @@ def _norm(config: Config, dtype: Any, name: str) -> nn.Module:
     if config.norm == "zero_centered_rms":
         return _ZeroCenteredRMSNorm(config.norm_epsilon, dtype, name=name)
     if config.norm == "rms":
-        return _RMSNorm(config.norm_epsilon, dtype, name=name)
+        return RMSNorm(config.norm_epsilon, dtype, name=name)
     return _LayerNorm(
         config.norm_epsilon,
         dtype,
@@ -246,14 +222,3 @@ def _norm(config: Config, dtype: Any, name: str) -> nn.Module:
         use_fast_variance=False,
         name=name,
     )
-
-
-def _rows(table: Float[Array, "rows width"], ids: Int[Array, "batch time"], backend: str) -> Array:
-    """An id outside the table gives NaN."""
-    sharding = jax.typeof(table).sharding
-    if sharding.mesh.explicit_axes:
-        spec = jax.sharding.PartitionSpec(*jax.typeof(ids).sharding.spec, None)
-        rows = table.at[ids].get(mode="clip", out_sharding=sharding.update(spec=spec))
-    else:
-        rows = take(table, ids, backend)
-    return jnp.where(((ids >= 0) & (ids < len(table)))[..., None], rows, jnp.nan)

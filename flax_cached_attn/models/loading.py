@@ -14,7 +14,8 @@ from jaxtyping import Array
 from flax_cached_attn._quantized import Quantized
 from flax_cached_attn.kernels import native
 from flax_cached_attn.models.decoder import Decoder
-from flax_cached_attn.models.families import FAMILIES
+from flax_cached_attn.models.encoder_decoder import EncoderDecoder
+from flax_cached_attn.models.families import FAMILIES, t5
 from flax_cached_attn.models.formats import read_config
 from flax_cached_attn.models.settings import Settings
 from flax_cached_attn.models.source import Source
@@ -32,8 +33,10 @@ def load(
     cache_dtype: Any = None,
     backend: str = "auto",
     weights: str | None = None,
-) -> tuple[Decoder, dict[str, Any]]:
+) -> tuple[Any, dict[str, Any]]:
     """Loads a Hugging Face checkpoint as `(model, variables)`. No code in it is ever run.
+
+    The model is a `Decoder` or, for T5, an `EncoderDecoder`.
 
     Args:
         name_or_folder: A hub name, or a folder with `config.json` and the weights.
@@ -61,24 +64,31 @@ def load_from(
     mesh: Mesh | None = None,
     weights: str | None = None,
     **fields: Any,
-) -> tuple[Decoder, dict[str, Any]]:
+) -> tuple[Any, dict[str, Any]]:
     if weights is not None:
         check_format(weights)
     if dtype is not None and not jnp.issubdtype(dtype := jnp.dtype(dtype), jnp.floating):
         raise ValueError(f"`dtype` must be a float type, got {dtype}.")
     settings = Settings(read_config(source), source.name)
-    describe, names = FAMILIES[settings.choice("model_type", None, FAMILIES)]
+    model_type = settings.choice("model_type", None, [*FAMILIES, "t5"])
     settings.only("auto_map", None, "code from a checkpoint is never run")
     settings.only("quantization_config", None, "use the checkpoint that it was quantised from")
     settings.only("add_cross_attention", False)
     settings.only("is_causal", True)
-    config = describe(settings)
+    config: Any
+    if model_type == "t5":
+        config = t5.describe(settings)
+        found = t5.parameters(Tensors(source), config)
+    else:
+        describe, names = FAMILIES[model_type]
+        config = describe(settings)
+        found = parameters(Tensors(source), names, config)
 
     on_cpu = jax.default_backend() == "cpu"
     # XLA on a CPU would convert bfloat16 weights at every step; the native product reads them.
     keeps_bfloat16 = on_cpu and mesh is None and native.is_allowed(fields.get("backend", "auto"))
     params, arena = {}, _Arena()
-    for parameter in parameters(Tensors(source), names, config):
+    for parameter in found:
         stored = parameter.array.dtype
         if dtype is None:
             dtype = jnp.dtype(jnp.float32) if on_cpu or stored.itemsize > 2 else stored
@@ -90,7 +100,8 @@ def load_from(
             held = stored if kept and matrix else dtype
             params[parameter.path] = _placed(parameter, held, mesh, arena)
     config = dataclasses.replace(config, tied=("head",) not in params)
-    return Decoder(config, dtype, **fields), {"params": traverse_util.unflatten_dict(params)}
+    module = EncoderDecoder if model_type == "t5" else Decoder
+    return module(config, dtype, **fields), {"params": traverse_util.unflatten_dict(params)}
 
 
 class _Arena:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from flax_cached_attn.errors import CheckpointError
-from flax_cached_attn.models.decoder import ACTIVATIONS
+from flax_cached_attn.models.parts import ACTIVATIONS
 
 # Ids and positions are int32.
 LARGEST_SIZE = 2**31 - 1

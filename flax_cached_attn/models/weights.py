@@ -70,8 +70,28 @@ def parameters(tensors: Tensors, names: Names, config: Config) -> Iterator[Param
     for layer in range(config.layers):
         for parameter in reader.layer(f"{names.layers}.{layer}."):
             yield parameter._replace(path=(f"layer_{layer}", *parameter.path))
+    refuse_unused(tensors, (f"{names.layers}.", "lm_head."), _BUFFERS)
+
+
+def token_tables(
+    tensors: Tensors, name: str, shape: tuple[int, int], tied: bool
+) -> Iterator[Parameter]:
+    """The embedding of this name, after the head unless that is tied to it."""
+    only_head = tied and name not in tensors and _HEAD in tensors
+    embedding = tensors.take(_HEAD if only_head else name, shape)
+    if not tied or _HEAD in tensors:
+        head = tensors.take(_HEAD, shape)
+        # As in transformers 5, a stored head that differs is used even if the config ties it.
+        if not tied or not np.array_equal(head, embedding):
+            yield Parameter(("head",), head, 0, shape[0])
+        del head
+    yield Parameter(("embedding",), embedding, 0, shape[0])
+
+
+def refuse_unused(tensors: Tensors, prefixes: tuple[str, ...], harmless: tuple[str, ...]) -> None:
+    """Raises if a tensor is left that has one of the prefixes, and none of the harmless endings."""
     for name in tensors.remaining():
-        if name.startswith((f"{names.layers}.", "lm_head.")) and not name.endswith(_BUFFERS):
+        if name.startswith(prefixes) and not name.endswith(harmless):
             raise CheckpointError(
                 f"The checkpoint has a tensor '{name}' that its config gives no use for. Leaving "
                 "it out would change the results; check that config.json belongs to these weights."
@@ -86,19 +106,8 @@ class _Reader:
 
     def tables(self) -> Iterator[Parameter]:
         config, take = self.config, self.tensors.take
-        shape, own = (
-            (config.vocabulary, config.embedding_features),
-            f"{self.names.embedding}.weight",
-        )
-        only_head = config.tied and own not in self.tensors and _HEAD in self.tensors
-        embedding = take(_HEAD if only_head else own, shape)
-        if not config.tied or _HEAD in self.tensors:
-            head = take(_HEAD, shape)
-            # As in transformers 5, a stored head that differs is used even if the config ties it.
-            if not config.tied or not np.array_equal(head, embedding):
-                yield Parameter(("head",), head, 0, config.vocabulary)
-            del head
-        yield Parameter(("embedding",), embedding, 0, config.vocabulary)
+        shape = (config.vocabulary, config.embedding_features)
+        yield from token_tables(self.tensors, f"{self.names.embedding}.weight", shape, config.tied)
         if config.rope is None:
             unused = self.names.position_offset
             shape = (config.positions + unused, config.features)

@@ -15,6 +15,7 @@ _DEFAULT_TOKENS: dict[str, dict[str, str]] = {
     "GPT2Tokenizer": {"bos_token": _END, "eos_token": _END, "unk_token": _END},
     "Qwen2Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "T5Tokenizer": {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
     "GemmaTokenizer": {
         f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")
     },
@@ -25,6 +26,7 @@ _DEFAULT_CLASSES = {
     "opt": "GPT2Tokenizer",
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
+    "t5": "T5Tokenizer",
 }
 # In the order in which those that the vocabulary lacks are given ids.
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -139,6 +141,11 @@ class TokenizerFiles:
         elif kind == "LlamaTokenizer" and not byte_level and self.spec["version"] == "1.0":
             legacy = bool(self.settings.get("legacy"))
             self.spec |= _metaspace(prefix_space is None or bool(prefix_space), legacy)
+        elif kind == "T5Tokenizer" and self.spec["version"] == "1.0":
+            spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+            steps = [{"type": "WhitespaceSplit"}, spaces]
+            self.spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+            self.spec["decoder"] = spaces
 
 
 def _check_ids(ids: Mapping[str, Any]) -> None:

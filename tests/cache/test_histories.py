@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import flax_cached_attn as fca
+from tests.cache import hybrid
 from tests.toys import close, feed, ids, toy, uncached
 
 ROWS, WIDTH, SLACK = 2, 7, 4
@@ -80,7 +81,7 @@ class History(RuleBasedStateMachine):
             self.cache = fca.load_cache(Path(folder, "cache"))
 
     @invariant()
-    def is_sound(self):
+    def is_valid(self):
         fca.check_cache(self.cache)
         assert fca.cache_lengths(self.cache).tolist() == [len(held) for held, _ in self.rows]
 
@@ -105,4 +106,69 @@ def test_histories(kv_heads, windows, cache_dtype, scanned):
     pair = toy(kv_heads=kv_heads, windows=windows, cache_dtype=cache_dtype, scanned=scanned)
     run_state_machine_as_test(
         lambda: History(*pair), settings=settings(max_examples=12, stateful_step_count=25)
+    )
+
+
+class HybridHistory(History):
+    """Each row is modelled as its tokens, with the seed of its source and its prefix's length."""
+
+    def __init__(self, model):
+        RuleBasedStateMachine.__init__(self)
+        self.model, self.capacity = model, 24
+        self.empty = self.cache = hybrid.empty(model, ROWS, prefix=True)
+        self.rows = [([], 0)] * ROWS
+
+    def fed(self, cache, rows, lengths, seed):
+        """A row that holds tokens is offered another source, and no prefix, to no effect."""
+        tokens, source = ids(ROWS, WIDTH, seed=seed), hybrid.sources(seed, seed + 1)
+        prefix = [
+            0 if held else min(seed % 6, n) for (held, _), n in zip(rows, lengths, strict=True)
+        ]
+        logits, cache = hybrid.feed(self.model, cache, tokens, lengths, source, np.array(prefix))
+        after = []
+        for row, (held, start) in enumerate(rows):
+            now = held + tokens[row, : lengths[row]].tolist()
+            start = start if held else (seed + row, prefix[row])
+            expected = hybrid.oracle(self.model, now, hybrid.sources(start[0])[0], start[1])
+            close(np.asarray(logits)[row, : lengths[row]], expected[len(held) :], 1e-4)
+            after.append((now, start))
+        return cache, after
+
+    @rule(lengths=per_row(st.integers(0, WIDTH)), seed=st.integers(0, 99))
+    def append(self, lengths, seed):
+        lengths = np.minimum(lengths, [self.capacity - len(held) for held, _ in self.rows])
+        self.cache, self.rows = self.fed(self.cache, self.rows, lengths, seed)
+
+    @rule(amounts=per_row(st.integers(0, 9)))
+    def rewind(self, amounts):
+        """A row that cannot go back so far must be flagged, and is then reset."""
+        self.cache, refused = rewind(self.cache, np.array(amounts)), []
+        for row, (held, start) in enumerate(self.rows):
+            left = len(held) - amounts[row]
+            possible = left == 0 or (left > 0 and left >= start[1])
+            refused.append(amounts[row] > 0 and (self.model.recurrent or not possible))
+            self.rows[row] = held[:left], start
+        if any(refused):
+            with pytest.raises(fca.CacheError, match="was rewound"):
+                fca.check_cache(self.cache)
+            self.reset(refused)
+
+    @rule(row=st.integers(0, ROWS - 1), length=st.integers(0, WIDTH))
+    def insert(self, row, length):
+        other, rows = self.fed(self.empty, [([], 0)] * ROWS, np.full(ROWS, length), length + 3)
+        self.cache = insert_rows(self.cache, np.array([ROWS, row]), other)
+        self.rows[row] = rows[1]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        hybrid.Hybrid(),
+        pytest.param(hybrid.Hybrid(False, 3, scanned=False), marks=pytest.mark.slow),
+    ],
+    ids=["recurrent stack", "rings"],
+)
+def test_histories_with_static_keys_recurrent_state_and_prefixes(model):
+    run_state_machine_as_test(
+        lambda: HybridHistory(model), settings=settings(max_examples=8, stateful_step_count=25)
     )

@@ -1,4 +1,4 @@
-"""For each `model_type`: how to read its config, and what it calls its weights."""
+"""For each decoder's `model_type`: how to read its config, and what it calls its weights."""
 
 from collections.abc import Callable
 

@@ -1,0 +1,137 @@
+"""T5 against transformers' results, which `data/make_t5.py` recorded."""
+
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import flax_cached_attn as fca
+from flax_cached_attn.models.encoder_decoder import source_width
+from flax_cached_attn.models.source import Source
+from flax_cached_attn.text.tokenizer import Tokenizer
+from tests.toys import close, rows
+
+DATA = Path(__file__).parent.parent / "data/t5"
+EXPECTED = json.loads((DATA / "expected.json").read_text())
+REAL = [pytest.param(name, marks=pytest.mark.network) for name in EXPECTED if "/" in name]
+SLOW_RELU = pytest.param("relu", marks=pytest.mark.slow)
+
+
+def place(name):
+    return name if "/" in name else DATA / name
+
+
+@functools.cache
+def load(name):
+    return fca.models.load(place(name), "float32")
+
+
+def run(function, name, **options):
+    model, variables = load(name)
+    prompts, source = model.prepare(variables, EXPECTED[name]["sources"])
+    new = EXPECTED[name]["new"]
+    return function(model, variables, prompts, new, row_kwargs=source, eos_id=1, **options)
+
+
+@pytest.mark.parametrize("name", ["relu", "gated"])
+def test_logits_with_no_cache(name):
+    (model, variables), expected = load(name), EXPECTED[name]
+    _, source = model.prepare(variables, expected["sources"])
+    logits = jax.jit(model.apply)(variables, np.array([expected["target"]] * 3), **source)
+    close(logits[0], np.array(expected["logits"]), 1e-4)
+
+
+def test_a_loop_of_your_own_needs_the_source_only_at_first():
+    (model, variables), expected = load("gated"), EXPECTED["gated"]
+    _, source = model.prepare(variables, expected["sources"])
+    target = np.array([expected["target"]] * 3)
+
+    @jax.jit
+    def in_two_calls(variables, source):
+        cache = fca.init_cache(model, variables, target, max_length=14, **source)
+        _, state = model.apply(
+            variables | {"cache": cache}, target[:, :2], **source, mutable="cache"
+        )
+        mask = source["source_mask"]
+        return model.apply(variables | state, target[:, 2:], source_mask=mask, mutable="cache")[0]
+
+    close(in_two_calls(variables, source)[0], np.array(expected["logits"])[2:], 1e-4)
+
+
+@pytest.mark.parametrize("name", ["gated", SLOW_RELU, *REAL])
+def test_greedy_tokens_in_a_ragged_batch(name):
+    assert rows(run(fca.generate, name)) == EXPECTED[name]["greedy"]
+
+
+@pytest.mark.parametrize("name", [pytest.param("gated", marks=pytest.mark.slow), *REAL])
+def test_beams_in_a_ragged_batch(name):
+    out = run(fca.beam_search, name)
+    found = [
+        [beam[:length].tolist() for beam, length in zip(*row, strict=True)]
+        for row in zip(np.asarray(out.tokens), np.asarray(out.lengths), strict=True)
+    ]
+    assert found == EXPECTED[name]["beam_tokens"]
+    close(out.scores, np.array(EXPECTED[name]["beam_scores"]), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["gated", *REAL])
+def test_the_tokenizer(name):
+    tokenizer, expected = Tokenizer(Source(place(name), None), "t5"), EXPECTED[name]
+    assert list(map(tokenizer.encode, expected["texts"])) == expected["sources"]
+    for text, ids, decoded in expected["spaced"]:
+        assert (tokenizer.encode(text), tokenizer.decode(ids)) == (ids, decoded)
+
+
+def test_init_makes_the_parameters_that_are_loaded():
+    model, variables = load("gated")
+    inputs = np.zeros((1, 2), int), np.zeros((1, 3, 16), np.float32)
+    made = jax.eval_shape(model.init, jax.random.key(0), *inputs)["params"]
+    assert jax.tree.map(np.shape, made) == jax.tree.map(np.shape, variables["params"])
+
+
+def test_sources_are_padded_to_few_widths():
+    widths = {length: source_width(length) for length in range(1, 1025)}
+    assert all(length <= width for length, width in widths.items())
+    assert sorted(set(widths.values())) == [32, 64, 128, 192, 256, 384, 512, 768, 1024]
+
+
+def test_mistakes_are_named():
+    model, variables = load("gated")
+    with pytest.raises(ValueError, match=r"model\.prepare"):
+        fca.generate(model, variables, [[3, 4]], 2)
+    for sources, cause in [([[]], "one or more ids"), ([3, 4], "each row"), ([[23]], "id 23")]:
+        with pytest.raises(ValueError, match=cause):
+            model.prepare(variables, sources)
+    with pytest.raises(ValueError, match="`width` must be at least 3"):
+        model.prepare(variables, [[3, 4, 5]], width=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"feed_forward_proj": "gated-tanh"}, "feed_forward_proj"),
+        ({"relative_attention_max_distance": 4}, "relative_attention_max_distance"),
+        ({"decoder_start_token_id": 23}, "decoder_start_token_id"),
+        ({"num_decoder_layers": 1}, "decoder.block.1.*no use for"),
+        ({"tie_word_embeddings": False}, "no tensor 'lm_head.weight'"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(settings, cause, tmp_path):
+    shutil.copytree(DATA / "relu", tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | settings))
+    with pytest.raises(fca.CheckpointError, match=cause):
+        fca.models.load(tmp_path)
+
+
+def test_the_embedding_may_be_stored_under_the_encoder(tmp_path):
+    shutil.copytree(DATA / "relu", tmp_path, dirs_exist_ok=True)
+    tensors = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    tensors["encoder.embed_tokens.weight"] = table = tensors.pop("shared.weight")
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    close(fca.models.load(tmp_path)[1]["params"]["embedding"], table, 0)
