@@ -44,7 +44,7 @@ def quantize(weights: Weights, format: str) -> Weights:
     framework = framework_of(weights)
     if framework == "nnx":
         parameters = importlib.import_module(f"{__package__}.nnx.parameters")
-        return parameters.with_parameters(weights, _quantized_tree)
+        return parameters.with_changed_parameters(weights, _quantized_tree)
     if not isinstance(weights, Mapping):
         hint = " Pass the module's variables in its place." if framework == "linen" else ""
         raise TypeError(
@@ -122,7 +122,10 @@ def _encode(array: Float[Array, "*shape"], sides: tuple[range, range]) -> tuple[
 
     # Rows start from their typical size, so that an outlier coarsens its column. In Flax's layout
     # that is one output, where a row may meet a large input and spoil them all.
-    row_scales = scale(root_mean_square, sizes / scale(root_mean_square, sizes, rows), columns)
+    row_scales = jnp.float32(1)
+    for _ in range(2):
+        column_scales = scale(root_mean_square, sizes / row_scales, rows)
+        row_scales = scale(root_mean_square, sizes / column_scales, columns)
     column_scales = scale(jnp.max, sizes / row_scales, rows)
     row_scales = scale(jnp.max, sizes / column_scales, columns)
     # With no row's scale above 1, a float16 input cannot overflow.

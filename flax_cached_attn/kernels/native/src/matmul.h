@@ -2,6 +2,7 @@
 #pragma once
 
 #include "parallel.h"
+#include "streamed.h"
 #include "tiles.h"
 
 namespace fca {
@@ -16,48 +17,19 @@ struct Matmul {
   void Run(const Workers& workers, bool transposed) const {
     const Index threads = workers.For(rows * depth * columns, 1 << 16);
     if (transposed) return ByDots(workers, threads);
-    rows <= kFewRows ? Streamed(workers, threads) : Packed(workers, threads);
+    if (rows > kFewRows) return Packed(workers, threads);
+    Streamed<T>{x, weights, y, rows, depth, columns}.Run(workers, threads);
   }
 
  private:
-  static constexpr Index kFewRows = sizeof(T) < 4 ? 32 : 16;
-
-  // Few rows are bound by memory. Each thread reads its own run of the weights once, in order,
-  // and the partial sums are added at the end.
-  void Streamed(const Workers& workers, Index threads) const {
-    // Sums are loaded and stored once a block, which more rows feel more.
-    const Index block = rows <= 2 ? 8 : rows <= 8 ? 16 : kFewRows;
-    const Index run = CeilDiv(depth, std::min(threads, CeilDiv(depth, 64)) * block) * block;
-    const Index runs = CeilDiv(depth, run), size = rows * columns;
-    static thread_local Scratch scratch;
-    float* const partial = scratch.Take((runs - 1) * size);
-
-    workers.Run(runs, [&](Index part) {
-      const Index first = part * run, stop = std::min(depth, first + run);
-      const Rows<float> sums{part ? partial + (part - 1) * size : y, columns};
-      Lookahead ahead(weights + first * columns, (block + 2) * columns * sizeof(T));
-      for (Index k = first; k < stop; k += block) {
-        Multiply<T>({x + k, depth}, {weights + k * columns, columns}, sums, rows,
-                    std::min(block, stop - k), columns, k > first, &ahead);
-      }
-    });
-    const Index shares = workers.For((runs - 1) * size, 1 << 12);
-    workers.Run(shares, [&](Index share) {
-      const Index first = size * share / shares, stop = size * (share + 1) / shares;
-      for (Index part = 1; part < runs; ++part) {
-        for (Index i = first; i < stop; ++i) y[i] += partial[(part - 1) * size + i];
-      }
-    });
-  }
+  static constexpr Index kFewRows = sizeof(T) < 4 ? 32 : 24;
 
   // Many rows are bound by arithmetic. A block of weights is converted once and used for them all.
   void Packed(const Workers& workers, Index threads) const {
-    constexpr Index kBlock = 512;
+    constexpr Index kBlock = 768;
     const Index strips = CeilDiv(columns, kStrip), block = EvenTile(depth, kBlock);
-    // A band of rows stays in cache. More bands, down to 128 rows, give the threads enough tasks.
-    const Index for_threads = std::min(CeilDiv(8 * threads, strips), CeilDiv(rows, 128));
-    const Index bands = std::max(CeilDiv(rows, 264), for_threads);
-    const Index height = CeilDiv(CeilDiv(rows, bands), kTileRows) * kTileRows;
+    // A band of rows stays in the second-level cache.
+    const Index height = CeilDiv(EvenTile(rows, 132), kTileRows) * kTileRows;
 
     workers.Run(strips * CeilDiv(rows, height), [&](Index task) {
       static thread_local Scratch scratch;
@@ -84,20 +56,78 @@ struct Matmul {
 
   // An embedding table used as the output layer.
   void ByDots(const Workers& workers, Index threads) const {
-    constexpr Index kBlock = 8;
-    const Index width = CeilDiv(CeilDiv(columns, threads > 1 ? 8 * threads : 1), 16) * 16;
-    const Index height = EvenTile(rows, 60), parts = CeilDiv(columns, width);
+    const Index width = CeilDiv(CeilDiv(columns, threads > 1 ? 8 * threads : 1), 48) * 48;
+    const Index height = EvenTile(rows, 64), parts = CeilDiv(columns, width);
 
     workers.Run(parts * CeilDiv(rows, height), [&](Index task) {
-      const Index m = task / parts * height, first = task % parts * width;
-      const Index stop = std::min(columns, first + width);
-      Lookahead ahead(weights + first * depth, (kBlock + 2) * depth * sizeof(T));
-      for (Index n = first; n < stop; n += kBlock) {
-        MultiplyTransposed<T>({x + m * depth, depth}, {weights + n * depth, depth},
-                              {y + m * columns + n, columns}, std::min(height, rows - m), depth,
-                              std::min(kBlock, stop - n), ahead);
+      const Index top = task / parts * height, bottom = std::min(rows, top + height);
+      const Index first = task % parts * width, stop = std::min(columns, first + width);
+      const Index tile = EvenTile(bottom - top, kMostDotRows);
+      for (Index n = first; n < stop; n += kDotBlock) {
+        for (Index m = top; m < bottom; m += tile) {
+          WithConstant<kMostDotRows>(std::min(tile, bottom - m), [&](auto M) {
+            Dots<decltype(M)::value>(m, n, std::min(stop, n + kDotBlock));
+          });
+        }
       }
     });
+  }
+
+  static constexpr int kDotBlock = 12, kMostDotRows = kRegisters / 4;
+
+  // M rows of the input against some rows of the table.
+  template <int M>
+  __attribute__((noinline)) void Dots(Index m, Index n, Index stop) const {
+    constexpr int N = 4 * M + 5 <= kRegisters ? 4 : 3;
+    for (; n + N <= stop; n += N) DotTile<M, N>(m, n);
+    for (; n < stop; ++n) {
+      for (Index i = m; i < m + M; ++i) OneDot(i, n);
+    }
+  }
+
+  template <int M, int N>
+  FCA_INLINE void DotTile(Index m, Index n) const {
+    const Rows<const float> inputs{x + m * depth, depth};
+    const Rows<const T> table{weights + n * depth, depth};
+    Lookahead ahead(table.data, 8 * depth * sizeof(T));
+    Vec sums[M][4] = {};
+    const Index whole = depth / kLanes * kLanes;
+    for (Index k = 0; k < whole; k += kLanes) {
+      ahead.Advance<N * kLanes * sizeof(T)>();
+      Vec row[N];
+      FCA_UNROLL for (int j = 0; j < N; ++j) row[j] = Load(table[j] + k);
+      FCA_UNROLL for (int i = 0; i < M; ++i) {
+        const Vec input = InRegister(Load(inputs[i] + k));
+        FCA_UNROLL for (int j = 0; j < N; ++j) sums[i][j] += input * row[j];
+      }
+    }
+    const Rows<float> results{y + m * columns + n, columns};
+    FCA_UNROLL for (int i = 0; i < M; ++i) {
+      const Vec four = Sums(sums[i]);
+      std::memcpy(results[i], &four, N * sizeof(float));
+    }
+    if (whole < depth) AddRemainder(m, M, n, N);
+  }
+
+  __attribute__((noinline)) void OneDot(Index m, Index n) const { DotTile<1, 1>(m, n); }
+
+  // The terms of a tile's sums that do not fill a vector.
+  __attribute__((noinline)) void AddRemainder(Index m, Index height, Index n, Index width) const {
+    for (Index k = depth / kLanes * kLanes; k < depth; ++k) {
+      for (Index i = m; i < m + height; ++i) {
+        for (Index j = n; j < n + width; ++j) {
+          y[i * columns + j] += x[i * depth + k] * ToFloat(weights[j * depth + k]);
+        }
+      }
+    }
+  }
+
+  // Keeps the compiler from reading it again for each use.
+  static FCA_INLINE Vec InRegister(Vec v) {
+#ifdef __AVX2__
+    asm("" : "+v"(v));
+#endif
+    return v;
   }
 };
 

@@ -1,0 +1,92 @@
+"""The C++ matmul and write, for every stored type and from within a stack."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from flax_cached_attn.kernels import native
+from flax_cached_attn.kernels.native.copies import write
+from flax_cached_attn.kernels.native.matmul import matmul
+from tests.toys import close, noise
+
+pytestmark = pytest.mark.skipif(
+    not native.status().automatic or jax.default_backend() != "cpu", reason="needs the CPU kernels"
+)
+EXTREMES = [-(2**31), -1, 3, 2**31 - 1]
+
+
+def stored(kind, *shape):
+    """Weights as the kernel is given them, and the values that it should read."""
+    values = noise(*shape, seed=1)
+    if kind == "int8":
+        codes = np.random.default_rng(1).integers(-128, 128, shape, np.int8)
+        return codes, codes.astype(float)
+    exact = values if kind == "float32" else values.astype(jnp.bfloat16)
+    return values if kind == "rounded" else exact, exact.astype(float)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("kind", ["float32", "rounded", "bfloat16", "int8"])
+def test_native_matmul_for_every_height_of_tile(kind, transposed):
+    """Sides that fill no vector, tile or block, and enough work for two threads."""
+    sides = [(293, 229), (64, 128), (1, 1), (7, 1100), (801, 35)]
+    cases = [(rows, *sides[rows % 5]) for rows in (*range(1, 10), 13, 24, 31, 33, 70, 134)]
+    xs = [noise(1, rows, depth) / depth**0.5 for rows, depth, _ in cases]
+    pairs = [stored(kind, depth, columns) for _, depth, columns in cases]
+
+    @jax.jit
+    def run(xs, matrices):
+        options = {"groups": 1, "transposed": transposed, "rounded": kind == "rounded"}
+        return [
+            matmul(x, w, None, columns=w.size // x.shape[2], **options)
+            for x, w in zip(xs, matrices, strict=True)
+        ]
+
+    results = run(xs, [w.T.copy() if transposed else w for w, _ in pairs])
+    for result, x, (_, values) in zip(results, xs, pairs, strict=True):
+        size = 100 if kind == "int8" else 1
+        close(np.asarray(result) / size, x.astype(float) @ values / size)
+
+
+def test_native_matmul_gives_a_row_the_same_bits_beside_any_neighbours():
+    weights, x = stored("int8", 300, 500)[0], noise(1, 8, 300)
+    run = functools.partial(matmul, weights=weights, layer=None, groups=1, columns=500)
+    others = x.copy()
+    others[0, 1:] = np.array([np.nan, np.inf, 1e30, 0, 1, 2, 3])[:, None]
+    for transposed in (False, True):
+        first, second = (run(rows, transposed=transposed)[0, 0] for rows in (x, others))
+        np.testing.assert_array_equal(first, second)
+
+
+def test_native_rounding_is_to_the_nearest_even_and_keeps_what_is_not_finite():
+    bits = [0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0xFF800000, 0x7FFFFFFF, 0x7F800001]
+    weights = np.array(bits * 10, np.uint32).view(np.float32)[None]
+    x = np.ones((1, 1, 1), np.float32)
+    expected = [1, 1 + 2**-6, 1 + 2**-7, np.inf, -np.inf, np.nan, np.nan] * 10
+    for transposed in (False, True):
+        actual = matmul(x, weights, None, groups=1, columns=70, transposed=transposed, rounded=True)
+        np.testing.assert_array_equal(actual[0, 0], expected)
+
+
+def test_native_matmul_reads_one_layer_of_groups_and_stays_within_the_stack():
+    weights, values = stored("bfloat16", 3, 4, 20, 33)
+    x = noise(2, 5, 20)
+    run = jax.jit(functools.partial(matmul, groups=4, columns=33, transposed=False))
+    for layer in (0, 1, 2, *EXTREMES):
+        expected = x.repeat(2, axis=0) @ values[np.clip(layer, 0, 2)]
+        close(run(x, weights, np.int32(layer)), expected, 1e-4)
+    with pytest.raises(Exception, match="do not fit together"):
+        run(noise(3, 5, 20), weights, np.int32(0)).block_until_ready()
+
+
+def test_native_write_changes_one_layer_and_stays_within_the_stack():
+    stack, tokens = noise(3, 1, 2, 5, 4), noise(2, 2, 4, seed=1)
+    offsets, lengths = np.array([4, 1], np.int32), np.array([2, 1], np.int32)
+    for layer in (0, 1, *EXTREMES):
+        expected = stack.copy()
+        expected[np.clip(layer, 0, 2), 0, [0, 0, 1], [4, 0, 1]] = tokens[[0, 0, 1], [0, 1, 0]]
+        actual = jax.jit(write)(stack, tokens, offsets, lengths, np.int32(layer))
+        np.testing.assert_array_equal(actual, expected)
