@@ -6,13 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
+
 import flax_cached_attn as fca
 from benchmarks import checkpoints
 from benchmarks.harness import Prepared, Report, cores, on_cpu, size, speedup
 
 T5 = "google-t5/t5-small"
 TABLE = "t5-small, from a source of 256 tokens"
-OURS, TRANSFORMERS, CTRANSLATE2 = "Ours", "transformers, float32", "CTranslate2, float32"
+# The checkpoint's float32 tensors hold bfloat16 numbers, which `load` keeps as such.
+OURS, WIDENED = "Ours, exact", "Ours, weights widened to float32"
+TRANSFORMERS, CTRANSLATE2 = "transformers, float32", "CTranslate2, float32"
 SOURCE, NEW = checkpoints.random_prompts(1, size(256, 16)).tolist(), size(64, 4)
 
 
@@ -24,8 +28,10 @@ def _folder() -> Path:
     return Path(snapshot_download(T5, allow_patterns=files))
 
 
-def _ours(beams: int) -> Callable[[], Any]:
+def _ours(beams: int, widened: bool = False) -> Callable[[], Any]:
     model, variables = fca.models.load(_folder())
+    if widened:
+        variables = jax.tree.map(lambda weights: weights.astype("float32"), variables)
     search = functools.partial(fca.beam_search, num_beams=beams) if beams > 1 else fca.generate
 
     def run() -> Any:
@@ -78,7 +84,7 @@ def _ctranslate2(beams: int) -> Callable[[], None]:
 
 
 def _compare(report: Report, column: str, beams: int) -> None:
-    contenders: dict[str, Any] = {OURS: _ours(beams)}
+    contenders: dict[str, Any] = {OURS: _ours(beams), WIDENED: _ours(beams, widened=True)}
     if importlib.util.find_spec("transformers"):
         contenders[TRANSFORMERS] = Prepared(functools.partial(_transformers, beams))
         if on_cpu() and importlib.util.find_spec("ctranslate2"):

@@ -12,6 +12,7 @@ from flax_cached_attn.kernels.lowering import Target
 _PUBLIC_NAMES = {
     "softcap": "`logit_softcap`",
     "mask_is_over_new_tokens": "`mask`",
+    "key_mask": "`mask`",
     "key.scale": "int8 cache",
     "value.scale": "int8 cache",
 }
@@ -22,7 +23,7 @@ EVERY_PLATFORM = tuple(_DEVICES)
 # that a new field of `Call` is refused by every backend until that backend lists it.
 BASIC = frozenset({"window", "scale", "precision", "uncached"})
 INT8 = frozenset({"key.scale", "value.scale"})
-MASKS = frozenset({"mask", "mask_is_over_new_tokens", "segment_ids"})
+MASKS = frozenset({"mask", "key_mask", "mask_is_over_new_tokens", "segment_ids"})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

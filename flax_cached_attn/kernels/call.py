@@ -147,14 +147,25 @@ class Call:
             raise ValueError("`segment_ids` are only for a call with no cache.")
 
     def features(self) -> frozenset[str]:
-        """The optional fields that are set, such as `"mask"` or `"key.scale"`."""
+        """The optional fields that are set, such as `"mask"` or `"key.scale"`.
+
+        A mask over the slots that is the same for every head and query is `"key_mask"` instead.
+        """
         parts = {"": self, "key.": self.key, "value.": self.value}
-        return frozenset(
+        found = frozenset(
             prefix + field.name
             for prefix, part in parts.items()
             for field in dataclasses.fields(part)  # type: ignore[arg-type]
             if _is_set(field, getattr(part, field.name))
         )
+        of_keys = (self.query.shape[0], 1, 1, self.capacity)
+        if (
+            self.mask is not None
+            and self.mask.shape == of_keys
+            and not self.mask_is_over_new_tokens
+        ):
+            return found - {"mask"} | {"key_mask"}
+        return found
 
     def positions(self, slots: Int[Array, " slots"]) -> Int[Array, "batch slots"]:
         """The position in each slot; negative where the slot is empty, stale or out of reach."""

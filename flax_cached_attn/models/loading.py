@@ -92,6 +92,9 @@ def load_from(
         stored = parameter.array.dtype
         if dtype is None:
             dtype = jnp.dtype(jnp.float32) if on_cpu or stored.itemsize > 2 else stored
+        # The first T5 checkpoints hold bfloat16 numbers in float32 tensors.
+        if keeps_bfloat16 and model_type == "t5" and _is_exact_in_bfloat16(parameter.array):
+            stored = jnp.dtype(jnp.bfloat16)
         kept = keeps_bfloat16 and (stored, dtype) == (jnp.bfloat16, jnp.float32)
         matrix = parameter.array.ndim == 2
         if weights is not None and matrix and is_large(parameter.array):
@@ -102,6 +105,13 @@ def load_from(
     config = dataclasses.replace(config, tied=("head",) not in params)
     module = EncoderDecoder if model_type == "t5" else Decoder
     return module(config, dtype, **fields), {"params": traverse_util.unflatten_dict(params)}
+
+
+def _is_exact_in_bfloat16(array: np.ndarray) -> bool:
+    """Whether it is float32, and the lower half of every number is zero."""
+    if array.dtype != np.float32:
+        return False
+    return not np.bitwise_or.reduce(array.view(np.uint32), axis=None) & 0xFFFF
 
 
 class _Arena:

@@ -29,6 +29,7 @@ class Case:
     window: int | None = None
     softcap: float | None = None
     masked: bool = False
+    sources: tuple | None = None  # of each row; a mask hides the later keys and some earlier ones
     bias: bool = False
     sinks: bool = False
     prefix: tuple | None = None  # of each row
@@ -60,6 +61,9 @@ CASES = {
     "half ring": Case(((50, 1), (2, 1)), 1, 8, window=5, **HALF),
     "half masked": Case(((9, 6), (0, 2)), 6, 32, masked=True, **HALF),
     "masked": Case(((140, 4), (0, 3)), 4, 200, masked=True),
+    "key mask": Case(((149, 1),) * 3, 1, 150, sources=(150, 37, 0), sinks=True),
+    "key mask, int8 chunk": Case(((70, 20), (0, 9)), 20, 99, stored="int8", sources=(80, 99)),
+    "key mask on a ring": Case(((200, 2), (3, 1)), 2, 70, window=60, sources=(50, 70), **HALF),
     "half deep": Case(((1500, 1), (3, 1), (700, 0)), 1, 1501, (8, 2), (64, 64), **HALF),
     "half draft": Case(((600, 5), (0, 2)), 5, 640, (8, 2), (128, 128), **HALF),
     "half long ring": Case(((2**31 - 9, 3), (70, 1)), 3, 700, (7, 1), (80, 48), window=650, **HALF),
@@ -100,6 +104,12 @@ def build(case, stale_value=np.nan, nudge=(0, 0)):
     mask = noise(batch, heads, case.time, case.capacity, seed=5) > 0 if case.masked else None
     if case.masked:
         mask[0, :, 1] = False
+    if case.sources:
+        mask = (np.arange(case.capacity) < np.array(case.sources)[:, None])[:, None, None]
+        mask = mask & (noise(*mask.shape, seed=5) > -1)
+    shown = np.broadcast_to(
+        True if mask is None else mask, (batch, heads, case.time, case.capacity)
+    )
 
     # The bias of distance d is `by_distance[:, d]`, where a negative d counts from the end.
     by_distance = noise(heads, 2 * (case.capacity + case.time), seed=6) * case.bias
@@ -124,7 +134,7 @@ def build(case, stale_value=np.nan, nudge=(0, 0)):
             reach = positions % case.capacity
             unread[reach] = False
             for h in range(heads):
-                seen = positions[mask[b, h, t, reach]] if case.masked else positions
+                seen = positions[shown[b, h, t, reach]]
                 slots, kv = seen % case.capacity, h * kv_heads // heads
                 scores = 0.3 * key[b, slots, kv] @ query[b, t, h].astype(np.float64)
                 scores = case.softcap * np.tanh(scores / case.softcap) if case.softcap else scores
@@ -133,6 +143,8 @@ def build(case, stale_value=np.nan, nudge=(0, 0)):
                     weights / (weights.sum() + np.exp(sinks[h])) @ value[b, slots, kv]
                 )
         query[b, length:] = np.nan
+        if case.sources:  # a masked key may be anything, though its value must be finite
+            (scales if stored == jnp.int8 else data)[0][b, ~mask[b, 0, 0]] = np.nan
         if stored == jnp.int8:
             scales[0][b, unread] = scales[1][b, unread] = np.nan
         else:

@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 import flax_cached_attn as fca
+from flax_cached_attn.kernels import native
 from flax_cached_attn.models.encoder_decoder import source_width
 from flax_cached_attn.models.source import Source
 from flax_cached_attn.text.tokenizer import Tokenizer
@@ -127,6 +128,18 @@ def test_a_config_that_does_not_fit_is_refused(settings, cause, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | settings))
     with pytest.raises(fca.CheckpointError, match=cause):
         fca.models.load(tmp_path)
+
+
+def test_a_matrix_is_narrowed_only_if_that_changes_no_value(tmp_path):
+    shutil.copytree(DATA / "relu", tmp_path, dirs_exist_ok=True)
+    tensors = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    table = tensors["shared.weight"] = tensors["shared.weight"].astype("bfloat16").astype("float32")
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    params = fca.models.load(tmp_path)[1]["params"]
+    close(params["embedding"], table, 0)
+    narrows = jax.default_backend() == "cpu" and native.is_allowed("auto")
+    assert params["embedding"].dtype == ("bfloat16" if narrows else "float32")
+    assert params["decoder"]["layer_0_up"]["kernel"].dtype == "float32"
 
 
 def test_the_embedding_may_be_stored_under_the_encoder(tmp_path):

@@ -45,6 +45,7 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
         optional(call.prefix_lengths, jnp.int32),
         optional(call.bias, ndim=2),
         optional(call.sinks),
+        optional(None if call.mask is None else call.mask[:, 0, 0], jnp.bool_, ndim=2),
         np.int32(0),  # the layer, for keys and values that hold a stack of them
         window=np.int64(call.window or 0),
         scale=np.float32(call.scale),
@@ -55,7 +56,7 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
 BACKEND = Backend(
     attend=attend,
     platforms=("cpu",),
-    features=BASIC | INT8 | {"softcap", "bias", "sinks", "prefix_lengths"},
+    features=BASIC | INT8 | {"softcap", "bias", "sinks", "prefix_lengths", "key_mask"},
     follows_length_on=("cpu",),
     check_arrays=_check_arrays,
     check_device=_check_device,

@@ -22,6 +22,7 @@ struct Attention {
   const int32_t* prefix_lengths;        // [batch], or null
   const float* bias;                    // [heads, distances], or null
   const float* sinks;                   // [heads], or null
+  const bool* key_mask;                 // [batch, capacity], or null
   float* output;                        // [batch, time, heads, value_dim]
   Index batch, time, heads, kv_heads, key_dim, value_dim, capacity;
   Index distances, bias_origin;  // distance d is in column bias_origin - d of the bias
@@ -67,8 +68,10 @@ struct Attention {
     const Index prefix = prefix_lengths ? std::clamp<Index>(prefix_lengths[b], 0, length) : 0;
     Index oldest = window ? offset + first + 1 - std::min(window, capacity) : 0;
     if (first < prefix) oldest = std::min(oldest, offset);
-    return {b, offset, prefix, first, stop, std::max<Index>(oldest, 0),
-            offset + std::max(stop, prefix)};
+    Index stop_key = offset + std::max(stop, prefix);
+    // Masked keys at the end, such as the padding of a source, are not read at all.
+    while (key_mask && !window && stop_key && !key_mask[b * capacity + stop_key - 1]) --stop_key;
+    return {b, offset, prefix, first, stop, std::max<Index>(oldest, 0), stop_key};
   }
   Span Whole(Index b) const { return Queries(b, 0, time); }
 
@@ -191,6 +194,14 @@ struct Attention {
         value_scales[j] = j < keys ? value_scale[corner.token + j * kv_heads] : 0;
       }
     }
+    alignas(64) float shown[kBlock];
+    if (key_mask) {
+      const bool* const mask = key_mask + corner.token / kv_heads;
+      for (Index j = 0; j < Padded(keys); ++j) {
+        shown[j] = j < keys && mask[j];
+        if (kScaled && !shown[j]) value_scales[j] = 0;  // it may be NaN
+      }
+    }
     const Index group = Group();
     for (Index r = 0, member = 0, t = corner.query; r < rows; ++r) {
       float *const row = scores[r], *const state = states[r];
@@ -208,6 +219,7 @@ struct Attention {
         if constexpr (kScaled) s *= Load(key_scales + j);
         if (softcap) s = softcap * Tanh(s / softcap);
         if constexpr (kBiased) s += BiasAt(bias_at + j);
+        if (key_mask) s = Load(shown + j) > Splat(0) ? s : Splat(-INFINITY);
         if (j < first || j + kLanes > stop) {
           const Bits from_first = (Bits)(LaneNumbers() + (j - first));
           s = from_first < uint32_t(std::max(stop - first, 0)) ? s : Splat(-INFINITY);
@@ -259,7 +271,7 @@ struct Attention {
         weight += share * Weight(state);
         for (Index d = 0; d < value_dim; ++d) out[d] += share * state[d];
       }
-      if (weight == 0) continue;  // a bias of minus infinity has hidden every key
+      if (weight == 0) continue;  // the mask or a bias of minus infinity has hidden every key
       for (Index d = 0; d < value_dim; ++d) out[d] /= weight;
     }
   }

@@ -18,8 +18,9 @@ auto DataOrNull(const Buffer& buffer) {
 ffi::Error Attend(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> query, ffi::AnyBuffer key,
                   ffi::AnyBuffer value, Floats key_scale, Floats value_scale, Counts offsets,
                   Counts lengths, Counts prefix_lengths, ffi::BufferR2<ffi::F32> bias, Floats sinks,
-                  ffi::BufferR0<ffi::S32> layer, ffi::Result<ffi::BufferR4<ffi::F32>> output,
-                  int64_t window, float scale, float softcap) {
+                  ffi::BufferR2<ffi::PRED> key_mask, ffi::BufferR0<ffi::S32> layer,
+                  ffi::Result<ffi::BufferR4<ffi::F32>> output, int64_t window, float scale,
+                  float softcap) {
   if (key.dimensions().size() != 4) return ffi::Error::InvalidArgument("keys must have four axes");
   const auto q = query.dimensions();
   const Index batch = q[0], time = q[1], heads = q[2], key_dim = q[3];
@@ -42,9 +43,10 @@ ffi::Error Attend(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> query, ffi::AnyB
   const Index behind = std::max((window ? std::min(window, capacity) : capacity) - 1, ahead);
   const Index distances = bias.dimensions()[1];
   if ((DataOrNull(prefix_lengths) && !HasShape(prefix_lengths, {batch})) ||
+      (DataOrNull(key_mask) && !HasShape(key_mask, {batch, capacity})) ||
       (DataOrNull(sinks) && !HasShape(sinks, {heads})) ||
       (DataOrNull(bias) && (bias.dimensions()[0] != heads || distances <= behind + ahead))) {
-    return ffi::Error::InvalidArgument("the prefixes, bias, sinks and queries do not fit together");
+    return ffi::Error::InvalidArgument("the prefixes, bias, sinks or mask do not fit the queries");
   }
 
   const Index first_row = std::clamp<Index>(*layer.typed_data(), 0, rows / batch - 1) * batch;
@@ -58,6 +60,7 @@ ffi::Error Attend(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> query, ffi::AnyB
                  key_scale.typed_data() + first_scale, value_scale.typed_data() + first_scale,
                  offsets.typed_data(), lengths.typed_data(),
                  DataOrNull(prefix_lengths), DataOrNull(bias), DataOrNull(sinks),
+                 DataOrNull(key_mask),
                  output->typed_data(), batch, time, heads, kv_heads, key_dim, value_dim, capacity,
                  distances, distances - 1 - ahead, window, scale, softcap}
         .Run(Workers(pool));
@@ -80,7 +83,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
         .Arg<ffi::BufferR4<ffi::F32>>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
         .Arg<Floats>().Arg<Floats>().Arg<Counts>().Arg<Counts>()
-        .Arg<Counts>().Arg<ffi::BufferR2<ffi::F32>>().Arg<Floats>().Arg<ffi::BufferR0<ffi::S32>>()
+        .Arg<Counts>().Arg<ffi::BufferR2<ffi::F32>>().Arg<Floats>()
+        .Arg<ffi::BufferR2<ffi::PRED>>().Arg<ffi::BufferR0<ffi::S32>>()
         .Ret<ffi::BufferR4<ffi::F32>>()
         .Attr<int64_t>("window").Attr<float>("scale").Attr<float>("softcap"));
 
