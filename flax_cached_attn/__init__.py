@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     )
     from flax_cached_attn.generation.beam import beam_search
     from flax_cached_attn.generation.drafts import Draft, PromptLookup
+    from flax_cached_attn.generation.engine import Engine
     from flax_cached_attn.generation.generate import generate, stream
     from flax_cached_attn.generation.prefix import PrefixCache
     from flax_cached_attn.generation.result import Beams, FinishReason, Generation
@@ -56,6 +57,7 @@ __all__ = [
     "CheckpointError",
     "Dense",
     "Draft",
+    "Engine",
     "FinishReason",
     "Generation",
     "Llama3Scaling",
@@ -97,6 +99,7 @@ _MODULES = (
     "errors",
     "generation.beam",
     "generation.drafts",
+    "generation.engine",
     "generation.generate",
     "generation.prefix",
     "generation.result",

@@ -30,7 +30,12 @@ class Split:
         sharding = jax.typeof(key).sharding
         if not sharding.mesh.explicit_axes:
             return None
-        return cls(sharding.mesh, _axes(sharding.spec[0]), _axes(sharding.spec[2]))
+        return cls.of_spec(sharding.mesh, sharding.spec)
+
+    @classmethod
+    def of_spec(cls, mesh: Any, spec: Any) -> "Split":
+        """From the layout of such keys."""
+        return cls(mesh, _axes(spec[0]), _axes(spec[2]))
 
     @classmethod
     def of_arguments(cls, weights: Any, inputs: Any) -> "Split | None":

@@ -115,7 +115,7 @@ def _run(args: argparse.Namespace) -> int:
     _start_quickly()
     key = jax.random.key(secrets.randbits(31) if args.seed is None else args.seed % 2**32)
     sampling = {name: getattr(args, name) for name in _SAMPLING}
-    Sampler.of(1, 1, processors=(), pad_id=0, key=key, **sampling)  # fail before any download
+    Sampler.of({"key": key, **sampling})  # fail before any download
 
     model = TextModel.load(
         args.model, args.dtype, revision=args.revision, cache_dtype=args.cache_dtype

@@ -115,6 +115,7 @@ def test_the_examples_of_this_manual_and_of_the_released_one_run(code, tmp_path,
         "nnx.attention",
         "nnx.drop_in",
         "generation.generate",
+        "generation.engine",
     ],
 )
 def test_docstring_examples(name):

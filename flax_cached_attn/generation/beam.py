@@ -1,10 +1,8 @@
 """Beam search, with the scores of transformers."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack, overload
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,95 +10,94 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn._checks import as_array, count, is_traced, to_host
-from flax_cached_attn._sharding import Placement, keeping_layout, under_automatic_axes, while_loop
+from flax_cached_attn._sharding import keeping_layout, while_loop
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.operations import cache_lengths
+from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.beam_cache import follow_parents
+from flax_cached_attn.generation.columns import read_columns, write_columns
+from flax_cached_attn.generation.driver import Driver
 from flax_cached_attn.generation.loop import resized
+from flax_cached_attn.generation.options import BeamOptions, Integers, TokenIds, with_options
 from flax_cached_attn.generation.pacing import Pace
-from flax_cached_attn.generation.prefix import PrefixCache
 from flax_cached_attn.generation.programs import program
-from flax_cached_attn.generation.prompts import Prompts
-from flax_cached_attn.generation.request import Request
 from flax_cached_attn.generation.result import Beams
+from flax_cached_attn.generation.runner import Runner
 from flax_cached_attn.generation.sampling import Sampler
-from flax_cached_attn.generation.sizes import MAX_BEAMS, copies_of_each
-from flax_cached_attn.generation.state import Job, placed, window
-from flax_cached_attn.model import Method
+from flax_cached_attn.generation.sizes import bucket
+from flax_cached_attn.model import Variables
 
 
+@overload
 def beam_search(
-    model: nn.Module,
-    variables: Mapping[str, Any],
-    prompts: Sequence[Sequence[int]] | Int[Array, "batch time"] | np.ndarray,
-    max_new_tokens: int,
-    *,
-    num_beams: int = 4,
-    length_penalty: float = 1.0,
-    prompt_lengths: Any = None,
-    attention_mask: Any = None,
-    repetition_penalty: Any = None,
-    processors: Sequence[Callable[..., Array]] = (),
-    eos_id: int | Sequence[int] | None = None,
-    pad_id: int = 0,
-    method: Method = None,
-    model_kwargs: Mapping[str, Any] | None = None,
-    row_kwargs: Mapping[str, Any] | None = None,
-    cache: Cache | None = None,
-    prefix_cache: PrefixCache | None = None,
-    check_model: bool = True,
+    model: Any,
+    variables: Variables,
+    prompts: TokenIds,
+    max_new_tokens: Integers,
+    **options: Unpack[BeamOptions],
+) -> Beams: ...
+@overload
+def beam_search(
+    model: Any, prompts: TokenIds, max_new_tokens: Integers, **options: Unpack[BeamOptions]
+) -> Beams: ...
+@with_options  # type: ignore[misc]
+def beam_search(
+    model: Any,
+    variables: Variables | None,
+    prompts: TokenIds,
+    max_new_tokens: Integers,
+    **options: Unpack[BeamOptions],
 ) -> Beams:
     """The `num_beams` best continuations of each prompt that a beam of that width finds.
 
-    A score is the sum of log-probabilities over `length ** length_penalty`. The search stops only
-    when no live beam could still beat a finished one, which transformers calls
-    `early_stopping="never"`. The penalty and the processors act on log-probabilities. The other
-    arguments are as for `generate`.
+    The search stops only when no live beam could still beat a finished one, which transformers
+    calls `early_stopping="never"`. Penalties and processors act on log-probabilities.
+
+    Args:
+        model: A linen or NNX module, as for `generate`.
+        variables: A linen model's variables. Leave it out for an NNX model.
+        prompts: Non-empty lists of ids, or an array.
+        max_new_tokens: The most tokens to add to a beam: one number, or one for each prompt.
     """
-    return under_automatic_axes(lambda arguments: _begin(**arguments), dict(locals()))
+    return with_batch(_beam_search, model, variables, prompts, max_new_tokens, options)
 
 
-def _begin(
-    *,
-    model: nn.Module,
-    variables: Mapping[str, Any],
-    prompts: Any,
-    prompt_lengths: Any,
-    attention_mask: Any,
-    num_beams: int,
-    length_penalty: float,
-    eos_id: Any,
-    **options: Any,
-) -> Beams:
-    new = count("max_new_tokens", options["max_new_tokens"])
-    penalty = as_array(length_penalty).astype(np.float32)
+def _beam_search(batch: Batch) -> Beams:
+    limits, given = batch.sampler.rows.max_new_tokens, batch.options["length_penalty"]
+    count("max_new_tokens", int(limits.min()))
+    new, penalty = int(limits.max()), as_array(given).astype(np.float32)
     if penalty.ndim or not (is_traced(penalty) or np.isfinite(penalty)):
-        raise ValueError(f"`length_penalty` must be one finite number, got {length_penalty!r}.")
-    others = [options[name] for name in ("cache", "model_kwargs", "row_kwargs")]
-    placement = Placement.of(variables, prompts, others)
-    prompts = Prompts.of(prompts, prompt_lengths, attention_mask)
-    beams = copies_of_each("num_beams", num_beams, len(prompts.tokens), MAX_BEAMS)
-    scoring = {name: options.pop(name) for name in ("processors", "pad_id", "repetition_penalty")}
-    with placement.active():
-        request = Request(model, variables, prompts, placement, **options)
-        job = Job(
-            runner=request.runner.forked(beams),
-            sampler=placement.adopt(Sampler.of(request.batch, beams, **scoring)),
-            eos_ids=request.eos_ids(eos_id),
-            max_new_tokens=np.int32(new),
-            flush=np.bool_(False),
-            backend=request.layout.backend,
+        raise ValueError(f"`length_penalty` must be one finite number, got {given!r}.")
+    driver, prompts, beams = Driver(batch), batch.prompts, batch.copies
+    model, runner, sampler = driver.target, driver.inputs.runner, driver.inputs.sampler
+    width, lengths = bucket(model.held + prompts.longest + new), prompts.lengths
+    cache, logits, *_ = model.prefill(prompts)
+    cache = model.widened(cache, width, beams)
+    search = _start(sampler, logits, prompts.padded_tokens(width), lengths, penalty, beams)
+
+    # It goes in runs short enough to be interrupted.
+    pace, left = Pace(), new - 1
+    traced, as_before = is_traced(runner, sampler, cache, search), keeping_layout((search, cache))
+    while True:
+        steps = left if traced else pace.steps
+        arguments = (
+            runner,
+            sampler,
+            cache,
+            search,
+            lengths,
+            penalty,
+            np.int32(steps),
+            model.info.backend,
         )
-        width = request.sizes.stage_widths()[-1]
-        cache, logits = request.prefill()
-        cache = request.widened(cache, width, beams)
-        without_model = dataclasses.replace(job, runner=None)  # type: ignore[arg-type]
-        search = _start(
-            without_model, logits, prompts.padded(width), prompts.lengths, penalty, beams
-        )
-        search = _to_the_end(job, cache, search, prompts.lengths, penalty)
-        found = _new_tokens(search.finished, prompts.lengths, job.sampler.pad_id)
-        return placement.hand_back(dataclasses.replace(found, tokens=resized(found.tokens, new)))
+        search, cache = as_before(_search(*arguments))
+        if (left := left - steps) <= 0:
+            break
+        pace.wait_for(search.open)
+        if not to_host(search.open).any():
+            break
+    found = resized(_new_tokens(search.finished, lengths, sampler.pad_id), new, 2)
+    return batch.placement.hand_back(found)
 
 
 @jax.tree_util.register_dataclass
@@ -116,23 +113,9 @@ class _Search:
     step: Int[Array, ""]
 
 
-def _to_the_end(job: Job, cache: Cache, search: _Search, lengths: Any, penalty: Any) -> _Search:
-    """Searches in runs short enough to be interrupted."""
-    pace, left = Pace(), int(job.max_new_tokens) - 1  # type: ignore[arg-type]
-    traced, as_before = is_traced(job, cache, search), keeping_layout((search, cache))
-    while True:
-        steps = left if traced else pace.steps
-        search, cache = as_before(_search(job, cache, search, lengths, penalty, np.int32(steps)))
-        if (left := left - steps) <= 0:
-            return search
-        pace.wait_for(search.open)
-        if not to_host(search.open).any():
-            return search
-
-
 @program(static=(5,))
 def _start(
-    job: Job,
+    sampler: Sampler,
     logits: Float[Array, "batch vocab"],
     prompts: Int[Array, "batch width"],
     lengths: Int[Array, " batch"],
@@ -151,17 +134,19 @@ def _start(
         open=jnp.ones(batch, bool),
         step=jnp.int32(0),
     )
-    return _extend(job, lengths, penalty, search, jnp.repeat(logits, beams, axis=0))
+    return _extend(sampler, lengths, penalty, search, jnp.repeat(logits, beams, axis=0))
 
 
-@program(donate_argnums=1)
+@program(static=(7,), donate_argnums=2)
 def _search(
-    job: Job,
+    runner: Runner,
+    sampler: Sampler,
     cache: Cache,
     search: _Search,
     lengths: Int[Array, " batch"],
     penalty: Float[Array, ""],
     steps: Int[Array, ""],
+    backend: str,
 ) -> tuple[_Search, Any]:
     """Makes up to `steps` steps, while the search of some prompt is open."""
     batch, beams, width = search.tokens.shape
@@ -170,11 +155,11 @@ def _search(
     def step(carry: tuple[_Search, Any]) -> tuple[_Search, Any]:
         search, cache = carry
         parents = (search.parents + beams * jnp.arange(batch, dtype=jnp.int32)[:, None]).ravel()
-        cache = follow_parents(cache, parents, shared, search.step - 1, job.backend)
+        cache = follow_parents(cache, parents, shared, search.step - 1, backend)
         at = jnp.repeat(lengths, beams) + search.step - 1
-        last = window(search.tokens.reshape(-1, width), at, 1)
-        logits, cache = job.runner.feed(cache, last, jnp.ones_like(at))
-        return _extend(job, lengths, penalty, search, logits[:, 0]), cache
+        last = read_columns(search.tokens.reshape(-1, width), at, 1)
+        logits, cache = runner.feed(cache, last, jnp.ones_like(at))
+        return _extend(sampler, lengths, penalty, search, logits[:, 0]), cache
 
     def goes_on(carry: tuple[_Search, Any]) -> Array:
         return carry[0].open.any() & (carry[0].step < last_step)
@@ -183,26 +168,31 @@ def _search(
 
 
 def _extend(
-    job: Job, start: Array, penalty: Array, search: _Search, logits: Float[Array, "rows vocab"]
+    sampler: Sampler,
+    start: Array,
+    penalty: Array,
+    search: _Search,
+    logits: Float[Array, "rows vocab"],
 ) -> _Search:
     batch, beams, width = search.tokens.shape
     vocabulary, length = logits.shape[-1], search.step + 1
     known = jnp.repeat(start, beams) + search.step
-    logprobs = job.sampler.process(
-        jax.nn.log_softmax(logits), search.tokens.reshape(-1, width), known
+    logprobs = sampler.process(
+        jax.nn.log_softmax(logits), search.tokens.reshape(-1, width), known, known * 0 + search.step
     )
+    eos_ids, limits = sampler.rows.eos_ids[::beams], sampler.rows.max_new_tokens[::beams]
     alive = search.sums[..., None] > -jnp.inf
     sums = jnp.where(alive, search.sums[..., None] + logprobs.reshape(batch, beams, -1), -jnp.inf)
     broken = search.open & ~(sums < jnp.inf).all((1, 2))
 
     # Enough candidates that `beams` of them go on even if every EOS is among the best.
-    wanted = min((1 + len(job.eos_ids)) * beams, beams * vocabulary)
+    wanted = min((1 + eos_ids.shape[1]) * beams, beams * vocabulary)
     sums, choices = lax.top_k(sums.reshape(batch, -1), wanted)
     parents, new = choices // vocabulary, choices % vocabulary
     tokens = _take(search.tokens, parents).reshape(-1, width)
-    tokens = placed(tokens, jnp.repeat(start, wanted) + search.step, new.reshape(-1, 1))
+    tokens = write_columns(tokens, jnp.repeat(start, wanted) + search.step, new.reshape(-1, 1))
     tokens = tokens.reshape(batch, wanted, width)
-    ends = (new[..., None] == job.eos_ids[None, None]).any(-1) | (length == job.max_new_tokens)
+    ends = (new[..., None] == eos_ids[:, None]).any(-1) | (length == limits[:, None])
 
     counted = ends & (jnp.arange(wanted)[None] < beams) & search.open[:, None]
     scores = jnp.where(counted, sums / length.astype(jnp.float32) ** penalty, -jnp.inf)
@@ -214,7 +204,7 @@ def _extend(
 
     sums, going = lax.top_k(jnp.where(ends, -jnp.inf, sums), beams)
     # Sums only fall, so a live beam does best at the length that its penalty favours most.
-    favoured = jnp.where(penalty > 0, job.max_new_tokens, length).astype(jnp.float32)
+    favoured = jnp.where(penalty > 0, limits, length).astype(jnp.float32)
     return _Search(
         tokens=_take(tokens, going),
         sums=sums,
@@ -232,6 +222,6 @@ def _take(array: Array, beams: Int[Array, "batch n"]) -> Array:
 @program()
 def _new_tokens(found: Beams, start: Int[Array, " batch"], pad_id: Int[Array, ""]) -> Beams:
     lengths, width = jnp.where(found.scores > -jnp.inf, found.lengths, 0), found.tokens.shape[-1]
-    tokens = jax.vmap(window, (1, None, None), 1)(found.tokens, start, width)
+    tokens = jax.vmap(read_columns, (1, None, None), 1)(found.tokens, start, width)
     real = jnp.arange(width)[None, None] < lengths[..., None]
     return Beams(tokens=jnp.where(real, tokens, pad_id), lengths=lengths, scores=found.scores)

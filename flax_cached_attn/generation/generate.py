@@ -1,51 +1,37 @@
-"""`generate` and `stream`: one set of arguments, and one compiled loop."""
+"""`generate` and `stream`: one set of arguments, and one driver."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack, overload
 
-import flax.linen as nn
-import numpy as np
-from jaxtyping import Array, Int
-
-from flax_cached_attn._checks import is_traced
-from flax_cached_attn._sharding import under_automatic_axes
-from flax_cached_attn.cache.entry import Cache
-from flax_cached_attn.generation.drafts import Draft, PromptLookup
-from flax_cached_attn.generation.prefix import PrefixCache
+from flax_cached_attn._checks import count, is_traced
+from flax_cached_attn.generation.batch import Batch, with_batch
+from flax_cached_attn.generation.bulk import generate_in_rows
+from flax_cached_attn.generation.driver import Driver
+from flax_cached_attn.generation.options import GenerateOptions, Integers, TokenIds, with_options
+from flax_cached_attn.generation.pacing import Pace
 from flax_cached_attn.generation.result import Generation
-from flax_cached_attn.generation.run import Run
 from flax_cached_attn.generation.streaming import Stream
-from flax_cached_attn.model import Method
+from flax_cached_attn.model import Variables
 
 
+@overload
 def generate(
-    model: nn.Module,
-    variables: Mapping[str, Any],
-    prompts: Sequence[Sequence[int]] | Int[Array, "batch time"] | np.ndarray,
-    max_new_tokens: int,
-    *,
-    prompt_lengths: Any = None,
-    attention_mask: Any = None,
-    temperature: Any = None,
-    top_k: Any = None,
-    top_p: Any = None,
-    min_p: Any = None,
-    repetition_penalty: Any = None,
-    key: Any = None,
-    processors: Sequence[Callable[..., Array]] = (),
-    eos_id: int | Sequence[int] | None = None,
-    pad_id: int = 0,
-    method: Method = None,
-    model_kwargs: Mapping[str, Any] | None = None,
-    row_kwargs: Mapping[str, Any] | None = None,
-    cache: Cache | None = None,
-    return_cache: bool = False,
-    num_samples: int = 1,
-    prefix_cache: PrefixCache | None = None,
-    draft: Draft | PromptLookup | None = None,
-    max_length: int | None = None,
-    check_model: bool = True,
+    model: Any,
+    variables: Variables,
+    prompts: TokenIds,
+    max_new_tokens: Integers,
+    **options: Unpack[GenerateOptions],
+) -> Generation: ...
+@overload
+def generate(
+    model: Any, prompts: TokenIds, max_new_tokens: Integers, **options: Unpack[GenerateOptions]
+) -> Generation: ...
+@with_options  # type: ignore[misc]
+def generate(
+    model: Any,
+    variables: Variables | None,
+    prompts: TokenIds,
+    max_new_tokens: Integers,
+    **options: Unpack[GenerateOptions],
 ) -> Generation:
     """Continues each prompt, in a loop on the device that stops when every row has ended.
 
@@ -53,35 +39,11 @@ def generate(
     `grad`; no gradient flows through it.
 
     Args:
-        model: Maps `[batch, time]` ids to `[batch, time, vocab]` logits, through this package's
-            layers with `decode=True`.
-        variables: Its variables.
+        model: A linen or NNX module that maps `[batch, time]` ids to `[batch, time, vocab]`
+            logits, through this package's layers.
+        variables: A linen model's variables. Leave it out for an NNX model.
         prompts: Non-empty lists of ids, or an array. Padding is never guessed from an id.
-        max_new_tokens: The most tokens to add to a row.
-        prompt_lengths: Real tokens in each row of a right-padded array.
-        attention_mask: Or 1 at each real token of an array padded on either side.
-        temperature: 0 is greedy. Like the next four, a scalar or one value per row.
-        top_k: Keeps the `k` likeliest tokens; 0 keeps all.
-        top_p: Keeps the likeliest tokens until their mass reaches it.
-        min_p: Keeps tokens at least this fraction as likely as the likeliest.
-        repetition_penalty: Divides positive and multiplies negative logits of the row's tokens.
-        key: A JAX key, which sampling needs.
-        processors: Pure functions of `(logits, tokens, lengths)`, or of the first one or two,
-            that return logits. They run after the penalty and before the temperature.
-        eos_id: One id or several, which end any row.
-        pad_id: Fills `tokens` after a row's end.
-        method: The model's method to call, as for `apply`.
-        model_kwargs: Keyword arguments for it.
-        row_kwargs: Keyword arguments with one row per prompt, which are forked with their rows.
-        cache: A cache that the prompts continue. It is copied, and stays usable.
-        return_cache: Whether to return a cache that holds every returned token.
-        num_samples: Rows for each prompt, from one prefill; a prompt's rows are adjacent.
-        prefix_cache: Reuses, and stores, the keys of token prefixes.
-        draft: Decodes speculatively. The result's distribution does not change.
-        max_length: The capacity of the cache, which then never grows. It overrides the layers'
-            field. A request that cannot fit raises; under `jit`, a row that overflows is flagged.
-        check_model: Whether to check, the first time that this model is met, that its logits do
-            not depend on how its input is split into calls.
+        max_new_tokens: The most tokens to add to a row: one number, or one for each prompt.
 
     Example:
         >>> import jax, jax.numpy as jnp, flax.linen as nn, flax_cached_attn as fca
@@ -91,28 +53,63 @@ def generate(
         >>> fca.generate(model, variables, [[5, 0, 6], [7]], max_new_tokens=4).tokens.shape
         (2, 4)
     """
-    return under_automatic_axes(_to_the_end, dict(locals()))
+    return with_batch(_generate, model, variables, prompts, max_new_tokens, options)
 
 
-def _to_the_end(arguments: dict[str, Any]) -> Generation:
-    run = Run(**arguments)
-    run.start()
-    if run.needs_loop:
-        run.run_to_the_end()
-    return run.result()
+def _generate(batch: Batch) -> Generation:
+    max_rows = batch.options["max_rows"]
+    if max_rows is not None and count("max_rows", max_rows) < len(batch.parents):
+        return generate_in_rows(batch)
+    driver = Driver(batch)
+    driver.start()
+    for _ in driver.decode(Pace()):
+        pass
+    return driver.result()
 
 
-def stream(model: nn.Module, variables: Mapping[str, Any], *args: Any, **options: Any) -> Stream:
-    """Takes the arguments of `generate`, and yields its tokens as they come.
+@overload
+def stream(
+    model: Any,
+    variables: Variables,
+    prompts: TokenIds,
+    max_new_tokens: Integers,
+    **options: Unpack[GenerateOptions],
+) -> Stream: ...
+@overload
+def stream(
+    model: Any, prompts: TokenIds, max_new_tokens: Integers, **options: Unpack[GenerateOptions]
+) -> Stream: ...
+@with_options  # type: ignore[misc]
+def stream(
+    model: Any,
+    variables: Variables | None,
+    prompts: TokenIds,
+    max_new_tokens: Integers,
+    **options: Unpack[GenerateOptions],
+) -> Stream:
+    """Yields the tokens of `generate` as they come. Work begins with the first `next`.
 
-    Arguments are checked at once; work begins with the first `next`.
+    The stream is an iterator over NumPy arrays, `[batch]`, with `pad_id` for a row that has ended.
+    Once it is exhausted or `close`d, its `result` is the `Generation`.
 
-    Returns:
-        An iterator over NumPy arrays, `[batch]`, with `pad_id` for a row that has ended. Once it
-        is exhausted or `close`d, its `result` is the `Generation`.
+    Args:
+        model: A linen or NNX module, as for `generate`.
+        variables: A linen model's variables. Leave it out for an NNX model.
+        prompts: Non-empty lists of ids, or an array.
+        max_new_tokens: The most tokens to add to a row: one number, or one for each prompt.
     """
-    arguments = inspect.signature(generate).bind(model, variables, *args, **options)
-    arguments.apply_defaults()
-    if is_traced(arguments.arguments):
-        raise TypeError("`stream` hands tokens to the host; under `jit`, use `generate`.")
-    return Stream(Run(**arguments.arguments))
+    if options["max_rows"] is not None:
+        raise ValueError("`stream` has no `max_rows`. An `Engine` reports each request's tokens.")
+
+    def begin(batch: Batch) -> Stream:
+        if is_traced(batch.runner, batch.prompts, batch.sampler, batch.options):
+            raise _under_jit()
+        return Stream(Driver(batch))
+
+    if is_traced(variables, prompts):
+        raise _under_jit()
+    return with_batch(begin, model, variables, prompts, max_new_tokens, options)
+
+
+def _under_jit() -> TypeError:
+    return TypeError("`stream` hands tokens to the host; under `jit`, use `generate`.")

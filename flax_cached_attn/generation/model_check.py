@@ -21,8 +21,9 @@ from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import map_entries
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.generation import sizes
-from flax_cached_attn.generation.prefill import _prefill
-from flax_cached_attn.generation.runner import Layout, Runner
+from flax_cached_attn.generation.inspection import ModelInfo
+from flax_cached_attn.generation.prefill import prefill
+from flax_cached_attn.generation.runner import Runner
 from flax_cached_attn.model import AttentionLog, PassFlags
 
 # The difference between two sets of logits that counts as one, as a fraction of their spread.
@@ -69,8 +70,8 @@ def flax_layer_cause(path: str) -> str:
 class ModelCheck:
     """The check of one model with its static arguments."""
 
-    def __init__(self, runner: Runner, layout: Layout, batch: int) -> None:
-        self._runner, self._layout, self._batch = runner, layout, batch
+    def __init__(self, runner: Runner, info: ModelInfo, batch: int) -> None:
+        self._runner, self._info, self._batch = runner, info, batch
         self._name = runner.model.name
 
     def is_due(self, traced: bool) -> bool:
@@ -83,13 +84,15 @@ class ModelCheck:
 
     def by_tracing(self) -> None:
         """Raises if one of Flax's own attention layers attends over the tokens."""
-        suspects = [path for path, keys in self._layout.flax_attention.items() if keys == 1]
+        suspects = [path for path, keys in self._info.flax_attention.items() if keys == 1]
         if not suspects:
             return
         log = AttentionLog()
         flags = PassFlags(allocate=True, unsized=True)
         tokens = jax.ShapeDtypeStruct((self._batch, 2), jnp.int32)
-        jax.eval_shape(lambda r, x: r.apply(flags, {}, x, None, log), self._runner, tokens)
+        jax.eval_shape(
+            lambda r, x: r.apply(flags, {}, x, r.row_keywords(x), log), self._runner, tokens
+        )
         for path in suspects:
             if log.keys.get(path) == 2:
                 self._conclude(False, f"{flax_layer_cause(path)} {_SWITCH}")
@@ -103,28 +106,28 @@ class ModelCheck:
                 return warn(f"{self._runner.model.explain_other_state(path)} {_SWITCH}")
 
     def probe(
-        self, empty: Callable[[], Cache], width: int, chunk: int, highest_id: int
+        self, empty: Callable[[], Cache], width: int, highest_id: int, chunk: int
     ) -> tuple[float, str] | None:
         """The relative difference between the two ways and its likely cause, if there is one.
 
         Args:
             empty: Makes an empty cache of the shapes that the request's prefill takes.
             width: Of the tokens that it takes.
-            chunk: How many it feeds at a time.
             highest_id: Among the prompts. Greater ids may have logits but no embedding.
+            chunk: How many tokens it feeds at a time.
         """
-        if chunk < 2 or self._layout.is_random:
+        if chunk < 2 or self._info.is_random:
             return None
-        coarse = self._layout.rounds_coarsely or sizes.on_accelerator()
+        coarse = self._info.rounds_coarsely or sizes.on_accelerator()
         tolerance = _COARSE_TOLERANCE if coarse else _FLOAT32_TOLERANCE
         random = np.random.default_rng(0)
-        ids = min(self._layout.vocabulary, max(highest_id + 1, 8))
+        ids = min(self._info.vocabulary, max(highest_id + 1, 8))
 
         def differences(length: int) -> Float[np.ndarray, " batch"]:
             # Every other row is shorter, so that the rows are at different positions.
             lengths = np.maximum(length - np.arange(self._batch) % 2, 2).astype(np.int32)
             tokens = random.integers(0, ids, (self._batch, width), np.int32)
-            return self._compare(empty(), tokens, lengths, chunk)
+            return self._compare(empty, tokens, lengths, chunk)
 
         def typical(probes: list[np.ndarray]) -> list[float]:
             """For the even rows and for the odd ones."""
@@ -141,7 +144,7 @@ class ModelCheck:
             return max(found), OWN_MASK
         if found[0] < max(found) / 100:
             return max(found), MIXED_ROWS
-        has_positions = any(entry.gives_positions for entry in self._layout.entries.values())
+        has_positions = any(entry.gives_positions for entry in self._info.entries.values())
         return max(found), position_cause(has_positions)
 
     def report(self, finding: tuple[float, str] | None) -> None:
@@ -161,24 +164,33 @@ class ModelCheck:
 
     def _compare(
         self,
-        cache: Cache,
+        empty: Callable[[], Cache],
         tokens: Int[np.ndarray, "batch width"],
         lengths: Int[np.ndarray, " batch"],
         chunk: int,
     ) -> Float[np.ndarray, " batch"]:
-        static, as_before = (chunk, self._layout.vocabulary), keeping_layout(cache)
-        cache, together = _prefill(self._runner, cache, tokens, lengths, 0 * lengths, *static)
+        cache = empty()
+        static, as_before = (chunk, self._info.vocabulary), keeping_layout(cache)
+        cache, together = prefill(self._runner, cache, tokens, lengths, 0 * lengths, *static)
         if is_traced(together):  # from something that the model closes over
             return np.zeros(self._batch)
-        cache = _with_index(as_before(cache), lengths - 1)
-        _, alone = _prefill(self._runner, cache, tokens, lengths, lengths - 1, *static)
+        if all(
+            entry.holds_keys or entry.rewind_limit != 0 for entry in self._info.entries.values()
+        ):
+            cache = _with_index(as_before(cache), lengths - 1)
+        else:  # Recurrent state cannot be taken back, so the other tokens are fed again.
+            cache = prefill(self._runner, empty(), tokens, lengths - 1, 0 * lengths, *static)[0]
+            cache = as_before(cache)
+        _, alone = prefill(self._runner, cache, tokens, lengths, lengths - 1, *static)
         return _relative_difference(to_host(together), to_host(alone))
 
     def _other_state(self) -> dict[str, Any]:
         """By path, what the model would write outside the cache if every collection let it."""
 
         def written(runner: Runner, tokens: Any) -> dict[str, Any]:
-            return runner.model.other_state((tokens,), runner.keywords(None))
+            return runner.model.other_state(
+                (tokens,), runner.kwargs.unpack() | runner.row_keywords(tokens)
+            )
 
         tokens = jax.ShapeDtypeStruct((self._batch, 1), jnp.int32)
         try:

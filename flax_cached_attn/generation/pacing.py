@@ -4,25 +4,27 @@ import time
 
 import jax
 
-_SECONDS = 0.2
-_FIRST_STEPS = 2
-_GROWTH = 16
 # A step costs more as the cache fills, so a measurement holds only so far ahead.
 _MAX_STEPS = 1024
 # Every process of a mesh must make the same calls, so there no clock decides.
-_STEPS_WITHOUT_CLOCK = 32
+_LONGER_WITHOUT_CLOCK = 16
 
 
 class Pace:
     """Chooses how many steps to run before the host looks again.
 
     Attributes:
-        steps: For the next run.
+        steps: For the next run. Runs grow by at most `growth` times, until they take `seconds`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float = 0.2, first: int = 2, growth: int = 16) -> None:
+        self._seconds, self._first, self._growth = seconds, first, growth
         self._timed = jax.process_count() == 1
-        self.steps = _FIRST_STEPS if self._timed else _STEPS_WITHOUT_CLOCK
+        self.restart()
+
+    def restart(self) -> None:
+        """Forgets what was measured, as when a step has become dearer."""
+        self.steps = self._first if self._timed else self._first * _LONGER_WITHOUT_CLOCK
         self._began = time.perf_counter()
 
     def wait_for(self, result: jax.Array) -> None:
@@ -30,5 +32,5 @@ class Pace:
         result.block_until_ready()
         began, self._began = self._began, time.perf_counter()
         if self._timed:
-            affordable = int(self.steps * _SECONDS / max(self._began - began, 1e-6))
-            self.steps = max(1, min(affordable, self.steps * _GROWTH, _MAX_STEPS))
+            affordable = int(self.steps * self._seconds / max(self._began - began, 1e-6))
+            self.steps = max(1, min(affordable, self.steps * self._growth, _MAX_STEPS))

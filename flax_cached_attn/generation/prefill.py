@@ -1,7 +1,7 @@
-"""Feeds prompts to a model, a chunk at a time, and makes the caches that this needs."""
+"""Feeds prompts to a model a chunk at a time, and makes the caches that this needs."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 import jax
@@ -11,18 +11,20 @@ from jaxtyping import Array, Float, Int
 
 from flax_cached_attn._checks import is_traced
 from flax_cached_attn._sharding import Split, keeping_layout, while_loop
-from flax_cached_attn.cache import allocation, stacks
+from flax_cached_attn.cache import allocation, operations, stacks
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries, map_entries
-from flax_cached_attn.cache.operations import resize_cache, select_rows
+from flax_cached_attn.generation.columns import read_columns
+from flax_cached_attn.generation.inspection import ModelInfo
 from flax_cached_attn.generation.pacing import Pace
 from flax_cached_attn.generation.programs import program
 from flax_cached_attn.generation.prompts import Prompts
-from flax_cached_attn.generation.runner import Layout, Runner
-from flax_cached_attn.generation.sizes import Sizes
-from flax_cached_attn.generation.state import window
+from flax_cached_attn.generation.runner import Runner
 
 Result = TypeVar("Result")
+Logits = Float[Array, "batch vocab"]
+# Work that pauses between its runs on the device, and then returns a result.
+Paused = Generator[None, None, Result]
 
 _ABOUT_LENGTH = (
     r"(?<![a-z])(block|len|length|long(er)?|size|context"
@@ -30,44 +32,57 @@ _ABOUT_LENGTH = (
 )
 
 
-def prefill(
-    runner: Runner, layout: Layout, sizes: Sizes, prompts: Prompts, cache: Cache, reused: Any
-) -> tuple[Any, Float[Array, "batch vocab"]]:
-    """Feeds each prompt from its token `reused` on, using up `cache`. Returns the last logits."""
-    tokens, lengths = prompts.padded(sizes.prefill_width), prompts.lengths
-    longest = prompts.longest if is_traced(lengths) else int((lengths - reused).max())
-
-    def feed(chunk: int) -> tuple[Any, Array]:
-        filled, fed, static = cache, reused, (chunk, layout.vocabulary)
-        left, pace = -(-longest // chunk), Pace()
-        if left > pace.steps and not is_traced(runner, cache, tokens, lengths):
-            as_before, chunks = keeping_layout(cache), -(-(lengths - reused) // chunk)
-            while left > pace.steps:
-                # Every row keeps its last chunk for the last run, which gives the logits.
-                left -= pace.steps
-                until = (reused + np.maximum(chunks - left, 0) * chunk).astype(np.int32)
-                filled, logits = _prefill(runner, filled, tokens, until, fed, *static)
-                filled, fed = as_before(filled), until
-                if is_traced(logits):
-                    break
-                pace.wait_for(logits)
-        return _prefill(runner, filled, tokens, lengths, fed, *static)
-
-    return with_a_chunk(feed, layout, sizes, len(tokens), longest)
+def finish(work: Paused[Result]) -> Result:
+    while True:
+        try:
+            next(work)
+        except StopIteration as stop:
+            return stop.value
 
 
-def with_a_chunk(
-    function: Callable[[int], Result], layout: Layout, sizes: Sizes, batch: int, longest: int
+def feed_prompts(
+    runner: Runner,
+    info: ModelInfo,
+    prompts: Prompts,
+    cache: Cache,
+    fed: Any,
+    chunk: int,
+    pace: Pace,
+) -> Paused[tuple[Any, Logits]]:
+    """Feeds each prompt from its token `fed` on, using up `cache`. Returns the last logits."""
+    tokens, lengths, first = prompts.tokens, prompts.lengths, fed
+    longest = prompts.longest if is_traced(lengths) else int((lengths - fed).max())
+    left = -(-longest // chunk)
+    if left > pace.steps and not is_traced(runner, cache, tokens, lengths):
+        as_before, chunks = keeping_layout(cache), -(-(lengths - fed) // chunk)
+        while left > pace.steps:
+            # Every row keeps its last chunk for the last run, which gives the logits.
+            left -= pace.steps
+            until = (first + np.maximum(chunks - left, 0) * chunk).astype(np.int32)
+            cache, logits = prefill(runner, cache, tokens, until, fed, chunk, info.vocabulary)
+            cache, fed = as_before(cache), until
+            if is_traced(logits):
+                break
+            pace.wait_for(logits)
+            yield
+
+    def last_run(chunk: int) -> tuple[Any, Logits]:
+        return prefill(runner, cache, tokens, lengths, fed, chunk, info.vocabulary)
+
+    return within_block_size(last_run, info, chunk, longest)
+
+
+def within_block_size(
+    function: Callable[[int], Result], info: ModelInfo, chunk: int, longest: int
 ) -> Result:
-    """Calls `function` with the width of chunk for a prefill of up to `longest` tokens a row.
+    """`function(chunk)`, for prompts of up to `longest` tokens.
 
     A model may have a block size of which it told us nothing. If it seems to refuse the padding,
     it is given the prompt's own length. Any other error is the model's own, and is not tried again.
     """
-    chunk = sizes.chunk(longest, batch, 0 if layout.takes_logits_at else layout.vocabulary)
     if chunk <= longest:
         return function(chunk)
-    if chunk in layout.refused_chunks:
+    if chunk in info.refused_chunks:
         return function(longest)
     try:
         return function(chunk)
@@ -79,12 +94,12 @@ def with_a_chunk(
             )
             raise
     result = function(longest)
-    layout.refused_chunks.add(chunk)
+    info.refused_chunks.add(chunk)
     return result
 
 
 @program(static=(5, 6), donate_argnums=1)
-def _prefill(
+def prefill(
     runner: Runner,
     cache: Cache,
     tokens: Int[Array, "batch width"],
@@ -92,11 +107,13 @@ def _prefill(
     fed: Int[Array, " batch"],
     chunk: int,
     vocabulary: int,
-) -> tuple[Any, Float[Array, "batch vocab"]]:
+) -> tuple[Any, Logits]:
+    """Feeds `tokens[fed:lengths]` of each row."""
+
     def feed(carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
         cache, fed, logits = carry
         counts = jnp.minimum(lengths - fed, chunk)
-        new, cache = runner.feed(cache, window(tokens, fed, chunk), counts)
+        new, cache = runner.feed(cache, read_columns(tokens, fed, chunk), counts, in_prompt=fed)
         return cache, fed + counts, jnp.where((counts > 0)[:, None], new[:, 0], logits)
 
     # Under a caller's `shard_map`, this gives each shard of the prompts counters of its own.
@@ -109,7 +126,7 @@ def _prefill(
 
 
 @program(static=(0, 1, 2), keep_unused=True)
-def empty_cache(layout: Layout, capacity: int, split: Split | None, anchor: Any = None) -> Any:
+def empty_cache(info: ModelInfo, capacity: int, split: Split | None, anchor: Any = None) -> Any:
     """`anchor` is from `Placement.anchor`, and chooses the device."""
 
     def sized(path: str, entry: Any) -> Any:
@@ -120,7 +137,7 @@ def empty_cache(layout: Layout, capacity: int, split: Split | None, anchor: Any 
 
         return entry.map_slots(resize) if entry.resizable else entry
 
-    return allocation.zeros(map_entries(sized, layout.held_shapes), split)
+    return allocation.zeros(map_entries(sized, info.held_shapes), split)
 
 
 @program(static=(1, 2, 3), keep_unused=True)
@@ -130,12 +147,39 @@ def copy_cache(
     """A new cache with this capacity, and with each row `copies` times."""
     if copies > 1:
         rows = jnp.arange(next(iter(entries(cache).values())).batch[0] * copies) // copies
-        cache = select_rows(cache, rows)
-    return allocation.laid_out(jax.tree.map(jnp.copy, resize_cache(cache, capacity)), split)
+        cache = operations.select_rows(cache, rows)
+    resized = operations.resize_cache(cache, capacity)
+    return allocation.laid_out(jax.tree.map(jnp.copy, resized), split)
 
 
 @program(static=(1, 2))
 def converted_cache(cache: Cache, capacity: int, split: Split | None) -> Any:
     """A stacked cache unstacked, or the other way round, with this capacity."""
     convert = stacks.restacked if stacks.is_unstacked(cache) else stacks.unstacked
-    return allocation.laid_out(convert(resize_cache(cache, capacity)), split)
+    return allocation.laid_out(convert(operations.resize_cache(cache, capacity)), split)
+
+
+@program(static=(3,))
+def copy_rows(
+    cache: Cache, rows: Int[Array, " n"], keep: Int[Array, " n"] | None, split: Split | None
+) -> Any:
+    """A cache of these rows, each with only its first `keep` tokens if that is given."""
+    cache = operations.select_rows(cache, rows)
+    if keep is not None:
+        excess = jnp.where(keep > 0, operations.cache_lengths(cache) - keep, 0)
+        cache = operations.reset(operations.rewind(cache, excess), keep == 0)
+    return allocation.laid_out(cache, split)
+
+
+@program(donate_argnums=0)
+def put_rows(
+    whole: tuple[Cache, Logits], rows: Int[Array, " n"], part: tuple[Cache, Logits]
+) -> Any:
+    """Rows past the last are dropped."""
+    logits = whole[1].at[rows].set(part[1], mode="drop")
+    return operations.insert_rows(whole[0], rows, part[0]), logits
+
+
+@program(donate_argnums=0)
+def with_prefixes(cache: Cache, prefix_lengths: Int[Array, " batch"]) -> Any:
+    return operations.with_prefix_lengths(cache, prefix_lengths)

@@ -17,6 +17,8 @@ class FinishReason(enum.IntEnum):
     """It gave an `eos_id`."""
     NON_FINITE = 2
     """Its logits held NaN or infinity, or a traced input was invalid. No token was drawn."""
+    STOP = 3
+    """Its text reached a stop string, or its grammar was complete."""
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +35,8 @@ class Generation:
         drafted: Tokens that a draft proposed.
         accepted: Those of them that are in `tokens`.
         cache: With `return_cache`, one that holds the prompt and every returned token.
+        top_tokens: With `top_logprobs=k`, the `k` likeliest tokens at each step, best first.
+        top_logprobs: Theirs, under the raw distribution.
     """
 
     tokens: Int[Array, "batch max_new_tokens"]
@@ -43,6 +47,8 @@ class Generation:
     drafted: Int[Array, " batch"]
     accepted: Int[Array, " batch"]
     cache: Any = None
+    top_tokens: Int[Array, "batch max_new_tokens k"] | None = None
+    top_logprobs: Float[Array, "batch max_new_tokens k"] | None = None
 
 
 @jax.tree_util.register_dataclass

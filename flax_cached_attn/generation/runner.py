@@ -2,96 +2,59 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from flax_cached_attn._explicit_axes import ExplicitAxes
 from flax_cached_attn._sharding import Split
-from flax_cached_attn._trees import Mixed, statics_in
-from flax_cached_attn.cache import allocation, stacks
-from flax_cached_attn.cache.entry import Cache, Entry
+from flax_cached_attn._trees import Mixed
+from flax_cached_attn.cache import stacks
+from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries
-from flax_cached_attn.cache.operations import with_lengths
-from flax_cached_attn.errors import CacheError, ModelContractError
-from flax_cached_attn.generation import inspection
-from flax_cached_attn.model import AttentionLog, Method, Model, PassFlags, adapt
+from flax_cached_attn.cache.operations import cache_lengths, with_lengths
+from flax_cached_attn.errors import ModelContractError
+from flax_cached_attn.generation.columns import read_columns
+from flax_cached_attn.generation.prompts import Prompts
+from flax_cached_attn.model import AttentionLog, Model, PassFlags
 from flax_cached_attn.rewriting.accelerate import rewritten
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Layout:
-    """What a trial pass of one token showed of a model. Two are equal if their caches are alike.
-
-    Attributes:
-        shapes: Its cache. A layer with no `max_length` has capacity 0 here.
-        held_shapes: That cache as generation holds it, which on a GPU is unstacked.
-        backend: Its attention layers', which also decides how their keys are copied.
-        rounds_coarsely: Whether it quantizes, or has floats narrower than float32.
-        is_random: Whether it draws random numbers.
-        flax_attention: By path, how many keys each of Flax's own attention layers was given.
-        refused_chunks: The widths of prefill that the model has since turned out not to take.
-    """
-
-    shapes: Cache
-    held_shapes: Cache
-    backend: str
-    vocabulary: int
-    takes_logits_at: bool
-    rounds_coarsely: bool
-    is_random: bool
-    flax_attention: dict[str, int]
-    refused_chunks: set[int] = dataclasses.field(default_factory=set)
-
-    def __hash__(self) -> int:
-        return hash(self._cache_type)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and other._cache_type == self._cache_type
-
-    @functools.cached_property
-    def _cache_type(self) -> Hashable:
-        leaves, structure = jax.tree.flatten(self.held_shapes)
-        return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-
-    @functools.cached_property
-    def entries(self) -> dict[str, Entry]:
-        return entries(self.shapes)
-
-    def limit(self, resizable: bool) -> int | None:
-        """The least limit that the linear layers set, or else the least that the others do."""
-        limits = (e.limit for e in self.entries.values() if e.resizable == resizable)
-        return min(filter(None, limits), default=None)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """A model with its arguments, as a pytree: weights are inputs of a program, not constants."""
+    """A model with its arguments for one batch, as a pytree.
+
+    Attributes:
+        kwargs: Those that all rows share.
+        row_kwargs: Arrays of `[batch, ...]`.
+        prompt_kwargs: Arrays of `[batch, time, ...]`. Outside a prefill, `time` is 0.
+        prefix_lengths: In a prefill, how many of a row's first tokens all see one another.
+        split: Where the cache goes on a mesh.
+        explicit: The layouts that the model expects, if it names explicit mesh axes.
+    """
 
     model: Model
     kwargs: Mixed
     row_kwargs: Mixed
-    prompt_kwargs: Mixed = dataclasses.field(default_factory=lambda: Mixed.pack({}))
+    prompt_kwargs: Mixed
     prefix_lengths: Int[Array, " batch"] | None = None
     split: Split | None = dataclasses.field(default=None, metadata={"static": True})
+    explicit: ExplicitAxes | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
-    def of(
-        cls,
-        model: Any,
-        variables: Mapping[str, Any],
-        method: Method,
-        model_kwargs: Mapping[str, Any] | None,
-        row_kwargs: Mapping[str, Any] | None,
-        batch: int,
-    ) -> "Runner":
-        adapted = adapt(model, variables, method)
-        shared, rows = dict(model_kwargs or {}), dict(row_kwargs or {})
-        if both := shared.keys() & rows.keys():
-            raise ValueError(f"{sorted(both)} cannot be in both `model_kwargs` and `row_kwargs`.")
+    def of(cls, model: Model, batch: int, options: Mapping[str, Any]) -> "Runner":
+        """With the `model_kwargs`, `row_kwargs` and `prompt_kwargs` among a caller's options."""
+        names = "model_kwargs", "row_kwargs", "prompt_kwargs"
+        shared, rows, tokens = (dict(options.get(name) or {}) for name in names)
+        if both := shared.keys() & rows.keys() | (shared.keys() | rows.keys()) & tokens.keys():
+            raise ValueError(
+                f"{sorted(both)} cannot be in both of any two of `model_kwargs`, `row_kwargs` and "
+                "`prompt_kwargs`."
+            )
         for path, leaf in jax.tree.leaves_with_path(rows):
             if getattr(leaf, "shape", ())[:1] != (batch,):
                 raise ValueError(
@@ -99,25 +62,26 @@ class Runner:
                     f"each of the {batch} prompts; its shape is {getattr(leaf, 'shape', None)}. "
                     "What all rows share goes in `model_kwargs`."
                 )
-        return cls(adapted, Mixed.pack(shared), Mixed.pack(rows))
+        tokens = jax.tree.map(lambda leaf: leaf[:, :0], tokens)
+        return cls(model, Mixed.pack(shared), Mixed.pack(rows), Mixed.pack(tokens))
 
-    def forked(self, copies: int) -> "Runner":
-        if copies == 1:
-            return self
-        rows = jax.tree.map(lambda leaf: jnp.repeat(leaf, copies, axis=0), self.row_kwargs)
-        return dataclasses.replace(self, row_kwargs=rows)
+    def replace(self, **changes: Any) -> "Runner":
+        return dataclasses.replace(self, **changes)
+
+    def with_prompts(self, prompts: Prompts) -> "Runner":
+        """For the prefill of these prompts."""
+        kwargs = Mixed.pack(prompts.kwargs)
+        return self.replace(prompt_kwargs=kwargs, prefix_lengths=prompts.prefix_lengths)
+
+    def select(self, rows: Any) -> "Runner":
+        """For a batch of the rows with these numbers."""
+        names = "row_kwargs", "prompt_kwargs", "prefix_lengths"
+        per_row = {name: getattr(self, name) for name in names}
+        return self.replace(**jax.tree.map(lambda leaf: leaf[rows], per_row))
 
     @property
     def takes_logits_at(self) -> bool:
         return "logits_at" in self.model.parameters
-
-    def layout(self, batch: int) -> Layout:
-        """Checks the model contract by tracing, once for each model and batch size."""
-        leaves, structure = jax.tree.flatten(self)
-        types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
-        return _layout(
-            structure, types, batch, jax.dtypes.canonicalize_dtype(float), unrolls_scans()
-        )
 
     def feed(
         self,
@@ -126,23 +90,35 @@ class Runner:
         lengths: Int[Array, " batch"],
         *,
         last_only: bool = True,
+        in_prompt: Int[Array, " batch"] | None = None,
     ) -> tuple[Float[Array, "batch #time vocab"], Any]:
         """Appends each row's first `lengths` tokens. Returns float32 logits and the cache.
 
-        If the cache is unstacked, the scan over its layers is unrolled to update them in place.
+        Args:
+            cache: If it is unstacked, the scan over its layers is unrolled to update them in place.
+            tokens: Padded on the right.
+            lengths: The real ones among them.
+            last_only: Whether only each row's last logits are wanted.
+            in_prompt: Where these tokens begin in each row's prompt, if they are a part of it.
         """
-        time = tokens.shape[1]
-        tokens = jnp.where(jnp.arange(time)[None] < lengths[:, None], tokens, 0)
-        at = jnp.maximum(lengths - 1, 0) if last_only and time > 1 else None
-        flags = PassFlags(split=self.split)
+        time, last = tokens.shape[1], jnp.maximum(lengths - 1, 0)
+        steps = jnp.arange(time, dtype=jnp.int32)[None]
+        tokens = jnp.where(steps < lengths[:, None], tokens, 0)
+        at = last if last_only and time > 1 else None
+        positions = None
+        if "positions" in self.model.parameters:
+            # Padding repeats the last position, so that it cannot run off a table.
+            positions = cache_lengths(cache)[:, None] + jnp.minimum(steps, last[:, None])
+        keywords = self.row_keywords(tokens, at, positions, in_prompt)
+        flags = PassFlags(split=None if self.explicit else self.split, continues=in_prompt is None)
 
         def call(model: Model) -> tuple[Array, Any]:
-            runner = dataclasses.replace(self, model=model)
-            apply = functools.partial(runner.apply, flags, tokens=tokens, at=at)
+            runner = self.replace(model=model)
+            apply = functools.partial(runner.apply, flags, tokens=tokens, keywords=keywords)
             return stacks.by_layers(apply, cache) if stacks.is_unstacked(cache) else apply(cache)
 
         cache = with_lengths(cache, lengths)
-        logits, cache = rewritten(call, self.model)
+        logits, cache = call(self.model) if self.explicit else rewritten(call, self.model)
         if at is not None and logits.shape[1] > 1:
             logits = jnp.take_along_axis(logits, at[:, None, None], axis=1)
         for entry in entries(cache).values():
@@ -152,22 +128,46 @@ class Runner:
                 logits = jnp.where(failed[:, None, None], jnp.nan, logits)
         return logits.astype(jnp.float32), cache
 
-    def keywords(self, at: Int[Array, " batch"] | None) -> dict[str, Any]:
-        kwargs = self.kwargs.unpack() | self.row_kwargs.unpack()
-        return kwargs | ({"logits_at": at} if self.takes_logits_at else {})
+    def row_keywords(
+        self,
+        tokens: Int[Array, "batch time"],
+        at: Int[Array, " batch"] | None = None,
+        positions: Int[Array, "batch time"] | None = None,
+        in_prompt: Int[Array, " batch"] | None = None,
+    ) -> dict[str, Any]:
+        """The arguments of one call that have a batch axis. Positions default to a first call's."""
+
+        def part(array: Array) -> Array:
+            if in_prompt is None:
+                return jnp.zeros((*tokens.shape, *array.shape[2:]), array.dtype)
+            return read_columns(array, in_prompt, tokens.shape[1])
+
+        keywords = self.row_kwargs.unpack() | jax.tree.map(part, self.prompt_kwargs.unpack())
+        if self.takes_logits_at:
+            keywords["logits_at"] = at
+        if "positions" in self.model.parameters and "positions" not in self.kwargs.unpack():
+            first_call = jax.lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
+            keywords.setdefault("positions", first_call if positions is None else positions)
+        return keywords
 
     def apply(
         self,
         flags: PassFlags,
         cache: Cache,
         tokens: Int[Array, "batch time"],
-        at: Int[Array, " batch"] | None,
+        keywords: dict[str, Any],
         log: AttentionLog | None = None,
     ) -> tuple[Float[Array, "batch #time vocab"], Any]:
-        """One call of the model. Returns its logits and its cache."""
-        logits, cache = self.model.apply(cache, (tokens,), self.keywords(at), flags, log)
+        """One call of the model, with what `row_keywords` gave. Returns its logits and cache."""
 
-        expected = (len(tokens), 1 if self.takes_logits_at and at is not None else tokens.shape[1])
+        def call(model: Model, shared: Mixed, cache: Cache, rows: Any) -> tuple[Any, Cache]:
+            tokens, keywords = rows
+            return model.apply(cache, (tokens,), shared.unpack() | keywords, flags, log)
+
+        run = call if self.explicit is None else functools.partial(self.explicit.run, call)
+        logits, cache = run(self.model, self.kwargs, cache, (tokens, keywords))
+        is_last_only = self.takes_logits_at and keywords["logits_at"] is not None
+        expected = (len(tokens), 1 if is_last_only else tokens.shape[1])
         if getattr(logits, "shape", ())[:-1] != expected:
             found = jax.tree.map(jnp.shape, logits)
             raise ModelContractError(
@@ -181,45 +181,3 @@ class Runner:
 def unrolls_scans() -> bool:
     """A CPU's compiler would hold a copy of every layer's weights at once, which is slower."""
     return jax.default_backend() == "gpu"
-
-
-@functools.lru_cache(maxsize=64)
-def _layout(
-    structure: Any, types: tuple[Any, ...], batch: int, default_float: Any, may_unstack: bool
-) -> Layout:
-    """`default_float` keeps what is traced under `jax_enable_x64` apart."""
-    log = AttentionLog()
-
-    def trial(runner: Runner) -> tuple[Array, Any]:
-        flags = PassFlags(allocate=True, audit=True, unsized=True)
-        tokens = jnp.zeros((batch, 1), jnp.int32)
-        return runner.apply(flags, {}, tokens, None, log)
-
-    runner = structure.unflatten([jax.ShapeDtypeStruct(*of) for of in types])
-    jaxpr, (logits, shapes) = jax.make_jaxpr(trial, return_shape=True)(runner)
-    for static in statics_in(runner):
-        static.absorb_changes()
-    allocation.require_cache(runner.model.name, shapes)
-    try:
-        found = entries(shapes)
-    except CacheError as error:
-        raise ModelContractError(str(error)) from None
-    unstack = may_unstack and any(entry.marker.ndim for entry in found.values())
-    equations = list(inspection.equations(jaxpr))
-    layout = Layout(
-        shapes=shapes,
-        held_shapes=jax.eval_shape(stacks.unstacked, shapes) if unstack else shapes,
-        backend=log.backend or "auto",
-        vocabulary=logits.shape[-1],
-        takes_logits_at=runner.takes_logits_at,
-        rounds_coarsely=any(map(inspection.rounds_coarsely, equations)),
-        is_random=any(map(inspection.draws_random_numbers, equations)),
-        flax_attention=log.keys,
-    )
-    for path, entry in found.items():
-        if entry.batch != (batch,):
-            raise ModelContractError(
-                f"The layer at '{path}' sees batch shape {entry.batch} when the model is given "
-                f"{batch} rows. Generation needs one row of cache for each row of tokens."
-            )
-    return layout

@@ -1,164 +1,150 @@
 """From logits to a token, with the meanings and order of transformers. Nothing is sorted."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from flax_cached_attn._checks import as_array, integers, is_traced
+from flax_cached_attn._checks import count, integers
 from flax_cached_attn._trees import Mixed
-from flax_cached_attn.generation import filters
-from flax_cached_attn.generation.processors import Processor, arguments_of, call
+from flax_cached_attn.generation import filters, penalties, processors, row_options
+from flax_cached_attn.generation.draws import Keys, draw, greedy
+from flax_cached_attn.generation.row_options import NUMBERS, RowOptions
 
 Logits = Float[Array, "batch vocab"]
+Result = TypeVar("Result")
 
-_RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "temperature": (lambda x: (x >= 0) & (x < np.inf), "0 or more"),
-    "top_k": (lambda x: x >= 0, "0 (no limit) or more"),
-    "top_p": (lambda x: (x >= 0) & (x <= 1), "between 0 and 1"),
-    "min_p": (lambda x: (x >= 0) & (x <= 1), "between 0 and 1"),
-    "repetition_penalty": (lambda x: (x > 0) & (x < np.inf), "above 0"),
-}
+ALL_ALLOWED = np.uint32(2**32 - 1)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampler:
-    """Each number is an array, `[batch, 1]`, so that a new value compiles nothing.
+    """Chooses each row's tokens.
 
-    With no `key` it is greedy.
+    Attributes:
+        key: The key of the whole batch, unless each row has its own or all are greedy.
+        top_logprobs: How many of the likeliest tokens to record.
+        skips_unused: Whether to branch around an option that no row is using. An engine, whose
+            program holds every option, does; a GPU pays a little for each branch.
     """
 
+    rows: RowOptions
     processors: Mixed
     pad_id: Int[Array, ""]
     key: PRNGKeyArray | None = None
-    temperature: Any = None
-    top_k: Any = None
-    top_p: Any = None
-    min_p: Any = None
-    repetition_penalty: Any = None
+    top_logprobs: int = dataclasses.field(default=0, metadata={"static": True})
+    skips_unused: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of(
-        cls,
-        batch: int,
-        copies: int,
-        *,
-        processors: Sequence[Processor],
-        pad_id: Any,
-        key: Any = None,
-        num_samples: int = 1,
-        **numbers: Any,
+        cls, options: Mapping[str, Any], max_new_tokens: Any = 0, prompts: int = 1, copies: int = 1
     ) -> "Sampler":
-        if not isinstance(processors, Sequence) or not all(map(callable, processors)):
-            raise TypeError(f"`processors` must be a list of functions, got {processors!r:.80}.")
-        for processor in processors:
-            arguments_of(processor)
-        given = {n: _column(n, v, batch, copies) for n, v in numbers.items() if v is not None}
-        if num_samples > 1 or given.keys() & {"top_k", "top_p", "min_p"}:
-            given.setdefault("temperature", _column("temperature", 1.0, batch, copies))
-        temperature = given.get("temperature")
-        if (
-            key is None
-            and temperature is not None
-            and (is_traced(temperature) or temperature.any())
-        ):
-            raise ValueError(
-                "Sampling needs a `key`, such as `key=jax.random.key(0)`. For greedy decoding, "
-                "leave the sampling options out or pass `temperature=0`."
-            )
-        if key is None or temperature is None:
-            key, given = None, {n: v for n, v in given.items() if n == "repetition_penalty"}
+        """Checks a caller's options for `copies` rows of each prompt."""
+        functions, reported = options.get("processors", ()), options.get("top_logprobs")
+        if not isinstance(functions, Sequence) or not all(map(callable, functions)):
+            raise TypeError(f"`processors` must be a list of functions, got {functions!r:.80}.")
+        for function in functions:
+            processors.arguments_of(function)
+        rows, key = row_options.parse(options, max_new_tokens, prompts, copies)
         return cls(
-            processors=Mixed.pack(tuple(processors)),
-            pad_id=integers("pad_id", pad_id).reshape(()),
-            key=None if key is None else _typed_key(key),
-            **given,
+            rows=rows,
+            processors=Mixed.pack(tuple(functions)),
+            pad_id=integers("pad_id", options.get("pad_id", 0)).reshape(()),
+            key=key,
+            top_logprobs=0 if reported is None else count("top_logprobs", reported, minimum=0),
         )
 
-    def process(
-        self, logits: Logits, tokens: Int[Array, "batch width"], lengths: Int[Array, " batch"]
-    ) -> Logits:
-        """The logits to draw from, given each row's tokens so far."""
-        real = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
-        if self.repetition_penalty is not None:
-            seen = jnp.where(real, tokens, logits.shape[1])
-            rows = jnp.arange(len(logits))[:, None]
-            old, penalty = logits[rows, seen], self.repetition_penalty
-            new = jnp.where(old < 0, old * penalty, old / penalty)
-            logits = logits.at[rows, seen].set(new, mode="drop")
-        for processor in self.processors.unpack():
-            logits = call(processor, logits, jnp.where(real, tokens, self.pad_id), lengths)
-        if self.key is None:
-            return logits
+    def check_ids(self, vocabulary: int) -> None:
+        self.rows.check_ids(vocabulary)
+        count("top_logprobs", self.top_logprobs, minimum=0, maximum=vocabulary)
 
+    def process(
+        self,
+        logits: Logits,
+        tokens: Int[Array, "batch width"],
+        lengths: Int[Array, " batch"],
+        generated: Int[Array, " batch"],
+        allowed: UInt32[Array, "batch words"] | None = None,
+    ) -> Logits:
+        """The logits to draw from, given each row's `lengths` tokens, of which some are new."""
+        rows = self.rows
+        if rows.bias_ids is not None and rows.bias_values is not None:
+            biased = rows.bias_ids, rows.bias_values
+            logits = self._if(biased[0] >= 0, lambda x: penalties.add_bias(x, *biased), logits)
+        logits = self._apply(
+            "repetition_penalty", penalties.penalize_repeats, logits, tokens, lengths
+        )
+        logits = self._apply(
+            "no_repeat_ngram_size", penalties.ban_repeated_ngrams, logits, tokens, lengths
+        )
+        logits = self._apply(
+            "min_new_tokens",
+            lambda x, least: penalties.ban(x, rows.eos_ids, generated[:, None] < least),
+            logits,
+        )
+        real = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
+        for function in self.processors.unpack():
+            logits = processors.call(
+                function, logits, jnp.where(real, tokens, self.pad_id), lengths
+            )
+        if (mask := rows.allowed if allowed is None else allowed) is not None:
+            logits = self._if(
+                mask != ALL_ALLOWED, lambda x: penalties.keep_allowed(x, mask), logits
+            )
+        return self._apply("temperature", self._filter, logits)
+
+    def choose(self, logits: Logits, steps: Int[Array, " batch"], purpose: Any = 0) -> Array:
+        """A token for each row, from processed logits."""
+        return self.either(lambda: draw(self.keys(steps, purpose), logits), lambda: greedy(logits))
+
+    def either(self, sampled: Callable[[], Result], greedy: Callable[[], Result]) -> Result:
+        """`sampled()` if any row samples, and `greedy()` if none does."""
+        if (temperature := self.rows.numbers.get("temperature")) is None:
+            return greedy()
+        return lax.cond(temperature.any(), sampled, greedy) if self.skips_unused else sampled()
+
+    def keys(self, steps: Int[Array, " batch"], purpose: Any = 0) -> Keys:
+        """The keys for one use, after each row has made so many steps."""
+
+        def derive(key: PRNGKeyArray, step: Array) -> PRNGKeyArray:
+            return jax.random.fold_in(jax.random.fold_in(key, step), purpose)
+
+        if self.key is not None:  # Rows that share a key began together.
+            return Keys(derive(self.key, steps.max()))
+        assert self.rows.key_data is not None
+        keys = jax.random.wrap_key_data(self.rows.key_data, impl="threefry2x32")
+        return Keys(jax.vmap(derive)(keys, steps), self.rows.key_row)
+
+    def _filter(self, logits: Logits, temperature: Float[Array, "batch 1"]) -> Logits:
         best = greedy(logits)[:, None]
         ids = jnp.arange(logits.shape[1])[None]
         usable = jnp.isfinite(jax.nn.logsumexp(logits, axis=-1, keepdims=True))
         # Measured from the peak, so that a tiny temperature cannot overflow.
         logits = logits - logits.max(-1, keepdims=True)
-        cold = self.temperature < np.finfo(np.float32).tiny
-        logits = logits / jnp.where(cold, 1, self.temperature)
+        cold = temperature < np.finfo(np.float32).tiny
+        logits = logits / jnp.where(cold, 1, temperature)
         logits = jnp.where(cold & (ids != best), -jnp.inf, logits)
-        if self.top_k is not None:
-            logits = filters.top_k(logits, self.top_k)
-        if self.top_p is not None:
-            logits = filters.top_p(logits, self.top_p)
-        if self.min_p is not None:
-            logits = jnp.where(logits < jnp.log(self.min_p), -jnp.inf, logits)
+        logits = self._apply("top_k", filters.top_k, logits)
+        logits = self._apply("top_p", filters.top_p, logits)
+        logits = self._apply("min_p", lambda x, p: jnp.where(x < jnp.log(p), -jnp.inf, x), logits)
         # A filter must not hide a NaN by dropping it.
         return jnp.where(usable, logits, jnp.nan)
 
-    def choose(self, logits: Logits, *salts: Any) -> Int[Array, " batch"]:
-        """A token for each row, from processed logits."""
-        return greedy(logits) if self.key is None else draw(self.key_for(*salts), logits)
+    def _apply(
+        self, name: str, change: Callable[..., Logits], logits: Logits, *args: Any
+    ) -> Logits:
+        """`change(logits, *args, number)`, if the option of that name is in use."""
+        if (number := self.rows.numbers.get(name)) is None:
+            return logits
+        return self._if(number != NUMBERS[name][0], lambda x: change(x, *args, number), logits)
 
-    def key_for(self, step: Any, purpose: Any = 0) -> PRNGKeyArray:
-        assert self.key is not None
-        return jax.random.fold_in(jax.random.fold_in(self.key, step), purpose)
-
-
-def greedy(logits: Float[Array, "*batch vocab"]) -> Int[Array, "*batch"]:
-    """`argmax`, as two plain reductions, which XLA runs much faster on a CPU."""
-    ids = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
-    last = logits.shape[-1] - 1
-    return jnp.where(logits == logits.max(-1, keepdims=True), ids, last).min(-1)
-
-
-def draw(key: PRNGKeyArray, logits: Logits) -> Int[Array, " batch"]:
-    """Draws a block of ids and then an id in it, which takes far fewer random numbers."""
-    batch, vocabulary = logits.shape
-    size = min(vocabulary, 256)
-    padded = jnp.pad(logits, ((0, 0), (0, -vocabulary % size)), constant_values=-jnp.inf)
-    blocks = padded.reshape(batch, -1, size)
-    masses = jnp.exp(blocks - logits.max(-1)[:, None, None]).sum(-1)
-    outer, inner = jax.random.split(key)
-    block = jax.random.categorical(outer, jnp.log(masses))
-    within = jax.random.categorical(inner, blocks[jnp.arange(batch), block])
-    return (block * size + within).astype(jnp.int32)
-
-
-def _column(name: str, value: Any, batch: int, copies: int) -> Any:
-    array = integers(name, value) if name == "top_k" else as_array(value)
-    if not jnp.issubdtype(array.dtype, jnp.number):
-        raise TypeError(f"`{name}` must be a number, or one for each row; got {value!r}.")
-    if array.shape not in ((), (batch,), (batch * copies,)):
-        raise ValueError(f"`{name}` has shape {array.shape}; expected a scalar or ({batch},).")
-    valid, meaning = _RANGES[name]
-    if not is_traced(array) and not valid(array).all():
-        raise ValueError(f"`{name}` must be {meaning}, got {array.tolist()}.")
-    array = array.astype(np.int32 if name == "top_k" else np.float32).reshape(-1, 1)
-    return array.repeat(batch * copies // len(array), axis=0)
-
-
-def _typed_key(key: Any) -> PRNGKeyArray:
-    if getattr(key, "dtype", None) == np.uint32 and key.ndim == 1:
-        return jax.random.wrap_key_data(jnp.array(key))
-    if not (hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)) or key.ndim:
-        raise TypeError(f"`key` must be one JAX key, such as `jax.random.key(0)`; got {key!r}.")
-    return key
+    def _if(self, used: Array, change: Callable[[Logits], Logits], logits: Logits) -> Logits:
+        if not self.skips_unused:
+            return change(logits)
+        return lax.cond(used.any(), change, lambda unchanged: unchanged, logits)

@@ -6,39 +6,50 @@ distribution exactly as it is.
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from flax_cached_attn.cache.operations import rewind
-from flax_cached_attn.generation import drafts as sources
-from flax_cached_attn.generation.sampling import draw, greedy
-from flax_cached_attn.generation.state import Job, State, emit, placed, window
+from flax_cached_attn.generation.columns import read_columns, write_columns
+from flax_cached_attn.generation.draws import draw, greedy
+from flax_cached_attn.generation.proposals import Proposal, propose
+from flax_cached_attn.generation.sampling import Sampler
+from flax_cached_attn.generation.state import LoopInputs, LoopState, emit
 
 
-def speculative_step(job: Job, state: State) -> State:
-    if job.drafter is None:
-        drafts, counts = sources.look_up(job, state)
-        draft_logits = None
-    else:
-        counts = sources.allowance(job, state)
-        state, drafts, draft_logits = sources.ask_model(job, state, counts)
+def speculative_step(inputs: LoopInputs, state: LoopState) -> LoopState:
+    return verify(inputs, *propose(inputs, state))
 
-    width = job.num_drafts + 1
-    tokens = placed(state.tokens, state.total, drafts)
-    lengths = state.busy(job).astype(jnp.int32) + counts
-    chunk = window(tokens, state.fed, width)
-    raw, cache = job.runner.feed(state.cache, chunk, lengths, last_only=False)
+
+def verify(
+    inputs: LoopInputs,
+    state: LoopState,
+    proposal: Proposal,
+    allowed: UInt32[Array, "batch drafts+1 words"] | None = None,
+) -> LoopState:
+    """Emits the drafts that the target accepts, and one token more."""
+    sampler, (drafts, counts, _) = inputs.sampler, proposal
+    width = drafts.shape[1] + 1
+    tokens = write_columns(state.tokens, state.total, drafts)
+    lengths = state.busy(inputs.flush).astype(jnp.int32) + counts
+    chunk = read_columns(tokens, state.fed, width)
+    raw, cache = inputs.runner.feed(state.cache, chunk, lengths, last_only=False)
     known = state.total[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
-    processed = jax.vmap(job.sampler.process, (1, None, 1), 1)(raw, tokens, known)
+    process = jax.vmap(sampler.process, (1, None, 1, 1, 1), 1)
+    processed = process(raw, tokens, known, known - state.start[:, None], allowed)
 
-    if job.sampler.key is None:
+    def compare() -> tuple[Array, Array]:
         chosen = greedy(processed)
-        accepted = _leading(chosen[:, :-1] == drafts, counts)
-    else:
-        accepted, last = _accept_or_redraw(job, state, processed, draft_logits, drafts, counts)
-        chosen = placed(jnp.pad(drafts, ((0, 0), (0, 1))), accepted, last[:, None])
-    after = emit(job, state, chosen, accepted + 1, raw, processed)
+        return _leading(chosen[:, :-1] == drafts, counts), chosen
 
+    accepted, chosen = sampler.either(
+        lambda: _accept_or_redraw(sampler, state.steps, processed, proposal), compare
+    )
+    after = emit(sampler, state, chosen, accepted + 1, raw, processed)
     fed = state.fed + lengths
+    if not inputs.num_drafts:
+        # These tokens were forced, so only a row that has ended can have been fed too many.
+        return after.replace(cache=cache, fed=fed)
+
     kept = jnp.where(state.running, after.total - 1, fed)
     after = after.replace(
         cache=rewind(cache, fed - kept),
@@ -46,7 +57,7 @@ def speculative_step(job: Job, state: State) -> State:
         drafted=state.drafted + counts,
         accepted=state.accepted + jnp.minimum(accepted, after.total - state.total),
     )
-    if job.drafter is None:
+    if inputs.drafter is None:
         return after
     wrong = jnp.maximum(after.draft_fed - kept, 0)
     draft_cache = rewind(after.draft_cache, wrong)
@@ -65,29 +76,27 @@ def accepts(uniform: Array, target: Array, draft: Array) -> Array:
 
 
 def _accept_or_redraw(
-    job: Job,
-    state: State,
+    sampler: Sampler,
+    steps: Int[Array, " batch"],
     logits: Float[Array, "batch drafts+1 vocab"],
-    draft_logits: Float[Array, "batch drafts vocab"] | None,
-    drafts: Int[Array, "batch drafts"],
-    counts: Int[Array, " batch"],
-) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
-    """How many drafts each row keeps, and the token that follows them."""
+    proposal: Proposal,
+) -> tuple[Int[Array, " batch"], Int[Array, "batch drafts+1"]]:
+    """How many drafts each row keeps, and those followed by one more token."""
+    drafts, counts, draft_logits = proposal
     target = jax.nn.softmax(logits)
     if draft_logits is None:
-        proposal = jax.nn.one_hot(drafts, logits.shape[-1], dtype=jnp.float32)
+        proposed = jax.nn.one_hot(drafts, logits.shape[-1], dtype=jnp.float32)
     else:
-        proposal = jax.nn.softmax(draft_logits)
+        proposed = jax.nn.softmax(draft_logits)
     chances = (
         jnp.take_along_axis(p, drafts[..., None], axis=-1)[..., 0]
-        for p in (target[:, :-1], proposal)
+        for p in (target[:, :-1], proposed)
     )
-    uniform = jax.random.uniform(job.sampler.key_for(state.step, 1), drafts.shape, jnp.float32)
-    accepted = _leading(accepts(uniform, *chances), counts)
+    accepted = _leading(accepts(sampler.keys(steps, 1).uniform(drafts.shape), *chances), counts)
 
     rows = jnp.arange(len(drafts))
     following = target[rows, accepted]
-    excess = jnp.maximum(following - proposal[rows, jnp.minimum(accepted, job.num_drafts - 1)], 0)
+    excess = jnp.maximum(following - proposed[rows, jnp.minimum(accepted, drafts.shape[1] - 1)], 0)
     rejected = (accepted < counts) & (excess.sum(-1) > 0)
-    weights = jnp.where(rejected[:, None], excess, following)
-    return accepted, draw(job.sampler.key_for(state.step), jnp.log(weights))
+    last = draw(sampler.keys(steps), jnp.log(jnp.where(rejected[:, None], excess, following)))
+    return accepted, write_columns(jnp.pad(drafts, ((0, 0), (0, 1))), accepted, last[:, None])

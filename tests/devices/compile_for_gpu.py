@@ -17,10 +17,12 @@ import pytest
 import flax_cached_attn as fca
 from benchmarks import llamas
 from flax_cached_attn.generation import beam, loop, prefill, sizes
+from flax_cached_attn.generation.inspection import inspect_model
 from flax_cached_attn.generation.runner import Runner
 from flax_cached_attn.generation.sampling import Sampler
-from flax_cached_attn.generation.state import Job
+from flax_cached_attn.generation.state import LoopInputs
 from flax_cached_attn.kernels import dispatch
+from flax_cached_attn.model import adapt
 from flax_cached_attn.models.decoder import Decoder
 from tests.devices import absent_gpus, hlo
 
@@ -68,17 +70,16 @@ def compiled(setup, program, *args):
 
 
 def job_and_cache(model, batch=BATCH, drafts=0, **sampling):
-    runner = Runner.of(model, llamas.weight_shapes(model), None, None, None, batch)
-    job = Job(
+    runner = Runner.of(adapt(model, llamas.weight_shapes(model)), batch, {})
+    job = LoopInputs(
         runner=runner,
-        sampler=Sampler.of(batch, 1, processors=(), pad_id=0, **sampling),
-        eos_ids=np.zeros(1, np.int32),
-        max_new_tokens=np.int32(0),
+        sampler=jax.tree.map(jnp.asarray, Sampler.of({"eos_id": 0, **sampling}, 0, batch)),
         flush=np.False_,
         num_drafts=drafts,
         vocabulary=CONFIG.vocabulary,
     )
-    return job, jax.eval_shape(lambda: prefill.empty_cache(runner.layout(batch), CAPACITY, None))
+    info = inspect_model(runner, batch)
+    return job, jax.eval_shape(lambda: prefill.empty_cache(info, CAPACITY, None))
 
 
 def start_of(batch):
@@ -90,8 +91,10 @@ def start_of(batch):
 def decode_loop(setup, model, batch=BATCH, **options):
     job, cache = job_and_cache(model, batch, **options)
     tokens, rows, logits = start_of(batch)
-    state = jax.eval_shape(loop.begin, job, tokens, rows, logits, rows)[0].replace(cache=cache)
-    return hlo.parse(compiled(setup, loop.decode, job, state, rows[0], rows[0]).as_text())
+    state = jax.eval_shape(loop.begin, job.sampler, tokens, rows, logits, rows)[0].replace(
+        cache=cache
+    )
+    return hlo.parse(compiled(setup, loop.decode, job, state, *np.zeros(3, np.int32)).as_text())
 
 
 def is_of_size(instruction, elements):
@@ -171,9 +174,12 @@ def test_a_beam_step_moves_only_blocks_of_what_was_generated(setup, window):
     job, cache = job_and_cache(bundled(setup, window))
     (tokens, lengths, logits), penalty = start_of(BATCH // 4), np.float32(1)
     search = jax.eval_shape(
-        lambda job, logits: beam._start(job, logits, tokens, lengths, penalty, 4), job, logits
+        lambda job, logits: beam._start(job.sampler, logits, tokens, lengths, penalty, 4),
+        job,
+        logits,
     )
-    program = compiled(setup, beam._search, job, cache, search, lengths, penalty, lengths[0])
+    arguments = job.runner, job.sampler, cache, search, lengths, penalty, lengths[0], "xla"
+    program = compiled(setup, beam._search, *arguments)
     copies, _ = copies_and_reads(hlo.parse(program.as_text()))
     assert not copies
 
@@ -193,10 +199,10 @@ def test_a_t4_reads_the_weights_once_as_stored(setup, batch):
 
 @cases("setup, batch", (T4, 8), (H100, 1), (H100, 64), (H100_CUDA, 64))
 def test_a_prefill_copies_no_cache_and_holds_few_scores(setup, batch):
-    chunk = sizes.Sizes(held=0, prompt=CAPACITY, new=1, limit=None).chunk(CAPACITY, batch)
+    chunk = sizes.chunk_width(CAPACITY, batch)
     (job, cache), (tokens, rows, _) = job_and_cache(bundled(setup), batch), start_of(batch)
     arguments = (job.runner, cache, tokens, rows, rows, chunk, CONFIG.vocabulary)
-    program = compiled(setup, prefill._prefill, *arguments)
+    program = compiled(setup, prefill.prefill, *arguments)
     # The inputs and the output of the MLP's gate.
     activations = 3 * batch * chunk * CONFIG.mlp_features * 2
     temporaries = program.memory_analysis().temp_size_in_bytes

@@ -19,9 +19,11 @@ from jax.sharding import PartitionSpec as P
 from benchmarks.llamas import LLAMA_1B
 from flax_cached_attn._sharding import Split
 from flax_cached_attn.generation import loop, prefill
+from flax_cached_attn.generation.inspection import inspect_model
 from flax_cached_attn.generation.runner import Runner
 from flax_cached_attn.generation.sampling import Sampler
-from flax_cached_attn.generation.state import Job
+from flax_cached_attn.generation.state import LoopInputs
+from flax_cached_attn.model import adapt
 from flax_cached_attn.models.decoder import Decoder
 
 BATCH, CAPACITY = 8, 8192
@@ -55,30 +57,26 @@ def check(mesh, backend, cache_dtype=None, layers=LLAMA.layers, drafts=0, window
     tokens, rows = np.zeros((BATCH, CAPACITY), np.int32), np.zeros(BATCH, np.int32)
     params = jax.eval_shape(model.init, jax.random.key(0), tokens[:, :1])["params"]
     split = Split(mesh, ("data",), ("model",))
-    runner = Runner.of(model, on_mesh({"params": params}, weight_spec), None, None, None, BATCH)
+    runner = Runner.of(adapt(model, on_mesh({"params": params}, weight_spec)), BATCH, {})
     runner = dataclasses.replace(runner, split=split)
-    cache = jax.eval_shape(lambda: prefill.empty_cache(runner.layout(BATCH), CAPACITY, None))
+    cache = jax.eval_shape(
+        lambda: prefill.empty_cache(inspect_model(runner, BATCH), CAPACITY, None)
+    )
     cache = on_mesh(cache, lambda name, leaf: split.spec(leaf.ndim))
     share = (
         sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache) if x.ndim > 1) // mesh.size
     )
 
-    sampler = Sampler.of(BATCH, 1, processors=(), pad_id=0, key=jax.random.key(0), top_p=0.9)
-    job = Job(
-        runner=None,
-        sampler=sampler,
-        eos_ids=rows[:1],
-        max_new_tokens=rows[0],
-        flush=np.False_,
-        num_drafts=drafts,
-    )
+    sampler = Sampler.of({"key": jax.random.key(0), "top_p": 0.9, "eos_id": 0}, 0, BATCH)
+    sampler = jax.tree.map(jnp.asarray, sampler)
+    job = LoopInputs(runner=None, sampler=sampler, flush=np.False_, num_drafts=drafts)
     logits = jax.ShapeDtypeStruct((BATCH, LLAMA.vocabulary), jnp.float32)
-    state = on_mesh(jax.eval_shape(loop.begin, job, tokens, rows, logits, rows)[0])
+    state = on_mesh(jax.eval_shape(loop.begin, sampler, tokens, rows, logits, rows)[0])
     job, state = dataclasses.replace(on_mesh(job), runner=runner), state.replace(cache=cache)
-    programs = {"loop": loop.decode.lower(job, state, rows[0], rows[0])}
+    programs = {"loop": loop.decode.lower(job, state, *rows[:3])}
     if layers < LLAMA.layers:
         arguments = (runner, cache, tokens, rows, rows, 1024, LLAMA.vocabulary)
-        programs["prefill"] = prefill._prefill.lower(*arguments)
+        programs["prefill"] = prefill.prefill.lower(*arguments)
 
     for name, lowered in programs.items():
         compiled = lowered.compile()

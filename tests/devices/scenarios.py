@@ -51,14 +51,14 @@ def bundled(kind):
         # With a `method`, even a bundled model is checked.
         options = {"return_cache": True, "method": "__call__"}
         out = fca.generate(model, variables, PROMPTS.tolist(), 8, **options)
-    assert names.count("jit(_prefill)") == names.count("jit(decode)") == 1
+    assert names.count("jit(prefill)") == names.count("jit(decode)") == 1
     np.testing.assert_array_equal(to_host(out.tokens), alone.tokens)
     assert_each_device_holds_a_quarter(out.cache)
-    run = fca.stream(model, variables, PROMPTS, 8, method="__call__")._run
+    run = fca.stream(model, variables, PROMPTS, 8, method="__call__")._driver
     run.start()
     run.advance(0)
-    with run._placement.active():
-        lowered = loop.decode.lower(run._job, run._state, np.int32(1), np.int32(1))
+    with run.placement.active():
+        lowered = loop.decode.lower(run.inputs, run.state, *np.ones(3, np.int32))
     assert_no_collective_moves_the_cache(lowered.compile(), 64)
     return mesh, model, variables, alone
 
@@ -162,7 +162,7 @@ def weights_on_the_second_device():
     with compilations() as names, jax.transfer_guard_device_to_device("disallow"):
         out = fca.generate(model, variables, PROMPTS, 8, return_cache=True)
     assert rows(out) == expected
-    assert names.count("jit(_prefill)") == names.count("jit(decode)") == 1
+    assert names.count("jit(prefill)") == names.count("jit(decode)") == 1
     assert {leaf.device for leaf in jax.tree.leaves((empty, out))} == {second}
 
 

@@ -112,15 +112,14 @@ def test_long_prompts_in_chunks_and_capacity_in_stages(staged, monkeypatch):
 )
 def test_an_accelerator_compiles_few_loops(prompt, new, widths, monkeypatch):
     monkeypatch.setattr(sizes, "on_accelerator", lambda: True)
-    assert sizes.Sizes(held=0, prompt=prompt, new=new, limit=None).stage_widths() == widths
+    assert sizes.stage_widths(prompt, prompt + new) == widths
 
 
 def test_prompts_up_to_2048_need_few_shapes_and_little_padding(monkeypatch):
     monkeypatch.setattr(sizes, "on_accelerator", lambda: False)
     shapes = set()
     for length in range(1, 2049):
-        request = sizes.Sizes(held=0, prompt=length, new=1, limit=None)
-        shapes.add((request.prefill_width, chunk := request.chunk(length)))
+        shapes.add((sizes.bucket(length), chunk := sizes.chunk_width(length)))
         assert length <= 128 or -length % chunk < length / 2
     assert len(shapes) <= 8
 
@@ -163,12 +162,12 @@ def test_one_compilation_for_like_requests():
 
 def test_the_loop_takes_weights_as_arguments_and_copies_no_cache():
     model, variables = toy(limit=None, windows=(None, None))
-    run = fca.stream(model, variables, PROMPTS, 30_000, draft=fca.PromptLookup())._run
+    run = fca.stream(model, variables, PROMPTS, 30_000, draft=fca.PromptLookup())._driver
     run.start()
     run.advance(0)
-    traced = loop.decode.trace(run._job, run._state, np.int32(1), np.int32(1))
+    traced = loop.decode.trace(run.inputs, run.state, *np.ones(3, np.int32))
     assert all(np.size(constant) < 16 for constant in traced.jaxpr.consts)
-    keys = run._state.cache["Block_0"]["MultiHeadAttention_0"]["cached_key"]
+    keys = run.state.cache["Block_0"]["MultiHeadAttention_0"]["cached_key"]
     shape = f"f32[{','.join(map(str, keys.shape))}]"
     lines = [line for line in traced.lower().compile().as_text().splitlines() if shape in line]
     assert lines and not [line for line in lines if " copy(" in line]
@@ -238,7 +237,7 @@ def test_a_closed_stream_has_a_result_with_a_whole_cache():
         ([[1]], {"temperature": float("nan")}, "0 or more"),
         ([[1]], {"temperature": 1, "key": 0}, "JAX key"),
         ([[1]], {"eos_id": 99}, "ids are 0 to 12"),
-        ([[1], [2]], {"eos_id": [[4], [5]]}, "all rows share their EOS"),
+        ([[1], [2]], {"eos_id": [[4], [5], [6]]}, "one for each prompt"),
         ([[1]], {"num_samples": 10**6}, "the limit is 262,144"),
         ([[1, 2]], {"max_length": 3}, "need 4 cache slots"),
         ([[1]], {"row_kwargs": {"extra": jnp.ones(3)}}, "one row for each"),

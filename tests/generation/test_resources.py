@@ -15,7 +15,9 @@ import pytest
 
 import flax_cached_attn as fca
 from flax_cached_attn.generation import beam, loop, pacing, prefill, sizes
+from flax_cached_attn.generation.inspection import inspect_model
 from flax_cached_attn.generation.runner import Runner
+from flax_cached_attn.model import adapt
 from tests.toys import Constant, constant, greedy, ids, rows, toy
 
 COUNTING = constant(np.roll(np.eye(7), 1, axis=1))
@@ -79,7 +81,7 @@ def test_under_strict_dtype_promotion(options):
     [
         (loop, "decode", 1, fca.generate),
         (beam, "_search", 1, functools.partial(fca.beam_search, num_beams=1)),
-        (prefill, "_prefill", 8000, functools.partial(fca.generate, check_model=False)),
+        (prefill, "prefill", 8000, functools.partial(fca.generate, check_model=False)),
     ],
     ids=["decode", "beams", "prefill"],
 )
@@ -121,18 +123,16 @@ def test_a_prefill_without_logits_at_holds_under_a_gigabyte(accelerator, monkeyp
     )
     tokens, lengths = np.zeros((256, 512), np.int32), np.full(256, 512, np.int32)
     variables = jax.eval_shape(model.init, jax.random.key(0), tokens[:1, :1])
-    runner = Runner.of(model, variables, None, None, None, 256)
-    layout, request = runner.layout(256), sizes.Sizes(held=0, prompt=512, new=1, limit=None)
-    chunk = prefill.with_a_chunk(int, layout, request, 256, 512)
-    cache = prefill.empty_cache(layout, 512, None)
-    lowered = prefill._prefill.lower(runner, cache, tokens, lengths, lengths, chunk, 32_000)
+    runner, chunk = Runner.of(adapt(model, variables), 256, {}), sizes.chunk_width(512, 256, 32_000)
+    cache = prefill.empty_cache(inspect_model(runner, 256), 512, None)
+    lowered = prefill.prefill.lower(runner, cache, tokens, lengths, lengths, chunk, 32_000)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 10**9
 
 
 @pytest.mark.parametrize(("batch", "chunk"), [(1, 1024), (8, 1024), (64, 128), (1000, 8)])
 def test_a_pass_on_an_accelerator_is_bounded_over_all_rows(batch, chunk, monkeypatch):
     monkeypatch.setattr(sizes, "on_accelerator", lambda: True)
-    assert sizes.Sizes(held=0, prompt=4096, new=1, limit=None).chunk(4096, batch) == chunk
+    assert sizes.chunk_width(4096, batch) == chunk
 
 
 def test_a_models_own_error_comes_from_one_trace():

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flax_cached_attn as fca
-from flax_cached_attn.generation.sampling import Sampler, draw
+from flax_cached_attn.generation.draws import Keys, draw
+from flax_cached_attn.generation.sampling import Sampler
 from tests.toys import close, constant, noise, rows
 
 KEY = jax.random.key(0)
@@ -49,16 +50,16 @@ def test_filters_equal_their_definitions(process, seed, tied, **options):
     logits = 2 * noise(40, seed=seed)
     logits = np.round(logits) if tied else logits
     logits[7] = -np.inf
-    sampler = Sampler.of(1, 1, processors=(), pad_id=0, key=KEY, **options)
+    sampler = Sampler.of({"key": KEY, **options})
     tokens = np.array([[3, 3, 9, 11]])
-    processed = np.asarray(process(sampler, logits[None], tokens, np.array([3])))[0]
+    processed = np.asarray(process(sampler, logits[None], tokens, np.array([3]), np.array([0])))[0]
     close(np.exp(processed) / np.exp(processed).sum(), by_sorting(logits, [3, 9], **options))
 
 
 def test_draws_follow_the_distribution_across_blocks():
     chances, logits = {3: 0.2, 255: 0.1, 256: 0.3, 599: 0.4}, np.full(600, -np.inf, np.float32)
     logits[list(chances)] = np.log(list(chances.values()))
-    counts = np.bincount(jax.jit(draw)(KEY, np.tile(logits, (10_000, 1))), minlength=600)
+    counts = np.bincount(draw(Keys(KEY), np.tile(logits, (10_000, 1))), minlength=600)
     assert counts[list(chances)].sum() == 10_000
     close(counts[list(chances)] / 10_000, list(chances.values()), 0.015)
 
@@ -97,8 +98,8 @@ def ban(logits, tokens, lengths, token=0):
     ],
 )
 def test_a_processor_is_given_what_it_names(processor):
-    sampler = Sampler.of(1, 1, processors=[processor], pad_id=0)
-    processed = sampler.process(jnp.ones((1, 3)), jnp.ones((1, 4), int), jnp.array([2]))
+    sampler = Sampler.of({"processors": [processor]})
+    processed = sampler.process(jnp.ones((1, 3)), jnp.ones((1, 4), int), jnp.array([2]), None)
     assert processed.tolist() == [[-np.inf, 1, 1]]
 
 
