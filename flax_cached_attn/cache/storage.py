@@ -133,4 +133,5 @@ def overwrite(
         counts = (jnp.broadcast_to(x, entry.index.shape).ravel() for x in (offsets, lengths))
         return write(*flat, *counts, wrap=bool(entry.window), backend=backend).reshape(buffer.shape)
 
-    return entry.map_slots(put, entry.replace(key=stored[0], value=stored[1]))
+    key, value = jax.tree.map(put, entry.stored, stored)
+    return entry.replace(key=key, value=value)

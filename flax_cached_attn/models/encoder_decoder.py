@@ -173,7 +173,7 @@ def source_width(length: int) -> int:
 
 
 @program(static=(0,))
-def _encoded(model: EncoderDecoder, variables: Any, tokens: Array, lengths: Array) -> Array:
+def _encoded(model: EncoderDecoder, variables: Any, tokens: Array, lengths: Array) -> Any:
     return accelerate(functools.partial(model.apply, method="encode"))(variables, tokens, lengths)
 
 

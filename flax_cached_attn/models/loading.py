@@ -87,7 +87,8 @@ def load_from(
     on_cpu = jax.default_backend() == "cpu"
     # XLA on a CPU would convert bfloat16 weights at every step; the native product reads them.
     keeps_bfloat16 = on_cpu and mesh is None and native.is_allowed(fields.get("backend", "auto"))
-    params, arena = {}, _Arena()
+    params: dict[tuple[str, ...], Array | Quantized] = {}
+    arena = _Arena()
     for parameter in found:
         stored = parameter.array.dtype
         if dtype is None:

@@ -1,6 +1,9 @@
 """Static keys, recurrent state and bidirectional prefixes in files, beams and the prefix cache."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import chex
@@ -145,3 +148,10 @@ def test_a_row_with_nan_in_its_state_is_not_stored():
     prompts = [TOKENS[0, :6], TOKENS[1, :4]]
     store._store(cache, [context, context], [prompt[:-1] for prompt in prompts])
     assert store._restore(fca.reset(cache, True), [context] * 2, prompts)[1].tolist() == [0, 3]
+
+
+@pytest.mark.slow
+def test_on_a_mesh():
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    command = [sys.executable, "-m", "tests.cache.on_a_mesh"]
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True)
