@@ -126,7 +126,7 @@ class NNXToy(nnx.Module):
             self.table = nnx.Embed(toy.limit, 16, rngs=rngs)
         if toy.scanned:
             make = nnx.vmap(lambda rngs: NNXBlock(rngs, window=toy.windows[0], **toy.options))
-            self.blocks = make(rngs.fork(split=len(toy.windows)))
+            self.blocks = make(rngs.split(len(toy.windows)))
         else:
             self.blocks = nnx.List([NNXBlock(rngs, window=w, **toy.options) for w in toy.windows])
         self.head = nnx.Linear(16, toy.vocabulary, rngs=rngs)

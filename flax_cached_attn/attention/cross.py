@@ -31,9 +31,8 @@ def with_source(
     entry: StaticKeys | None,
     project: Projection | None,
     lengths: Int[Array, "*batch"],
-    time: int,
 ) -> tuple[StaticKeys, StaticKeys]:
-    """The entry before this call, and after it. A row takes its source with its first token.
+    """The entry before this call, and with the keys of the rows whose first token is in it.
 
     The projection does not run if no row starts here. In traced code that takes a `cond`, unless
     the pass is known to continue, which lets the compiler drop all that feeds the projection.
@@ -42,23 +41,40 @@ def with_source(
         if project is None:
             raise _no_source(cache)
         key, value = project()
-        empty: Any = options.empty_entry(key, value, key.shape[-3])
+        empty = options.empty_entry(key, value, key.shape[-3])
         before = empty if entry is None else entry.replace(key=empty.key, value=empty.value)
-        filled = _filled(options, cache, before, lambda: (key, value), jnp.asarray(lengths) > 0)
-        return before, counters.advance(filled, jnp.asarray(lengths), time)
+        return before, _filled(
+            options, cache, before, lambda: (key, value), jnp.asarray(lengths) > 0
+        )
 
     starts = (entry.index == 0) & (jnp.asarray(lengths) > 0)
-    some_start = None if is_traced(starts) else to_host(starts).any()
+    some_start = None if is_traced(starts) else bool(to_host(starts).any())
     if project is None and some_start:
         raise _no_source(cache)
     if project is None or cache.flags.continues:
-        filled = entry.replace(fault=flagged(entry.fault, jnp.where(starts, NO_SOURCE, 0)))
-    elif some_start is None:
-        fill = functools.partial(_filled, options, cache, project=project, rows=starts)
-        filled = jax.lax.cond(starts.any(), fill, lambda entry: entry, entry)
-    else:
-        filled = _filled(options, cache, entry, project, starts) if some_start else entry
-    return entry, counters.advance(filled, jnp.asarray(lengths), time)
+        return entry, entry.replace(fault=flagged(entry.fault, jnp.where(starts, NO_SOURCE, 0)))
+    fill = functools.partial(_filled, options, cache, project=project, rows=starts)
+    if some_start is not None:
+        return entry, fill(entry) if some_start else entry
+
+    def as_it_is(entry: StaticKeys) -> StaticKeys:
+        key, value = (
+            stored if stored.scale is None else Stored(stored.data, stored.scale, _zeros(stored))
+            for stored in entry.stored
+        )
+        return entry.replace(key=key, value=value)
+
+    return entry, jax.lax.cond(starts.any(), fill, as_it_is, entry)
+
+
+def as_kept(entry: StaticKeys) -> StaticKeys:
+    """Without the straight-through terms, which last one call."""
+    key, value = (Stored(stored.data, stored.scale) for stored in entry.stored)
+    return entry.replace(key=key, value=value)
+
+
+def _zeros(stored: Stored) -> Array:
+    return jnp.zeros_like(stored.data, jnp.float32)
 
 
 def _filled(
@@ -85,8 +101,9 @@ def _filled(
         def chosen(new: Array, old: Array) -> Array:
             return jnp.where(rows.reshape(rows.shape + (1,) * (old.ndim - rows.ndim)), new, old)
 
-        encoded = storage.encode(new, dtype)
-        return jax.tree.map(chosen, Stored(encoded.data, encoded.scale), old)
+        if old.scale is not None:
+            old, new = Stored(old.data, old.scale, _zeros(old)), new.astype(jnp.float32)
+        return jax.tree.map(chosen, storage.encode(new, dtype), old)
 
     key, value = storage.with_finite_values(key, value, dtype)
     return entry.replace(key=merged(entry.key, key), value=merged(entry.value, value))
@@ -118,7 +135,10 @@ def checked_mask(
 def decoded(stored: Stored, dtype: Any) -> Heads:
     if stored.scale is None:
         return stored.data.astype(dtype)
-    return (stored.data.astype(jnp.float32) * stored.scale[..., None]).astype(dtype)
+    exact = stored.data.astype(jnp.float32) * stored.scale[..., None]
+    return (exact if stored.straight_through is None else exact + stored.straight_through).astype(
+        dtype
+    )
 
 
 def attend(
@@ -135,6 +155,10 @@ def attend(
         return x if len(batch) == 1 else x.reshape(math.prod(batch), *x.shape[len(batch) :])
 
     mask = None if mask is None else mask.swapaxes(-2, -3)
+    if mask is not None and sinks is None:
+        # With no cache, as in Flax, a query that may see nothing gets the mean of the values.
+        sees_nothing = ~mask.any(-1, keepdims=True)
+        query, mask = jnp.where(sees_nothing, 0, query), mask | sees_nothing
     arrays = jax.tree.map(with_one_batch_axis, (query, *entry.stored, mask))
     output = _compiled(options, *arrays, sinks)
     return output.reshape(*batch, *output.shape[1:])

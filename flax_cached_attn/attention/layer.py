@@ -19,7 +19,7 @@ from flax_cached_attn.attention.layer_cache import LayerCache, Mode, call_length
 from flax_cached_attn.attention.options import Heads, Options
 from flax_cached_attn.attention.step import ScoreTerms, StepOptions, Tokens, step
 from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.entry import Keys, StaticKeys
+from flax_cached_attn.cache.entry import StaticKeys
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels.call import bias_distances
 
@@ -189,7 +189,7 @@ class AttentionCall:
         self, tokens: Tokens, step_options: StepOptions, attention: masked.Attention | None
     ) -> Output:
         """Self-attention through a kernel, or through `attention` in a kernel's place."""
-        query, entry, slots = tokens.query, self.entry, None
+        query, entry, slots = tokens.query, None, None
         lengths = self.time if self.lengths is None else self.lengths
         lengths = jnp.full(self.batch, lengths, jnp.int32)
         prefix = self._prefix_lengths() if self.causal else lengths
@@ -197,26 +197,26 @@ class AttentionCall:
             held, writes = self._entry_for(tokens.key, tokens.value)
             slots = None if self.options.window else held.capacity
             if prefix is not None:
-                held = counters.with_prefix(
-                    held, 0 if self.cache.only_allocates else prefix, self.cache.path
-                )
+                held = counters.with_prefix(held, prefix if writes else 0, self.cache.path)
             if writes:
                 counters.check_room(held, self.lengths, self.cache.path)
                 self.cache.before_appending(held, self.lengths, self.time)
+                entry = held
+                prefix = None if held.prefix is None else jnp.maximum(held.prefix - held.index, 0)
             elif self.cache.only_allocates:
                 self.cache.write(held)
             else:
                 self.cache.write(held := self.cache.checked_against_others(held))
                 query = jnp.where((held.fault != 0)[..., None, None, None], jnp.nan, query)
-            entry = held if writes else None
-        if entry is not None:
-            prefix = None if entry.prefix is None else jnp.maximum(entry.prefix - entry.index, 0)
-        if self.time == 1:
-            prefix = None
+        prefix = None if prefix is None or self.time == 1 else jnp.asarray(prefix)
 
         mask, over_new_tokens = masked.for_kernel(
             self.arguments.mask, query.shape, slots, entry is not None
         )
+        # A model that was not told of the prefix may well pass a causal mask.
+        is_from_cache = self.causal and self.arguments.prefix_lengths is None
+        if mask is not None and prefix is not None and is_from_cache:
+            mask = masked.opened_within(mask, prefix)
         bias = None
         if self.arguments.bias is not None:
             capacity = self.time if entry is None else entry.capacity
@@ -226,11 +226,7 @@ class AttentionCall:
             dataclasses.replace(step_options, mask_is_over_new_tokens=over_new_tokens),
             entry,
             dataclasses.replace(
-                tokens,
-                query=query,
-                lengths=lengths,
-                mask=mask,
-                prefix_lengths=None if prefix is None else jnp.asarray(prefix),
+                tokens, query=query, lengths=lengths, mask=mask, prefix_lengths=prefix
             ),
             ScoreTerms(bias, self._sinks(query)),
             None if attention is None else self._as_kernel(attention),
@@ -239,12 +235,13 @@ class AttentionCall:
             self.cache.write(entry)
         return output
 
-    def _entry_for(self, key: Heads, value: Heads) -> tuple[Keys, bool]:
+    def _entry_for(self, key: Heads, value: Heads) -> tuple[Any, bool]:
         """The layer's entry or a new one, and whether this call stores its tokens there."""
         options, cache, mode = self.options, self.cache, self.arguments.mode
         if self.entry is not None:
-            options.check_heads(cache, self.entry, key, value)
-            return self.entry, not cache.only_allocates
+            entry = options.with_heads(self.entry, key, value, self.entry.capacity)
+            options.check_heads(cache, entry, key, value)
+            return entry, not cache.only_allocates
         capacity = cache.flags.max_length or options.max_length
         entry = options.empty_entry(
             key, value, capacity or (0 if cache.flags.unsized else self.time)
@@ -272,15 +269,17 @@ class AttentionCall:
     ) -> Output:
         """Cross-attention over keys and values that are projected once for a row."""
         assert self.entry is None or isinstance(self.entry, StaticKeys)
-        self.cache.require_entry(self.entry, self.arguments.mode)
-        before, after = cross.with_source(
-            self.options, self.cache, self.entry, project, self.lengths, self.time
+        if self.options.max_length is None:
+            self.cache.require_entry(self.entry, self.arguments.mode)
+        before, filled = cross.with_source(
+            self.options, self.cache, self.entry, project, self.lengths
         )
+        after = counters.advance(cross.as_kept(filled), jnp.asarray(self.lengths), self.time)
         self.cache.write(before if self.cache.only_allocates else after)
         mask = cross.checked_mask(self.arguments.mask, query.shape, after.capacity)
         sinks, bias = self._sinks(query), self._bias_over_source(query, after.capacity)
-        if needs_weights or bias is not None:
-            key, value = (cross.decoded(stored, query.dtype) for stored in after.stored)
+        if needs_weights or bias is not None or filled.key.straight_through is not None:
+            key, value = (cross.decoded(stored, query.dtype) for stored in filled.stored)
             tokens = Tokens(query, key, value, None, mask)
             output = masked.bidirectional(attention, tokens, None, bias, sinks)
         else:

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from flax_cached_attn.attention.rotary import Rotary
 from flax_cached_attn.attention.step import Tokens
 from flax_cached_attn.kernels import reference
 from flax_cached_attn.kernels.call import Call
 
-# (query, key, value, mask, bias), with as many key heads as query heads.
+# (query, key, value, mask, bias), in Flax's layout. There may be fewer key heads than query heads.
 Attention = Callable[[Array, Array, Array, Any, Any], Array]
 
 
@@ -28,9 +28,15 @@ def attention_fn(
     function: Callable[..., Array],
     softcap: float | None,
     mask_is_ours: bool = False,
+    takes_groups: bool = False,
     **options: Any,
 ) -> Array:
-    """Calls an `attention_fn` as Flax does: with the options that its signature names."""
+    """Calls an `attention_fn` as Flax does: with the options that its signature names.
+
+    Unless it `takes_groups` of query heads on one KV head, the keys and values are repeated.
+    """
+    if not takes_groups:
+        key, value = for_each_head(query, key), for_each_head(query, value)
     named = inspect.signature(function).parameters
     if softcap is not None:
         if "qk_attn_weights_einsum" not in named:
@@ -59,6 +65,12 @@ def attention_fn(
     return function(query, key, value, **passed)
 
 
+def for_each_head(query: Array, x: Array) -> Array:
+    """Keys or values with a head for each head of `query`."""
+    group = query.shape[-2] // x.shape[-2]
+    return x if group == 1 else jnp.repeat(x, group, axis=-2)
+
+
 def with_scale(attention: Attention, scale: float) -> Attention:
     """Makes an attention that divides by `sqrt(head_dim)` multiply by `scale` instead."""
     return lambda query, *rest: attention(query * (scale * math.sqrt(query.shape[-1])), *rest)
@@ -68,6 +80,7 @@ def with_softcap(attention: Attention, cap: float, precision: Any) -> Attention:
     """Caps the scores of an attention that has no hook for that, by passing them as its bias."""
 
     def capped(query: Array, key: Array, value: Array, mask: Any, bias: Any) -> Array:
+        key, value = for_each_head(query, key), for_each_head(query, value)
         scores = jnp.einsum("...qhd,...khd->...hqk", query, key, precision=precision)
         scores = cap * jnp.tanh(scores / (cap * math.sqrt(query.shape[-1])))
         scores = scores if bias is None else scores + bias
@@ -89,7 +102,7 @@ def bidirectional(
 ) -> Array:
     """What Flax's layer does: no causality but that of the mask, which is in Flax's layout."""
     query, key, value, mask = tokens.query, tokens.key, tokens.value, tokens.mask
-    *batch, time, heads, _ = query.shape
+    *batch, time, _, _ = query.shape
     if tokens.lengths is not None:
         real = real_tokens(tokens.lengths, time)
         query, key, value = (jnp.where(real[..., None, None], x, 0) for x in (query, key, value))
@@ -99,8 +112,6 @@ def bidirectional(
         positions = jnp.arange(time) if tokens.positions is None else tokens.positions
         positions = jnp.broadcast_to(positions, (*batch, time))
         query, key = rope(query, positions), rope(key, positions)
-    if key.shape[-2] != heads:
-        key, value = (jnp.repeat(x, heads // x.shape[-2], axis=-2) for x in (key, value))
     return _with_sinks(attention, query, key, value, mask, bias, sinks)
 
 
@@ -169,6 +180,30 @@ def for_kernel(
     mask = jnp.broadcast_to(mask, (*batch, mask.shape[-3], time, mask.shape[-1]))
     # One column for several tokens is for every key, as broadcasting makes it in Flax.
     return mask.swapaxes(-2, -3), keys == time
+
+
+def opened_within(
+    mask: Bool[Array, "*batch time #heads keys"], prefix_lengths: Int[Array, "*batch"]
+) -> Bool[Array, "*batch time #heads keys"]:
+    """Takes the causality out of a mask within each row's prefix, which starts at key 0.
+
+    A token there also sees a later one that sees it. A key that is hidden even from its own query,
+    as padding is, stays hidden.
+    """
+    time = mask.shape[-3]
+    if mask.shape[-1] < time:
+        return mask
+    square = mask[..., :time]
+    sees_itself = jnp.diagonal(square, axis1=-3, axis2=-1)[..., None, :, :]
+    inside = real_tokens(prefix_lengths, time)
+    both_inside = inside[..., :, None, None] & inside[..., None, None, :]
+    square |= both_inside & square.swapaxes(-1, -3) & sees_itself & _later(time, mask.ndim)
+    return jnp.concatenate([square, mask[..., time:]], -1)
+
+
+def _later(time: int, rank: int) -> Bool[Array, "*ones time 1 time"]:
+    """Whether each key comes after each query."""
+    return with_rank((jnp.arange(time)[:, None] < jnp.arange(time)[None])[:, None], rank)
 
 
 def with_rank(mask: Any, rank: int) -> Bool[Array, "..."]:

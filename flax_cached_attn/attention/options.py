@@ -62,7 +62,7 @@ class Options:
         kind: type[Keys] = StaticKeys if self.static_kv else Linear
         return cache.read(kind, batch, time)
 
-    def empty_entry(self, key: Heads, value: Heads, capacity: int) -> Keys:
+    def empty_entry(self, key: Heads, value: Heads, capacity: int) -> Any:
         """An entry for keys and values like these. A ring has its own capacity."""
         if self.window is not None:
             capacity = self.window + self.rewind_slack
@@ -74,6 +74,13 @@ class Options:
         if self.window is not None:
             return Ring.empty(batch, window=int(self.window), **stored)
         return (StaticKeys if self.static_kv else Linear).empty(batch, **stored)
+
+    def with_heads(self, entry: Any, key: Heads, value: Heads, capacity: int) -> Any:
+        """Gives slots to an entry that was made before the shape of a head was known."""
+        if entry.key.data.shape[-2]:
+            return entry
+        empty = self.empty_entry(key, value, capacity)
+        return entry.replace(key=empty.key, value=empty.value)
 
     def check_heads(self, cache: LayerCache, entry: Keys, key: Heads, value: Heads) -> None:
         """Raises unless the entry can hold such keys and values in the layer's `cache_dtype`."""

@@ -61,7 +61,7 @@ def adapt(module: nnx.Module, variables: Variables | None, method: Method) -> Mo
             f"An NNX model holds its own weights, so no `variables` follow it; got "
             f"{type(variables).__name__}. Use `nnx.update` to change them."
         )
-    if getattr(method, "__self__", None) is module:
+    if isinstance(getattr(method, "__self__", None), type(module)):
         method = method.__func__  # type: ignore[union-attr]
     graph, leaves = nnx.flatten(module, with_paths=False, graph=True)
     kinds = {getattr(node, "type", object) for node in graph.nodes}
@@ -253,8 +253,8 @@ def _layers(model: nnx.Module, decoding: set[Path] | None) -> list[tuple[Path, A
 def _own_flags_to_set(model: nnx.Module, decoding: set[Path]) -> list[Any]:
     """The user's modules that hold one of these layers, and whose own `decode` flag is off."""
     around = {path[:end] for path in decoding for end in range(len(path))}
-    modules = (module for path, module in _modules(model) if path in around)
-    return [module for module in modules if vars(module).get("decode", True) is False]
+    flags = [(m, vars(m).get("decode", True)) for path, m in _modules(model) if path in around]
+    return [module for module, flag in flags if flag is None or flag is False]
 
 
 def _cache_of(model: nnx.Module, with_own_counters: bool) -> Cache:

@@ -29,13 +29,21 @@ class AttentionBase(CachedLayer):
             setattr(self, name, value)
 
     def _allocate(
-        self, key_shape: Sequence[int], value_dim: int, dtype: Any, stack: tuple[int, ...] = ()
+        self,
+        input_shape: Sequence[int],
+        heads: tuple[int, int],
+        dtype: Any,
+        stack: tuple[int, ...] = (),
     ) -> None:
         """Starts an empty cache. Static keys get their slots from the first source."""
-        *batch, length, kv_heads, key_dim = key_shape
-        key, value = (jnp.zeros((*batch, 0, kv_heads, dim), dtype) for dim in (key_dim, value_dim))
+        if len(input_shape) < 2:
+            raise ValueError(
+                f"`input_shape` must be [*batch, max_length, features], got {tuple(input_shape)}."
+            )
+        *batch, length, _ = input_shape
+        like = jnp.zeros((*batch, 0, *heads), dtype)
         capacity = 0 if self.static_kv else count("max_length", length)
-        self._start_cache(Options.of(self).empty_entry(key, value, capacity), stack)
+        self._start_cache(Options.of(self).empty_entry(like, like, capacity), stack)
 
     def _surveyed(self, cache: NNXCache, query: Array, project: Projection | None) -> Array:
         """Reports the inputs of a call, and gives an output of its shape that depends on them."""
@@ -160,22 +168,16 @@ class CachedAttention(AttentionBase):
         call = AttentionCall(Options.of(self), cache, query.shape[:-2], arguments)
         return call.attend(query, project, attention)
 
-    def init_cache(
-        self, input_shape: Sequence[int], dtype: Any = jnp.float32, value_dim: int | None = None
-    ) -> None:
-        """Starts an empty cache.
+    def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
+        """Starts an empty cache, which takes the shape and dtype of its heads from the first call.
+
+        For a cache that has its final shapes from the start, use `flax_cached_attn.init_cache`.
 
         Args:
-            input_shape: That of the keys: `[*batch, max_length, kv_heads, head_dim]`.
-            dtype: That of the cache, unless the layer has a `cache_dtype`.
-            value_dim: The size of a value head, if it is not `head_dim`.
+            input_shape: `[*batch, max_length, features]`, as for `MultiHeadAttention`.
+            dtype: Is not used; the layer's `cache_dtype` is.
         """
-        if len(input_shape) < 3:
-            raise ValueError(
-                "`input_shape` must be that of the keys, [*batch, max_length, kv_heads, head_dim]; "
-                f"got {tuple(input_shape)}. `flax_cached_attn.init_cache` finds it by itself."
-            )
-        self._allocate(input_shape, value_dim or input_shape[-1], dtype)
+        self._allocate(input_shape, (0, 0), jnp.float32)
 
     def set_view(
         self,
@@ -192,13 +194,12 @@ class CachedAttention(AttentionBase):
         """
         if decode is not None:
             self.decode = decode
-        if batch_shape(batch_size, max_length) is not None:
-            # The shape of a head is not known until the first call, which makes the cache.
-            self._drop_cache()
-            self.max_length = max_length
+        if (batch := batch_shape(batch_size, max_length)) is not None:
+            self.init_cache((*batch, max_length, 0))
 
 
 def _masked_attention(query: Array, key: Array, value: Array, mask: Any, bias: Any) -> Array:
     """Unlike `nnx.dot_product_attention`, it takes values of any size."""
+    key, value = masked.for_each_head(query, key), masked.for_each_head(query, value)
     weights = dot_product_attention_weights(query, key, bias, mask)
     return jnp.einsum("...hqk,...khd->...qhd", weights, value)

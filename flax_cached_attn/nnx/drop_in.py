@@ -182,7 +182,7 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
             prefix_lengths=prefix_lengths,
             segment_ids=segment_ids,
         )
-        if is_causal and (arguments.go_beyond_flax or self.static_kv):
+        if is_causal and (arguments.go_beyond_flax or lengths is not None or self.static_kv):
             options = dataclasses.replace(options, causal=True)
         shape = inputs_q.shape[:-1]
         call = AttentionCall(options, cache, shape, arguments, inputs[1] is inputs_q)
@@ -221,6 +221,7 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
             function=bound,
             softcap=cap if customised else None,
             mask_is_ours=True,
+            takes_groups=True,
         )
         if cap is not None and not customised:
             attention = masked.with_softcap(attention, cap, self.precision)
@@ -241,13 +242,8 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
             dtype: That of the cache, unless the layer has a `cache_dtype`. `None`: the layer's
                 `dtype`, or float32.
         """
-        if len(input_shape) < 2:
-            raise ValueError(
-                f"`input_shape` must be [*batch, max_length, features], got {tuple(input_shape)}."
-            )
-        key_shape = (*input_shape[:-1], self.num_kv_heads, self.head_dim)
-        stack = self.key.kernel.shape[:-3]
-        self._allocate(key_shape, self.head_dim, dtype or self.dtype or jnp.float32, stack)
+        heads, stack = (self.num_kv_heads, self.head_dim), self.key.kernel.shape[:-3]
+        self._allocate(input_shape, heads, dtype or self.dtype or jnp.float32, stack)
 
     def set_view(
         self,

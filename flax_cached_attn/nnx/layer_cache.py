@@ -96,6 +96,13 @@ class NNXCache(LayerCache):
             return self._layer._output.get_value()
         return {name: variable[...] for name, variable in self._layer._cache_variables().items()}
 
+    def read(self, *args: Any, **fields: Any) -> Any:
+        entry = super().read(*args, **fields)
+        if entry is None or entry.prefix is None or self._layer._orders.decode is not None:
+            return entry
+        # `nnx.update` with a new cache cannot remove the prefix of the one before it.
+        return entry.replace(prefix=jnp.where(entry.index == 0, 0, entry.prefix))
+
     def write_leaves(self, leaves: Mapping[str, Array]) -> None:
         if self._layer._output is not None:
             self._layer._output.set_value(dict(leaves))
