@@ -25,17 +25,20 @@ class Workers {
 
   template <class Task>
   void Run(Index tasks, const Task& task) const {
-    // There is one board. A second caller, on another thread, does its own work.
-    if (tasks < 2 || count_ < 2 || board_.taken.exchange(true, std::memory_order_acquire)) {
-      for (Index i = 0; i < tasks; ++i) task(i);
-      return;
+    // There is one board, and XLA may run two calls at once. The second works alone until the
+    // board is free.
+    Index done = 0;
+    while (tasks - done < 2 || count_ < 2 ||
+           board_.taken.exchange(true, std::memory_order_acquire)) {
+      if (done >= tasks) return;
+      task(done++);
     }
     board_.task = &task;
     board_.run = [](const void* f, Index i) { (*static_cast<const Task*>(f))(i); };
     board_.tasks = tasks;
-    board_.finished.store(0, std::memory_order_relaxed);
-    board_.unclaimed.store(tasks, std::memory_order_release);
-    while (board_.helpers.load() < std::min(tasks, count_) - 1) {
+    board_.finished.store(done, std::memory_order_relaxed);
+    board_.unclaimed.store(tasks - done, std::memory_order_release);
+    while (board_.helpers.load() < std::min(tasks - done, count_) - 1) {
       ++board_.helpers;
       pool_.Schedule([] { Help(); });
     }
