@@ -97,7 +97,7 @@ def _run(closed: Any, backend: str, weights: list[Any]) -> Sequence[Any]:
     @jax.custom_jvp
     def program(*inputs: Any) -> list[Any]:
         views = [View.of(x) if _is_matrix(x) else x for x in inputs[count:]]
-        return [built(output) for output in evaluate(jaxpr, [*inputs[:count], *views], backend)]
+        return [built(output) for output in evaluate(jaxpr, views, backend, inputs[:count])]
 
     def derivative(inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}

@@ -26,9 +26,12 @@ Values = Sequence[Any]
 _CACHE_OPERANDS = range(1, 5)
 
 
-def evaluate(closed: Any, arguments: Values, backend: str) -> list[Any]:
+def evaluate(
+    closed: Any, arguments: Values, backend: str, constants: Values | None = None
+) -> list[Any]:
     """The results of a jaxpr, some of which may be views. `backend` is for the new kernels."""
-    jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    jaxpr = getattr(closed, "jaxpr", closed)
+    constants = getattr(closed, "consts", ()) if constants is None else constants
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
     def read(variables: Values) -> list[Any]:
