@@ -35,7 +35,8 @@ if TYPE_CHECKING:
     from flax_cached_attn.generation.engine import Engine
     from flax_cached_attn.generation.generate import generate, stream
     from flax_cached_attn.generation.prefix import PrefixCache
-    from flax_cached_attn.generation.result import Beams, FinishReason, Generation
+    from flax_cached_attn.generation.result import Beams, FinishReason, Generation, Scores
+    from flax_cached_attn.generation.scoring import score
     from flax_cached_attn.linen.attention import CachedAttention
     from flax_cached_attn.linen.dense import Dense
     from flax_cached_attn.linen.drop_in import (
@@ -69,6 +70,7 @@ __all__ = [
     "PromptLookup",
     "Recurrent",
     "Rotary",
+    "Scores",
     "SelfAttention",
     "YarnScaling",
     "__version__",
@@ -85,6 +87,7 @@ __all__ = [
     "resize_cache",
     "rewind",
     "save_cache",
+    "score",
     "select_rows",
     "stream",
     "testing",
@@ -103,6 +106,7 @@ _MODULES = (
     "generation.generate",
     "generation.prefix",
     "generation.result",
+    "generation.scoring",
     "linen.attention",
     "linen.dense",
     "linen.drop_in",

@@ -173,7 +173,7 @@ class Prefiller:
         runner = self._placement.adopt(self.runner.replace(row_kwargs=given.row_kwargs))
         runner = runner.replace(prompt_kwargs=self._placement.adopt(given.prompt_kwargs))
         info = inspect_model(runner, len(prompts.tokens))
-        runner, chunk = self._with_prompts(runner, prompts), self._for_prefixes(prompts, chunk)
+        runner, chunk = self._with_prompts(runner, prompts), self.for_prefixes(prompts, chunk)
         self.check_model(runner, info, prompts, chunk)
         if shared is None or self._prefix_cache is not None:
             cache = self.empty(prompts.tokens.shape[1], info)
@@ -248,12 +248,13 @@ class Prefiller:
 
     def _chunk(self, prompts: Prompts, longest: int) -> int:
         logits = 0 if self.info.takes_logits_at else self.info.vocabulary
-        return self._for_prefixes(prompts, sizes.chunk_width(longest, len(prompts.tokens), logits))
+        return self.for_prefixes(prompts, sizes.chunk_width(longest, len(prompts.tokens), logits))
 
-    def _for_prefixes(self, prompts: Prompts, chunk: int) -> int:
+    def for_prefixes(self, prompts: Prompts, chunk: int) -> int:
         """A bidirectional prefix must arrive in one chunk."""
         if (prefix := prompts.prefix_lengths) is not None:
-            chunk = sizes.bucket(prompts.longest if is_traced(prefix) else int(prefix.max()), chunk)
+            longest = prompts.longest if is_traced(prefix) else int(prefix.max())
+            chunk = chunk if longest <= chunk else sizes.bucket(longest, 1)
         return self.capacity(chunk)
 
     def _group_for(self, runner: Runner, prompts: Prompts) -> "_Group | None":
@@ -265,7 +266,7 @@ class Prefiller:
         if is_traced(runner, prompts.tokens, self._cache, jax.device_put(0)):
             return None
         whole = sizes.prefill_cost(lengths, batch, self._chunk(prompts, prompts.longest))
-        chunk = self._for_prefixes(prompts, chunk)
+        chunk = self.for_prefixes(prompts, chunk)
         # An argument that all rows share may yet have a batch axis.
         has_batch_axis = any(batch in array.shape for array in runner.kwargs.arrays)
         saves = sizes.prefill_cost(lengths, rows, chunk) < 0.8 * whole

@@ -77,12 +77,12 @@ class Prompts:
             return self.given_width or self.tokens.shape[1]
         return int(self.lengths.max())
 
-    def check_ids(self, vocabulary: int) -> None:
+    def check_ids(self, vocabulary: int, name: str = "Prompt") -> None:
         if is_traced(self.tokens):
             return
         for row, column in np.argwhere((self.tokens < 0) | (self.tokens >= vocabulary))[:1]:
             raise ValueError(
-                f"Prompt {row} holds the id {self.tokens[row, column]}, outside the model's "
+                f"{name} {row} holds the id {self.tokens[row, column]}, outside the model's "
                 f"vocabulary of {vocabulary}. If it is padding, say so with `prompt_lengths` or "
                 "`attention_mask`; if not, check the tokenizer."
             )

@@ -5,7 +5,7 @@ import enum
 from typing import Any
 
 import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 
 class FinishReason(enum.IntEnum):
@@ -66,3 +66,17 @@ class Beams:
     tokens: Int[Array, "batch beam max_new_tokens"]
     lengths: Int[Array, "batch beam"]
     scores: Float[Array, "batch beam"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scores:
+    """The result of `score`; a pytree.
+
+    Attributes:
+        logprobs: Of each token of a continuation; 0 after its end.
+        is_greedy: Whether greedy decoding would give the continuation.
+    """
+
+    logprobs: Float[Array, "batch longest"]
+    is_greedy: Bool[Array, " batch"]

@@ -76,6 +76,11 @@ def chunk_width(tokens: int, batch: int = 1, logits: int = 0) -> int:
     return size
 
 
+def rows_to_score(length: int) -> int:
+    """How many texts of this length `score` holds the keys of at once."""
+    return max((2**17 if on_accelerator() else 2**14) // bucket(length), 1)
+
+
 def group_shape(batch: int) -> tuple[int, int]:
     """The rows and the tokens of a pass, when a batch is prefilled a few rows at a time.
 

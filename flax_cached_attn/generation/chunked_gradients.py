@@ -1,0 +1,60 @@
+"""A scan over the chunks of a text, whose backward pass holds one cache and one chunk's logits.
+
+A rematerialized scan would keep its carry, the whole cache, for every chunk. But a linear cache is
+only appended to, so the final one can stand in for all of them: later slots are out of sight.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from flax_cached_attn.cache import counters
+from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.cache.leaves import entries, map_entries
+
+Body = Callable[[Any, Cache, Any], tuple[Cache, Any]]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def scan_chunks(body: Body, fixed: Any, cache: Cache, chunks: Any) -> tuple[Cache, Any]:
+    """Scans `body(fixed, cache, chunk) -> (cache, output)` over the first axis of `chunks`."""
+    return lax.scan(functools.partial(body, fixed), cache, chunks)
+
+
+@scan_chunks.defjvp
+def _differentiate(body: Body, primals: Any, tangents: Any) -> Any:
+    fixed, cache, chunks = primals
+    for path, entry in entries(cache).items():
+        if any(stored.data.dtype == jnp.int8 for stored in entry.stored):
+            raise ValueError(
+                f"`score` cannot be differentiated through an int8 cache{counters.place(path)}, "
+                "which passes no gradient from one call to the next. Use a float `cache_dtype`."
+            )
+    if len(jax.tree.leaves(chunks)[0]) == 1:
+        return jax.jvp(functools.partial(scan_chunks.fun, body), primals, tangents)
+    final = entries(scan_chunks(body, *lax.stop_gradient((fixed, cache)), chunks)[0])
+
+    def with_final_slots(path: str, entry: Any) -> Any:
+        return entry.map_slots(_with_value, final[path]) if entry.resizable else entry
+
+    def scan(fixed: Any, cache: Cache, chunks: Any) -> tuple[Cache, Any]:
+        def step(cache: Cache, chunk: Any) -> tuple[Cache, Any]:
+            return body(fixed, map_entries(with_final_slots, cache), chunk)
+
+        return lax.scan(jax.checkpoint(step, prevent_cse=False), cache, chunks)
+
+    return jax.jvp(scan, primals, tangents)
+
+
+@jax.custom_jvp
+def _with_value(array: Array, value: Array) -> Array:
+    """`value`, with the derivative of `array`."""
+    return value
+
+
+_with_value.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
