@@ -20,7 +20,7 @@ TRIAL = PassFlags(allocate=True, audit=True, unsized=True)
 
 
 def generate(model, prompts=PROMPTS, **options):
-    return fca.generate(model, None, prompts, 4, **options)
+    return fca.generate(model, prompts, 4, **options)
 
 
 def cached_paths(model, **kwargs):
@@ -45,7 +45,7 @@ def test_it_generates_whatever_its_flags_and_cache_and_stays_as_it_was():
     assert rows(out) == expected and not nnx.state(model, nnx.Cache)
     assert model.blocks[0].attention.decode is False
 
-    nnx.update(model, adapt(model, None).export_cache(adapt(model, None).import_cache(out.cache)))
+    nnx.update(model, out.cache)
     before = jax.device_get(nnx.state(model))
     with compilations() as names:
         assert rows(generate(model, return_cache=True)) == expected
