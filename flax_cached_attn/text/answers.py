@@ -1,119 +1,118 @@
-"""Generates the texts of a batch of prompts, a token at a time."""
+"""`Answer`, the string that the text methods return, and `Completion`, an answer as it grows."""
 
-import contextlib
 import dataclasses
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import flax.linen as nn
-import numpy as np
-from jaxtyping import Int
-
-from flax_cached_attn._checks import to_host
-from flax_cached_attn.cache.operations import reset
-from flax_cached_attn.generation.generate import generate, stream
+from flax_cached_attn.generation.result import FinishReason
+from flax_cached_attn.text.grammars import Matcher
 from flax_cached_attn.text.pieces import Pieces
 
-# What a row gives once it has ended.
-_PAD = -1
 
-
-@dataclasses.dataclass
-class Row:
-    """One answer as it grows.
+class Answer(str):
+    """A string that also says how it was generated. What is made from it is a plain `str`.
 
     Attributes:
-        prompt: The number of the prompt that it answers.
-        tokens: How many it has had, counting an EOS.
-        ended: Whether an EOS or a stop string has come. If none does, its limit cut it short.
+        finish_reason: `EOS`; `STOP`, at a stop string or the end of a grammar; or `LENGTH`, if
+            its limit cut it short.
+        tokens: The generated ids, including an EOS and those that spell a stop string.
+        logprobs: Of each token, under the model's raw distribution.
+        top_tokens: With `top_logprobs=k`, the `k` likeliest ids at each token; otherwise `None`.
+        top_logprobs: Their log-probabilities.
     """
 
-    prompt: int
+    finish_reason: FinishReason
+    tokens: list[int]
+    logprobs: list[float]
+    top_tokens: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Completion:
+    """One answer to one prompt, from before its first token until it has ended.
+
+    Attributes:
+        prompt: The prompt's ids.
+        max_new_tokens: The most tokens that it may have.
+        eos_ids: What ends it.
+        pieces: Turns its tokens into text, and looks for stop strings.
+        matcher: Its grammar, until it has ended.
+        finish_reason: `None` until it has ended.
+        error: Why it failed, if its `finish_reason` is `NON_FINITE`.
+        unfinished_grammar: The option, such as `"regex"`, whose grammar its limit cut short.
+    """
+
+    prompt: Sequence[int]
+    max_new_tokens: int
+    eos_ids: Collection[int]
     pieces: Pieces
-    eos_ids: Sequence[int]
-    tokens: int = 0
-    ended: bool = False
+    matcher: Matcher | None = None
+    text: str = ""
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+    top_tokens: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None
+    unfinished_grammar: str | None = None
 
-    def add(self, token: int) -> str:
-        if token == _PAD:
-            raise _not_finite()
-        self.tokens += 1
-        is_eos = token in self.eos_ids
-        text = self.pieces.add_eos(token) if is_eos else self.pieces.add(token)
-        self.ended = is_eos or self.pieces.stopped
-        return text
+    @property
+    def length(self) -> int:
+        """The most tokens that its row may come to hold."""
+        return len(self.prompt) + self.max_new_tokens
 
+    def add(self, tokens: Sequence[int], finish_reason: FinishReason | None = None) -> str:
+        """Takes the next tokens, up to a stop string, and returns the text that is now certain."""
+        piece = ""
+        for token in tokens:
+            self.tokens.append(token)
+            if token in self.eos_ids:
+                piece, finish_reason = piece + self.pieces.add_eos(token), FinishReason.EOS
+                break
+            piece += self.pieces.add(token)
+            if self.pieces.stopped:
+                break
+        if finish_reason is None and len(self.tokens) >= self.max_new_tokens:
+            finish_reason = FinishReason.LENGTH
+        if finish_reason is not None or self.pieces.stopped:
+            piece += self.pieces.finish()
+            self._end(FinishReason.STOP if self.pieces.stopped else finish_reason)
+        self.text += piece
+        return piece
 
-class Answers:
-    """Iterating gives every row's new text for each token, and at the end what was held back.
+    def add_scores(self, logprobs: Any, top_tokens: Any = None, top_logprobs: Any = None) -> None:
+        """Takes what is reported beside the tokens that `add` has been given since the last."""
+        kept = len(self.tokens) - len(self.logprobs)
+        self.logprobs += map(float, logprobs[:kept])
+        if top_tokens is not None and len(top_tokens) and len(top_tokens[0]):
+            self.top_tokens, self.top_logprobs = self.top_tokens or [], self.top_logprobs or []
+            self.top_tokens += [list(map(int, ids)) for ids in top_tokens[:kept]]
+            self.top_logprobs += [list(map(float, scores)) for scores in top_logprobs[:kept]]
 
-    `generate` takes one `max_new_tokens`, which must fit every prompt. Prompts whose limits differ
-    therefore take turns. Each turn has the whole batch's shape, so that options with a value for
-    each row stay valid and the model is not compiled for another batch size.
+    def answer(self) -> Answer:
+        answer = Answer(self.text)
+        for name in Answer.__annotations__:
+            setattr(answer, name, getattr(self, name))
+        return answer
 
-    Args:
-        limits: The most new tokens for each prompt.
-        rows: The answers to fill; a prompt's samples are adjacent.
-        options: For `generate`.
-        streamed: Whether tokens are wanted as they come. If not, the device runs on to the end.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        variables: Mapping[str, Any],
-        prompts: Sequence[Sequence[int]],
-        limits: Sequence[int],
-        rows: Iterable[Row],
-        options: Mapping[str, Any],
-        streamed: bool,
-    ) -> None:
-        self.limits = limits
-        self._model, self._variables, self._prompts = model, variables, prompts
-        self._options = {**options, "pad_id": _PAD}
-        self._turns = sorted(set(limits))
-        self._streamed = streamed or len(self._turns) > 1
-        # The tightest turn begins at once, so that bad arguments are refused before any iteration.
-        self._first = self._columns(self._turns[0])
-        self.rows = list(rows)
-
-    def __iter__(self) -> Generator[list[str], None, None]:
-        for limit in self._turns:
-            columns = self._first if limit == self._turns[0] else self._columns(limit)
-            with contextlib.closing(columns):
-                yield from self._read(columns, limit)
-        yield [row.pieces.finish() for row in self.rows]
-
-    def _columns(self, limit: int) -> Any:
-        """The tokens of one turn. A prompt whose turn it is not is cut to one token."""
-        idle = [own != limit for own in self.limits]
-        prompts = [ids[:1] if cut else ids for ids, cut in zip(self._prompts, idle, strict=True)]
-        options: dict[str, Any] = {**self._options, "max_new_tokens": limit}
-        if any(idle) and options.get("cache") is not None:
-            options["cache"] = reset(options["cache"], np.array(idle))
-        if self._streamed:
-            return stream(self._model, self._variables, prompts, **options)
-        result = generate(self._model, self._variables, prompts, **options)
-        return (column for column in to_host(result.tokens).T)
-
-    def _read(
-        self, columns: Iterable[Int[np.ndarray, " batch"]], limit: int
-    ) -> Iterator[list[str]]:
-        def runs(row: Row) -> bool:
-            return self.limits[row.prompt] == limit and not row.ended and row.tokens < limit
-
-        try:
-            for column in columns:
-                tokens = zip(self.rows, column.tolist(), strict=True)
-                yield [row.add(token) if runs(row) else "" for row, token in tokens]
-                if not any(map(runs, self.rows)):
-                    return
-        except FloatingPointError:
-            raise _not_finite() from None
-
-
-def _not_finite() -> FloatingPointError:
-    return FloatingPointError(
-        "The model's logits were not finite. Try `dtype='float32'`, and check that no processor "
-        "rules out every token."
-    )
+    def _end(self, reason: FinishReason | None) -> None:
+        matcher, self.matcher = self.matcher, None
+        if matcher and matcher.is_complete:
+            # A pass over forced tokens draws one more, which is an EOS or, with none, a failure.
+            if reason == FinishReason.EOS:
+                self.tokens.pop()
+            reason = FinishReason.STOP
+        elif matcher and reason == FinishReason.LENGTH and not matcher.is_satisfied:
+            self.unfinished_grammar = matcher.kind
+        elif matcher and reason == FinishReason.NON_FINITE and matcher.error:
+            self.error = ValueError(
+                f"The answer cannot follow its `{matcher.kind}` after {len(self.tokens)} tokens: "
+                f"{matcher.error}. Simplify it, or allow other text there."
+            )
+        elif reason == FinishReason.NON_FINITE:
+            self.error = FloatingPointError(
+                "The model's logits were not finite. Try `dtype='float32'`, and check that no "
+                "processor or other option rules out every token."
+            )
+        self.finish_reason = reason

@@ -1,9 +1,9 @@
 """Reads the token ids that begin and end a text from a checkpoint's configs."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from flax_cached_attn._checks import warn
 from flax_cached_attn.models.settings import Settings
 from flax_cached_attn.models.source import Source
 
@@ -28,10 +28,9 @@ def read_token_ids(source: Source, config: Mapping[str, Any]) -> tuple[list[int]
     source.require_known(_FILE)
     given = {k: v for k, v in source.json(_FILE, optional=True).items() if v is not None}
     if ignored := [f"`{name}`" for name in _CONSTRAINTS if given.get(name) not in (None, 0, [])]:
-        warnings.warn(
+        warn(
             f"The {_FILE} of '{source.name}' sets {', '.join(ignored)}, which is not applied. "
-            "For the same effect, pass `processors` or `stop`.",
-            stacklevel=4,
+            "For the same effect, pass options such as `logit_bias`, `min_new_tokens` or `stop`."
         )
     settings = Settings({**config, **given}, source.name)
     return _ids(settings, "bos_token_id"), _ids(settings, "eos_token_id")

@@ -1,9 +1,16 @@
-"""Refuses a prompt that is too long before tokenizing it has used up the memory."""
+"""How long a prompt and its answer may be. A huge prompt is refused before it is tokenized."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
 
 from flax_cached_attn.errors import CacheOverflowError
+from flax_cached_attn.generation.batch import Batch, with_batch
+from flax_cached_attn.generation.prefiller import Prefiller
+from flax_cached_attn.models.decoder import Decoder
 
+DEFAULT_NEW_TOKENS = 200
 # About twice the text that a million tokens hold.
 MAX_PROMPT_CHARACTERS = 8_000_000
 MAX_MESSAGES = 50_000
@@ -41,3 +48,38 @@ def check_may_fit(text: str, encode: Callable[[str], list[int]], positions: int)
                 f"model's limit is {positions:,} positions. Use a shorter input.",
                 needed=estimate,
             )
+
+
+def context_length(model: Any, variables: Any, options: Mapping[str, Any]) -> int | None:
+    """The most tokens in a row of a model, if its position table or its layers set a limit."""
+    if isinstance(model, Decoder):
+        return model.config.positions
+
+    def limit(batch: Batch) -> int | None:
+        found = Prefiller(batch.runner, 1, batch.placement, max_length=options.get("max_length"))
+        # A continued cache may outgrow the layers' `max_length`.
+        return found.limit if options.get("cache") is None else found.info.limit(resizable=False)
+
+    one_token = {
+        "method": options.get("method"),
+        "model_kwargs": options.get("model_kwargs"),
+        "row_kwargs": jax.tree.map(lambda x: x[:1], options.get("row_kwargs")),
+        "prompt_kwargs": jax.tree.map(lambda x: x[:1, :1], options.get("prompt_kwargs")),
+    }
+    return with_batch(limit, model, variables, [[0]], 1, one_token)
+
+
+def new_tokens(asked: int | None, prompt: int, positions: int | None) -> int:
+    """The limit of the answer to a prompt of so many tokens. Raises if `asked` cannot fit."""
+    if positions is None:
+        return DEFAULT_NEW_TOKENS if asked is None else asked
+    room = positions - prompt
+    new = max(1, min(room, DEFAULT_NEW_TOKENS)) if asked is None else asked
+    if new > room:
+        remedy = f"Ask for at most {room} new tokens, or use" if room > 0 else "Use"
+        raise CacheOverflowError(
+            f"{prompt} tokens of input and {new} new ones need {prompt + new} positions, but the "
+            f"model's context has {positions}. {remedy} a shorter input.",
+            needed=prompt + new,
+        )
+    return new

@@ -1,72 +1,64 @@
-"""`TextModel`: a checkpoint with its tokenizer."""
+"""`TextModel`: a model with its tokenizer."""
 
+import contextlib
 import functools
 import os
-import warnings
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, overload
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
-import numpy as np
-from jaxtyping import Int
-
-from flax_cached_attn._checks import count, to_host
-from flax_cached_attn.cache.operations import cache_lengths
-from flax_cached_attn.errors import CacheError
+from flax_cached_attn._checks import warn
 from flax_cached_attn.generation.drafts import Draft
 from flax_cached_attn.generation.prefix import PrefixCache
-from flax_cached_attn.models.decoder import Decoder
+from flax_cached_attn.generation.sizes import copies_of_each
+from flax_cached_attn.model import Variables, adapt
 from flax_cached_attn.models.formats import read_config
 from flax_cached_attn.models.loading import load_from
 from flax_cached_attn.models.source import Source
-from flax_cached_attn.text import limits
-from flax_cached_attn.text.answers import Answers, Row
+from flax_cached_attn.text import grammars, limits, scheduling
+from flax_cached_attn.text import options as text_options
+from flax_cached_attn.text.answers import Answer, Completion
 from flax_cached_attn.text.chat import TEMPLATE_FILE, Messages, find_templates, render_chat
 from flax_cached_attn.text.generation_config import read_token_ids
+from flax_cached_attn.text.options import TextOptions
 from flax_cached_attn.text.pieces import Pieces
 from flax_cached_attn.text.tokenizer import Tokenizer
+from flax_cached_attn.text.tokenizer_files import source_of
+from flax_cached_attn.text.vocabulary import Vocabulary
 
-DEFAULT_NEW_TOKENS = 200
-Stop = str | Sequence[str]
+if TYPE_CHECKING:
+    import tokenizers
 
 
 class TextModel:
-    """Text in and text out. Make one with `TextModel.load`.
+    """Text in and text out. Make one with `TextModel.load` or `TextModel.wrap`.
 
-    Its methods take the options of `generate`, except `return_cache`, and these:
-
-    - `max_new_tokens`: by default 200, or as many as the model has positions for after a prompt.
-    - `stop`: a string or several. The text ends before the first that appears.
-    - `skip_special_tokens`: `False` keeps special tokens in the text, but for the final EOS.
-    - `draft`: may also be another `TextModel`.
-    - `tools`: the JSON schemas of the functions that the assistant may call.
-    - `continue_final_message`: `True` goes on with the last message instead of answering it.
-    - `template_variables`: for the chat template, such as `{"enable_thinking": False}`.
+    `TextOptions` documents the options of `generate`, `chat` and `stream`.
 
     Attributes:
-        model: The linen module.
-        variables: Its variables.
+        model: The linen or NNX module.
+        variables: Its variables; `None` for an NNX module.
         eos_ids: What ends a text.
         chat_template: Its Jinja source, or `None`.
         prefix_cache: Keeps earlier turns for `chat`, in up to 1 GiB. Replace it, or set `None`.
     """
 
-    def __init__(self, source: Source, dtype: Any, **options: Any) -> None:
-        config = read_config(source)
+    model: Any
+    variables: Any
+
+    def __init__(self, source: Source, config: Mapping[str, Any]) -> None:
+        """Reads all but the model, so that a fault here shows before any weights are loaded."""
         self._source = source
         self._tokenizer = Tokenizer(source, str(config.get("model_type")))
         self._templates = find_templates(source, self._tokenizer)
         self.chat_template = self._templates.get("default")
-        bos_ids, eos_ids = read_token_ids(source, config)
-        self.model, self.variables = load_from(source, dtype, **options)
         self.prefix_cache: PrefixCache | None = PrefixCache(max_bytes=2**30)
-
-        self._bos_ids = self._usable_ids("bos_token", bos_ids)[:1]
-        self.eos_ids = tuple(sorted(set(self._usable_ids("eos_token", eos_ids))))
+        bos_ids, eos_ids = read_token_ids(source, config)
+        self._bos_ids = self._ids_of("bos_token", bos_ids)
+        self.eos_ids = tuple(sorted(set(self._ids_of("eos_token", eos_ids))))
         if self.chat_template is None and source.is_unknown(TEMPLATE_FILE):
-            warnings.warn(
+            warn(
                 f"The hub cannot be reached, and its cache does not say whether '{source.name}' "
-                f"has a {TEMPLATE_FILE}. Until it is loaded with a connection, it cannot chat.",
-                stacklevel=3,
+                f"has a {TEMPLATE_FILE}. Until it is loaded with a connection, it cannot chat."
             )
 
     @classmethod
@@ -79,10 +71,42 @@ class TextModel:
         mesh: Any = None,
         cache_dtype: Any = None,
         backend: str = "auto",
+        weights: str | None = None,
     ) -> "TextModel":
         """Takes the arguments of `models.load`."""
         source = Source(name_or_folder, revision)
-        return cls(source, dtype, mesh=mesh, cache_dtype=cache_dtype, backend=backend)
+        text = cls(source, read_config(source))
+        text.model, text.variables = load_from(
+            source, dtype, mesh=mesh, cache_dtype=cache_dtype, backend=backend, weights=weights
+        )
+        size = text.model.config.vocabulary
+        text._bos_ids = [i for i in text._bos_ids if i < size]
+        text.eos_ids = tuple(i for i in text.eos_ids if i < size)
+        return text
+
+    @classmethod
+    def wrap(
+        cls,
+        model: Any,
+        variables: "Variables | str | os.PathLike[str] | tokenizers.Tokenizer | None" = None,
+        tokenizer: "str | os.PathLike[str] | tokenizers.Tokenizer | None" = None,
+    ) -> "TextModel":
+        """Gives your own model the text methods.
+
+        Args:
+            model: A linen or NNX module, as for `fca.generate`.
+            variables: A linen module's variables. Leave it out for an NNX module.
+            tokenizer: A hub name or a folder, which also gives the EOS ids and the chat template;
+                or a `tokenizers.Tokenizer`, after which you assign `eos_ids` and `chat_template`.
+        """
+        given: Any = variables
+        if tokenizer is None and not isinstance(variables, Mapping):
+            given, tokenizer = None, variables
+        adapt(model, given)
+        source = source_of(tokenizer)
+        text = cls(source, source.json("config.json", optional=True))
+        text.model, text.variables = model, given
+        return text
 
     def encode(
         self, prompt: str | Messages, template_variables: Mapping[str, Any] | None = None
@@ -98,10 +122,14 @@ class TextModel:
         return self._tokenizer.decode(ids, skip_special_tokens)
 
     @overload
-    def generate(self, text_or_texts: str, **options: Any) -> str: ...  # type: ignore[overload-overlap]
+    def generate(self, text_or_texts: str, **options: Unpack[TextOptions]) -> Answer: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, text_or_texts: Sequence[str], **options: Any) -> list[str]: ...
-    def generate(self, text_or_texts: str | Sequence[str], **options: Any) -> str | list[str]:
+    def generate(
+        self, text_or_texts: Sequence[str], **options: Unpack[TextOptions]
+    ) -> list[Answer]: ...
+    def generate(
+        self, text_or_texts: str | Sequence[str], **options: Unpack[TextOptions]
+    ) -> Answer | list[Answer]:
         """Continues a text, or each of a list. With `num_samples` the result is always a list."""
         single = isinstance(text_or_texts, str)
         texts: Any = [text_or_texts] if single else text_or_texts
@@ -111,28 +139,132 @@ class TextModel:
             or not all(isinstance(t, str) for t in texts)
         ):
             raise TypeError(f"Expected a string or a list of them, got {text_or_texts!r:.80}.")
-        answers = self._texts(texts, options)
+        answers = self._answers(texts, options)
         return answers[0] if single and len(answers) == 1 else answers
 
-    def chat(self, messages: Messages, **options: Any) -> Any:
-        """The assistant's next message; with `num_samples`, a list of them."""
-        if isinstance(messages, str):
-            raise TypeError("`chat` takes messages, such as [{'role': 'user', 'content': 'Hi'}].")
-        answers = self._texts([messages], options)
-        return answers[0] if len(answers) == 1 else answers
+    @overload
+    def chat(self, messages: Messages, **options: Unpack[TextOptions]) -> Answer: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Messages], **options: Unpack[TextOptions]
+    ) -> list[Answer]: ...
+    def chat(
+        self, messages: Messages | Sequence[Messages], **options: Unpack[TextOptions]
+    ) -> Answer | list[Answer]:
+        """The assistant's next message, or that of each of a list of conversations.
 
-    def stream(self, prompt: str | Messages, **options: Any) -> Generator[str, None, None]:
-        """Yields, in pieces, what `generate` returns for a text or `chat` for messages."""
+        With `num_samples` the result is always a list.
+        """
+        single = not (isinstance(messages, Sequence) and messages and _is_list(messages[0]))
+        conversations: Any = [messages] if single else messages
+        if any(isinstance(conversation, str) for conversation in conversations):
+            raise TypeError("`chat` takes messages, such as [{'role': 'user', 'content': 'Hi'}].")
+        answers = self._answers(conversations, options)
+        return answers[0] if single and len(answers) == 1 else answers
+
+    def stream(
+        self, prompt: str | Messages, **options: Unpack[TextOptions]
+    ) -> Generator[str, None, Answer]:
+        """Yields, in pieces, what `generate` returns for a text or `chat` for messages.
+
+        The generator returns the whole answer, as in `answer = yield from text.stream(prompt)`.
+        """
         if options.get("num_samples", 1) != 1:
             raise ValueError("`stream` yields one text, so it takes no `num_samples`.")
-        return (pieces[0] for pieces in self._answers([prompt], options) if pieces[0])
+        completions, steps = self._start([prompt], options)
 
-    def _usable_ids(self, role: str, configured: list[int]) -> list[int]:
-        """The tokenizer's id for a role and then the config's, as far as the model has them."""
+        def pieces() -> Generator[str, None, Answer]:
+            with contextlib.closing(steps):
+                yield from (piece for _, piece in steps if piece)
+            return _finished(completions)[0]
+
+        return pieces()
+
+    def _answers(
+        self, prompts: Sequence[str | Messages], options: Mapping[str, Any]
+    ) -> list[Answer]:
+        completions, steps = self._start(prompts, options, streamed=False)
+        bar = scheduling.progress_bar(len(completions), shown=len(prompts) > 1)
+        with bar, contextlib.closing(steps):
+            for completion, _ in steps:
+                if completion.error:
+                    break
+                if completion.finish_reason is not None:
+                    bar.update()
+        return _finished(completions)
+
+    def _start(
+        self, prompts: Sequence[str | Messages], options: Mapping[str, Any], streamed: bool = True
+    ) -> tuple[list[Completion], scheduling.Steps]:
+        """Checks everything. The work is done as the steps are taken."""
+        text_options.check_names(options)
+        options = {"eos_id": self.eos_ids, **options}
+        if isinstance(ids := options["eos_id"], Iterable) and not hasattr(ids, "shape"):
+            options["eos_id"] = list(ids)
+        if not isinstance(prompts[0], str) and options.get("cache") is None:
+            options.setdefault("prefix_cache", self.prefix_cache)
+        if isinstance(options.get("draft"), TextModel):
+            options["draft"] = self._as_draft(options["draft"])
+
+        completions = self._completions(prompts, options)
+        if not scheduling.needs_engine(completions, options):
+            steps = scheduling.run_as_batch(self.model, self.variables, completions, options)
+            return completions, steps
+        engine = self._engine(options)
+        engine.resize(len(completions), max(completion.length for completion in completions))
+        engine.add(completions, options)
+        return completions, engine.run(streamed)
+
+    def _engine(self, options: Mapping[str, Any]) -> scheduling.TextEngine:
+        length = self._context_length(options)
+        return scheduling.TextEngine(self.model, self.variables, options, length)
+
+    def _completions(
+        self, prompts: Sequence[str | Messages], options: Mapping[str, Any]
+    ) -> list[Completion]:
+        """One for each sample of each prompt. The prompts are all texts or all conversations."""
+        is_chat, context_length = not isinstance(prompts[0], str), self._context_length(options)
+        variables = text_options.template_variables(options, is_chat)
+        held = text_options.held_tokens(options.get("cache"), len(prompts), is_chat).tolist()
+        stops = text_options.stop_strings(options.get("stop"))
+        grammar_options = text_options.grammars_of_each(options, len(prompts))
+        skip = options.get("skip_special_tokens", True)
+        skipped = self._tokenizer.special if skip else {}
+        decode_freely = functools.partial(self.decode, skip_special_tokens=skip)
+        # A new message does not begin with the space that joins it to the prompt.
+        new_message = is_chat and not variables.get("continue_final_message")
+        samples = copies_of_each("num_samples", options.get("num_samples", 1), len(prompts))
+        ends = text_options.ends_of_rows(options, len(prompts), samples)
+
+        completions = []
+        for number, (prompt, before) in enumerate(zip(prompts, held, strict=True)):
+            with _naming_prompt(number, len(prompts)):
+                ids = self._encode(prompt, variables, context_length, framed=not before)
+                if not (ids := ids or ([] if before else self._bos_ids[:1])):
+                    raise ValueError(f"Prompt {number} is empty. Give it some text.")
+                grammar = grammars.definition(grammar_options[number] | {"stop": stops})
+                # The tokenizer's own decoder may strip a space that a grammar needs.
+                decode = self._grammars.vocabulary.decode if grammar else decode_freely
+                context = () if new_message or grammar else ids
+                for asked, eos_ids in ends[number * samples : (number + 1) * samples]:
+                    completion = Completion(
+                        prompt=ids,
+                        max_new_tokens=limits.new_tokens(asked, before + len(ids), context_length),
+                        eos_ids=eos_ids,
+                        pieces=Pieces(decode, context, stops, skipped),
+                        matcher=self._grammars.matcher(*grammar, eos_ids) if grammar else None,
+                    )
+                    completions.append(completion)
+        return completions
+
+    @functools.cached_property
+    def _grammars(self) -> grammars.Compiler:
+        return grammars.Compiler(Vocabulary(self._tokenizer))
+
+    def _ids_of(self, role: str, configured: list[int]) -> list[int]:
+        """The tokenizer's id for a role such as `eos_token`, and then the config's."""
         own = self._tokenizer.id_of(self._tokenizer.named.get(role, ""))
-        return [
-            i for i in (own, *configured) if i is not None and 0 <= i < self.model.config.vocabulary
-        ]
+        return [i for i in (own, *configured) if i is not None and i >= 0]
 
     def _encode(
         self,
@@ -167,60 +299,17 @@ class TextModel:
                 "the default. Assign the source of one to `chat_template`."
             )
         self._source.require_known(TEMPLATE_FILE)
-        raise ValueError("This model has no chat template. Give it plain text to continue.")
+        raise ValueError(
+            "This model has no chat template. Give it plain text to continue, or "
+            "assign a template to `chat_template`."
+        )
 
-    def _positions(self, draft: Any = None) -> int:
-        """How many tokens a prompt and its answer may have together."""
-        positions = self.model.config.positions
-        if isinstance(draft, Draft) and isinstance(draft.model, Decoder):
-            return min(positions, draft.model.config.positions)
-        return positions
-
-    def _texts(self, prompts: Sequence[str | Messages], options: dict[str, Any]) -> list[str]:
-        steps = self._answers(prompts, options, streamed=bool(options.get("stop")))
-        return ["".join(row) for row in zip(*steps, strict=True)]
-
-    def _answers(
-        self, prompts: Sequence[str | Messages], options: dict[str, Any], streamed: bool = True
-    ) -> Answers:
-        """Takes the text layer's own options out, and leaves the rest for `generate`."""
-        options, is_chat = dict(options), not isinstance(prompts[0], str)
-        stops = _stop_strings(options.pop("stop", None))
-        skip = options.pop("skip_special_tokens", True)
-        variables = _template_variables(options, is_chat)
-        held = _held_tokens(options, len(prompts), is_chat)
-        if is_chat and options.get("cache") is None:
-            options.setdefault("prefix_cache", self.prefix_cache)
-        if isinstance(options.get("draft"), TextModel):
-            options["draft"] = self._as_draft(options["draft"])
-
-        positions = self._positions(options.get("draft"))
-        ids = [
-            self._encode(prompt, variables, positions, framed=not before)
-            or ([] if before else self._bos_ids)
-            for prompt, before in zip(prompts, held, strict=True)
-        ]
-        if (new := options.pop("max_new_tokens", None)) is None:
-            room = positions - held - [len(row) for row in ids]
-            most = np.clip(room, 1, DEFAULT_NEW_TOKENS).tolist()
-        else:
-            most = [count("max_new_tokens", new, minimum=0)] * len(ids)
-
-        eos_ids = options.setdefault("eos_id", self.eos_ids)
-        if isinstance(eos_ids, Iterable) and not hasattr(eos_ids, "shape"):
-            eos_ids = options["eos_id"] = list(eos_ids)
-        decode = functools.partial(self.decode, skip_special_tokens=skip)
-        skipped = self._tokenizer.special if skip else {}
-        # A new message does not begin with the space that joins it to the prompt.
-        new_message = is_chat and not variables.get("continue_final_message")
-        samples = count("num_samples", options.get("num_samples", 1))
-
-        def row(number: int) -> Row:
-            pieces = Pieces(decode, () if new_message else ids[number], stops, skipped)
-            return Row(number, pieces, _eos_ids_of(number, eos_ids))
-
-        rows = (row(number) for number in range(len(ids)) for _ in range(samples))
-        return Answers(self.model, self.variables, ids, most, rows, options, streamed)
+    def _context_length(self, options: Mapping[str, Any]) -> int | None:
+        """How many tokens a prompt and its answer may have together, if there is a limit."""
+        found = [limits.context_length(self.model, self.variables, options)]
+        if isinstance(draft := options.get("draft"), Draft):
+            found.append(limits.context_length(draft.model, draft.variables, vars(draft)))
+        return min(filter(None, found), default=None)
 
     def _as_draft(self, other: "TextModel", num_tokens: int = 4) -> Draft:
         ours, theirs = self._tokenizer.vocabulary(), other._tokenizer.vocabulary()
@@ -232,57 +321,32 @@ class TextModel:
         return Draft(other.model, other.variables, num_tokens)
 
 
-def _stop_strings(stop: Stop | None) -> list[str]:
-    stops: list[Any] = (
-        list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
-    )
-    if stop and not all(isinstance(text, str) and text for text in stops):
-        raise ValueError(f"`stop` must be a non-empty string or a list of them, got {stop!r}.")
-    return [text for text in stops if text]
-
-
-def _template_variables(options: dict[str, Any], is_chat: bool) -> dict[str, Any]:
-    """Takes what is meant for the chat template out of `options`."""
-    variables = dict(options.pop("template_variables", None) or {})
-    for name in ("tools", "continue_final_message"):
-        if (value := options.pop(name, None)) is not None:
-            if value and not is_chat:
-                raise TypeError(f"`{name}` is for the chat template. Pass messages, not a text.")
-            variables[name] = value
-    return variables
-
-
-def _held_tokens(
-    options: Mapping[str, Any], batch: int, is_chat: bool
-) -> Int[np.ndarray, " batch"]:
-    """How many tokens come before each prompt, in the `cache` that it continues."""
-    if options.get("return_cache"):
-        raise ValueError(
-            "The text methods return only text, so they take no `return_cache`. To reuse earlier "
-            "work, pass a `prefix_cache`; for the cache itself, call `generate(text.model, "
-            "text.variables, [text.encode(prompt)], ...)`."
+def _finished(completions: Sequence[Completion]) -> list[Answer]:
+    """Their answers. Raises if one has failed, and warns if one falls short of its grammar."""
+    for number, completion in enumerate(completions):
+        if completion.error:
+            if len(completions) > 1:
+                completion.error.add_note(f"This is answer {number} of the list, counting from 0.")
+            raise completion.error
+    if cut := [completion for completion in completions if completion.unfinished_grammar]:
+        which = "The answer" if len(completions) == 1 else f"{len(cut)} of the answers"
+        warn(
+            f"{which} reached the limit of {cut[0].max_new_tokens} tokens before satisfying "
+            f"`{cut[0].unfinished_grammar}`; `finish_reason` is then `LENGTH`. Raise "
+            "`max_new_tokens`, or bound the length in the grammar."
         )
-    if options.get("cache") is None:
-        return np.zeros(batch, int)
-    held = to_host(cache_lengths(options["cache"]))
-    if held.shape != (batch,):
-        raise CacheError(
-            f"`cache` has batch shape {held.shape}, but there are {batch} prompts. "
-            "Choose or repeat its rows with `select_rows`."
-        )
-    if is_chat and held.any():
-        raise ValueError(
-            "A conversation is encoded from its start, so it cannot continue a `cache` that "
-            "already holds tokens. Leave `cache` out: `prefix_cache` reuses the earlier turns."
-        )
-    return held
+    return [completion.answer() for completion in completions]
 
 
-def _eos_ids_of(prompt: int, eos_id: Any) -> list[int]:
-    """A prompt's EOS ids, from any form that `generate` has accepted."""
-    given = to_host(eos_id).tolist() if hasattr(eos_id, "shape") else eos_id
-    if not isinstance(given, list):
-        return [] if given is None else [given]
-    if given and np.ndim(given[0]):
-        given = given[prompt % len(given)]
-    return [int(i) for i in given]
+@contextlib.contextmanager
+def _naming_prompt(number: int, prompts: int) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        if prompts > 1:
+            error.add_note(f"This is prompt {number} of the list, counting from 0.")
+        raise
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str)

@@ -4,10 +4,10 @@ import functools
 import json
 import re
 import secrets
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from flax_cached_attn._checks import warn
 from flax_cached_attn._extras import require
 from flax_cached_attn.errors import CheckpointError
 from flax_cached_attn.models.source import Source
@@ -22,6 +22,8 @@ class Tokenizer:
         named: The text of `bos_token` and the like.
         added: The entry in `tokenizer.json` of each added token, by its text.
         special: The text of the tokens that decoding leaves out, by their ids.
+        unknown_ids: The id that stands for text outside the vocabulary, if there is one.
+        decoder: The `decoder` of `tokenizer.json`.
     """
 
     def __init__(self, source: Source, model_type: str) -> None:
@@ -46,17 +48,19 @@ class Tokenizer:
         self.special = {
             i: text for text, i in self._added_ids.items() if self.added[text]["special"]
         }
+        model, self.decoder = files.spec["model"], files.spec.get("decoder")
+        unknown = model.get("unk_id", vocabulary.get(model.get("unk_token")))
+        self.unknown_ids = set() if unknown is None else {unknown}
         self._before, self._after = (
             self._framing(role) if files.plain else [] for role in ("bos_token", "eos_token")
         )
         self._renamed = functools.lru_cache(maxsize=1)(functools.partial(_renamed, self._json))
         for text, declared in files.declared_ids.items():
             if self.id_of(text) != declared:
-                warnings.warn(
+                warn(
                     f"The tokenizer files of '{source.name}' list {text!r} as id {declared}, but "
                     f"its place in the vocabulary makes it {self.id_of(text)}, as in transformers. "
-                    "Check that the files belong together.",
-                    stacklevel=4,
+                    "Check that the files belong together."
                 )
                 break
 
@@ -66,6 +70,10 @@ class Tokenizer:
             self._tokenizer, text, framed, bool(self.settings.get("split_special_tokens"))
         )
         return self._before + ids + self._after if framed else ids
+
+    def encode_literally(self, text: str) -> list[int]:
+        """With no BOS, and with a special token as the characters that spell it."""
+        return _encode(self._tokenizer, text, literal=True)
 
     def encode_masked(
         self, text: str, controls: Collection[str], unmask: Callable[[str], str]

@@ -1,5 +1,6 @@
 """Gathers what a checkpoint's tokenizer files say, with the precedence that transformers gives."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -146,6 +147,39 @@ class TokenizerFiles:
             steps = [{"type": "WhitespaceSplit"}, spaces]
             self.spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
             self.spec["decoder"] = spaces
+
+
+class _InMemory(Source):
+    """A `tokenizers.Tokenizer`, as a checkpoint whose only file is `tokenizer.json`."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.name, self._json = "the given tokenizer", tokenizer.to_str()
+
+    def has(self, file: str) -> bool:
+        return file == "tokenizer.json"
+
+    def is_unknown(self, file: str) -> bool:
+        return False
+
+    def text(self, file: str) -> str:
+        return self._json
+
+
+def source_of(tokenizer: Any) -> Source:
+    """The files of the tokenizer that `TextModel.wrap` was given."""
+    if isinstance(tokenizer, str | os.PathLike):
+        if os.path.isfile(tokenizer):
+            raise CheckpointError(
+                f"'{tokenizer}' is a file. Name its folder, or pass "
+                "`tokenizers.Tokenizer.from_file(file)`."
+            )
+        return Source(tokenizer, None)
+    if not hasattr(tokenizer, "to_str"):
+        raise TypeError(
+            "`tokenizer` must be a hub name, a folder or a `tokenizers.Tokenizer`; got "
+            f"{tokenizer!r:.60}. For one from transformers, name the folder of `save_pretrained`."
+        )
+    return _InMemory(tokenizer)
 
 
 def _check_ids(ids: Mapping[str, Any]) -> None:

@@ -1,8 +1,14 @@
+import io
 import json
+import sys
 
 import pytest
+import safetensors.numpy
 
+import flax_cached_attn as fca
+from flax_cached_attn import cli
 from tests.models.folders import copy
+from tests.text import cases, tokenizer_kinds
 
 # In byte-level spelling: Ġ is a space, Ċ a line end, Ã© an é, and ðŁĻĤ an emoji.
 WORDS = ["<unk>", "<s>", "</s>", *"abcdĠĊÃ©ðŁĻĤ<>/s{}", "ab", "cd"]
@@ -28,3 +34,38 @@ def folder(tmp_path):
     for name, text in files.items():
         (tmp_path / name).write_text(text, encoding="utf-8")
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def byte_folder(tmp_path_factory):
+    """A tiny Llama whose tokenizer can spell any text, with a template like ChatML."""
+    folder = tmp_path_factory.mktemp("bytes")
+    tokenizer_kinds.write("byte-level", folder, chat_template=cases.TEMPLATES["chatml"])
+    # One layer compiles sooner.
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors = {name: tensor for name, tensor in tensors.items() if "layers.1." not in name}
+    settings = json.loads((folder / "config.json").read_text())
+    settings |= {"max_position_embeddings": 512, "num_hidden_layers": 1}
+    return copy("llama", folder, tensors, **settings)
+
+
+@pytest.fixture(scope="session")
+def text(byte_folder):
+    return fca.TextModel.load(byte_folder)
+
+
+@pytest.fixture
+def command(folder, capsys, monkeypatch):
+    monkeypatch.setattr(cli, "_start_quickly", lambda: None)
+
+    def run(*args, stdin=b""):
+        opened = io.TextIOWrapper(io.BytesIO(stdin)) if isinstance(stdin, bytes) else stdin
+        monkeypatch.setattr(sys, "stdin", opened)
+        status = cli.main(["--model", str(folder), "--max-new-tokens", "9", *map(str, args)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def user(content):
+    return [{"role": "user", "content": content}]

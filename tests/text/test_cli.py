@@ -1,7 +1,9 @@
 import ast
-import io
+import functools
 import itertools
+import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -10,37 +12,26 @@ import time
 import tomllib
 from pathlib import Path
 
-import jax
 import pytest
 
 import flax_cached_attn as fca
-from flax_cached_attn import _console, cli
-from flax_cached_attn.text.answers import Row
-
-
-@pytest.fixture
-def command(folder, capsys, monkeypatch):
-    monkeypatch.setattr(cli, "_start_quickly", lambda: None)
-
-    def run(*args, stdin=b""):
-        opened = io.TextIOWrapper(io.BytesIO(stdin)) if isinstance(stdin, bytes) else stdin
-        monkeypatch.setattr(sys, "stdin", opened)
-        status = cli.main(["--model", str(folder), "--max-new-tokens", "9", *map(str, args)])
-        return status, *capsys.readouterr()
-
-    return run
+from flax_cached_attn import _console
+from flax_cached_attn.cli import conversation
+from flax_cached_attn.generation.scheduler import Scheduler
+from flax_cached_attn.text.answers import Completion
+from tests.toys import compilations
 
 
 @pytest.fixture
 def requests(monkeypatch):
     """The prompt and the options of each answer that the command asks for."""
-    seen, answers = [], fca.TextModel._answers
+    seen, completions = [], fca.TextModel._completions
 
     def watched(model, prompts, options, **keywords):
         seen.append((prompts[0], options))
-        return answers(model, prompts, options, **keywords)
+        return completions(model, prompts, options, **keywords)
 
-    monkeypatch.setattr(fca.TextModel, "_answers", watched)
+    monkeypatch.setattr(fca.TextModel, "_completions", watched)
     return seen
 
 
@@ -132,30 +123,69 @@ def test_a_full_context_drops_the_oldest_turns(command, folder, requests):
 
 
 def test_ctrl_c_ends_only_the_answer_in_a_chat(command, requests, monkeypatch):
-    add, calls = Row.add, itertools.count(1)
+    add, calls = Completion.add, itertools.count(1)
 
-    def interrupted(row, token):
+    def interrupted(*args):
         if next(calls) == 2:
             signal.raise_signal(signal.SIGINT)
-        return add(row, token)
+        return add(*args)
 
-    monkeypatch.setattr(Row, "add", interrupted)
+    monkeypatch.setattr(Completion, "add", interrupted)
     status, out, err = command("--chat", stdin=b"ab\nb\n")
-    assert status == 0 and "interrupted\n2 tokens" in err and err.count("the first after") == 2
+    assert status == 0 and "interrupted\n5 tokens" in err and err.count("the first after") == 2
     assert out.startswith(contents(requests[1][0])[1] + "\n")
 
 
-def test_a_later_turn_says_when_it_compiles(command, monkeypatch):
-    conversation = b"a\nb\n"
-    command("--chat", stdin=conversation)
-    assert command("--chat", stdin=conversation)[2].count("compiling") == 1
-    add = Row.add
+def test_a_chat_feeds_only_what_is_new_and_compiles_only_in_its_first_turn(
+    command, byte_folder, text, requests, monkeypatch
+):
+    compiled, handles, add = [], [], Scheduler.add
 
-    def compiling(row, token):
-        return add(row, int(jax.jit(lambda x: x + 0)(token)) if row.tokens == 0 else token)
+    def lines(_):
+        with compilations() as names:
+            yield from ["b" * 70, "c"]
+        compiled.extend(names)
 
-    monkeypatch.setattr(Row, "add", compiling)
-    assert command("--chat", stdin=conversation)[2].count("compiling") == 2
+    monkeypatch.setattr(_console, "lines", lines)
+    monkeypatch.setattr(Scheduler, "add", lambda *args: handles.append(add(*args)) or handles[-1])
+    monkeypatch.setattr(conversation, "_CHAT_LENGTH", 256)
+    status, out, err = command("--model", byte_folder, "--chat", "a")
+    assert status == 0 and err.count("compiling") == 1
+    assert set(compiled) <= {"jit(copy_rows)"}  # which holds no model
+    conversations = [prompt for prompt, _ in requests]
+    assert handles[2].reused >= len(text.encode(conversations[1]))
+    assert out == "".join(text.chat(c, max_new_tokens=9) + "\n" for c in conversations)
+
+
+@pytest.mark.slow
+def test_a_chat_that_outgrows_its_cache_says_that_it_compiles(command, byte_folder, monkeypatch):
+    monkeypatch.setattr(conversation, "_CHAT_LENGTH", 256)
+    status, _, err = command("--model", byte_folder, "--chat", "a", stdin=b"b" * 260)
+    assert status == 0 and err.count("compiling") == 2 and err.count("the first after") == 2
+
+
+def test_grammars(command, byte_folder, tmp_path):
+    run = functools.partial(command, "--model", byte_folder, "--max-new-tokens", 30, "a")
+    status, out, _ = run("--regex", "é[0-9]{3}")
+    assert status == 0 and re.fullmatch("é[0-9]{3}\n", out)
+    schema = json.dumps({"const": {"ü": [1]}}, ensure_ascii=False)
+    (file := tmp_path / "schema.json").write_text(schema, "utf-16")
+    assert run("--json-schema", schema)[1] == run("--json-schema", file)[1] == '{"ü": [1]}\n'
+    status, _, err = run("--regex", "[0-9]{40}")
+    assert status == 1 and "does not satisfy --regex" in err
+    # It is found before the model is looked for.
+    status, _, err = command("a", "--model", "./absent", "--regex", "(")
+    assert status == 1 and "unclosed group" in err
+
+
+def test_int8_weights_reach_the_model_and_its_draft(command, folder, monkeypatch):
+    asked, load = [], fca.TextModel.load
+    monkeypatch.setattr(
+        fca.TextModel, "load", lambda *args, **kw: asked.append(kw["weights"]) or load(*args, **kw)
+    )
+    assert command("a", "--weights", "int8", "--draft", folder)[0] == 0 and asked == ["int8"] * 2
+    with pytest.raises(ValueError, match="int4"):
+        load(folder, weights="int4")
 
 
 def test_a_terminal_has_line_editing_and_is_left_as_it_was():

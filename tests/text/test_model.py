@@ -11,7 +11,7 @@ import flax_cached_attn as fca
 from flax_cached_attn.generation.prefix import PrefixCache
 from flax_cached_attn.text.pieces import Pieces
 from tests.models.folders import copy
-from tests.text.conftest import WORDS
+from tests.text.conftest import WORDS, user
 from tests.toys import feed, rows
 
 
@@ -37,10 +37,6 @@ def only(token, until=1000):
 def _only(token, until, logits, tokens, lengths):
     allowed = (jnp.arange(logits.shape[1])[None] == token) & (lengths[:, None] != until)
     return jnp.where(allowed, 0.0, -jnp.inf)
-
-
-def user(text):
-    return [{"role": "user", "content": text}]
 
 
 def test_stop_strings_characters_and_eos_ids(folder):
@@ -91,7 +87,7 @@ def test_each_prompt_gets_the_default_length_that_fits_it(folder):
     assert texts == ["b" * 3, "b" * 200]
 
 
-def test_prompts_that_take_turns_keep_their_own_options(folder):
+def test_prompts_with_different_limits_keep_their_own_options(folder):
     model, prompts, penalties = fca.TextModel.load(folder), ["cd a" * 19, "a" * 55], [1.0, 9.0]
     alone = [
         model.generate([prompt] * 2, repetition_penalty=penalty, eos_id=None)[0]

@@ -1,0 +1,245 @@
+"""`--jsonl`: answers each line of a file with a line of JSON, in order and in bounded memory."""
+
+import collections
+import contextlib
+import dataclasses
+import io
+import json
+import queue
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from flax_cached_attn import _text_files
+from flax_cached_attn._console import say
+from flax_cached_attn.cli.conversation import COMPILING, counted
+from flax_cached_attn.generation.result import FinishReason
+from flax_cached_attn.generation.row_options import NUMBERS
+from flax_cached_attn.text import grammars
+from flax_cached_attn.text.answers import Completion
+from flax_cached_attn.text.chat import Messages
+from flax_cached_attn.text.limits import MAX_PROMPT_CHARACTERS
+from flax_cached_attn.text.model import TextModel
+from flax_cached_attn.text.scheduling import progress_bar
+
+# The fields of a line that are options of `TextModel`'s methods as they stand.
+_OPTIONS = {*NUMBERS, *grammars.KINDS, "max_new_tokens", "stop"}
+_OPTIONS |= {"tools", "continue_final_message", "template_variables"}
+_FIELDS = {*_OPTIONS, "id", "prompt", "messages", "seed", "logit_bias"}
+# How many lines may be read and not yet begun, and how many may wait for an earlier answer.
+_READ_AHEAD = 128
+_MOST_UNWRITTEN = 2048
+_MOST_NOTICES = 20
+
+
+class Reader:
+    """Reads lines in a thread, so that answers need not wait for a slow pipe's next line.
+
+    Attributes:
+        is_exhausted: Whether `take` has given the last line.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.is_exhausted = False
+        self._queue: queue.Queue[Any] = queue.Queue(_READ_AHEAD)
+        threading.Thread(target=self._read, args=[_opened(path)], daemon=True).start()
+
+    def take(self, wait: bool) -> tuple[int, str | ValueError] | None:
+        """The next line that is not blank, with its number; `None` if there is none now."""
+        try:
+            line = None if self.is_exhausted else self._queue.get(block=wait)
+        except queue.Empty:
+            return None
+        if isinstance(line, Exception):
+            raise line
+        self.is_exhausted = line is None
+        return line
+
+    def _read(self, file: io.BufferedIOBase) -> None:
+        try:
+            with file:
+                for number, line in enumerate(_text_files.lines(file, MAX_PROMPT_CHARACTERS), 1):
+                    if not isinstance(line, str) or line.strip():
+                        self._queue.put((number, line))
+        except Exception as error:
+            self._queue.put(error)
+        else:
+            self._queue.put(None)
+
+
+@dataclasses.dataclass(eq=False)
+class _Line:
+    """A line of the input, from when it is read until its answer is written.
+
+    Attributes:
+        label: The fields of its answer that say which line it is.
+    """
+
+    label: dict[str, Any]
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    completion: Completion | None = None
+    error: Exception | None = None
+
+    def result(self) -> dict[str, Any] | None:
+        """What to write, or `None` if that is not yet known."""
+        answer = self.completion
+        if error := self.error or (answer and answer.error):
+            return self.label | {"error": str(error)}
+        if answer is None or answer.finish_reason is None:
+            return None
+        reason = answer.finish_reason.name.lower()
+        sizes = {"prompt_tokens": len(answer.prompt), "new_tokens": len(answer.tokens)}
+        return self.label | {"text": answer.text, "finish_reason": reason} | sizes
+
+
+class _Parser:
+    """Turns a line into a completion, with the command's options as its defaults."""
+
+    def __init__(
+        self, model: TextModel, system: Messages, converses: bool, options: dict[str, Any]
+    ) -> None:
+        self._model, self._system, self._converses = model, system, converses
+        self._options = options
+        self._ignored: set[str] = set()
+
+    def parse(self, number: int, text: str | ValueError) -> _Line:
+        line = _Line({"line": number})
+        try:
+            fields = _fields(text)
+            if "id" in fields:
+                line.label["id"] = fields["id"]
+            for name in sorted(fields.keys() - _FIELDS - self._ignored):
+                if len(self._ignored) < _MOST_NOTICES:
+                    self._ignored.add(name)
+                    say(f"line {number}: the field {name!r:.60} is ignored, here and further on")
+            prompt, line.options = self._prompt(fields), self._options_of(number, fields)
+            (line.completion,) = self._model._completions([prompt], line.options)
+        except (ValueError, TypeError, RecursionError) as error:
+            line.error = error.with_traceback(None)
+        return line
+
+    def _prompt(self, fields: dict[str, Any]) -> str | Messages:
+        if ("prompt" in fields) == ("messages" in fields):
+            raise ValueError(
+                f'It needs either "prompt" or "messages"; it has {list(fields)!r:.80}.'
+            )
+        prompt = fields.get("prompt", fields.get("messages"))
+        if isinstance(prompt, list):
+            begins_with_system = any(
+                isinstance(first, dict) and first.get("role") == "system" for first in prompt[:1]
+            )
+            return prompt if begins_with_system or not prompt else [*self._system, *prompt]
+        if "messages" in fields or not isinstance(prompt, str):
+            raise TypeError(f"Expected a prompt string or a list of messages, got {prompt!r:.60}.")
+        if not self._converses:
+            return prompt
+        if not prompt.strip():
+            raise ValueError("The prompt is empty. Give it some text.")
+        return [*self._system, {"role": "user", "content": prompt}]
+
+    def _options_of(self, number: int, fields: dict[str, Any]) -> dict[str, Any]:
+        options = dict(self._options)
+        if fields.keys() & grammars.KINDS:
+            options |= dict.fromkeys(grammars.KINDS)
+        options |= {name: fields[name] for name in fields.keys() & _OPTIONS}
+        if "logit_bias" in fields:
+            biases = fields["logit_bias"]
+            if not isinstance(biases, dict) or not all(map(str.isdecimal, biases)):
+                raise TypeError('`logit_bias` must map token ids to numbers, as in {"13": -5}.')
+            options["logit_bias"] = {int(token): bias for token, bias in biases.items()}
+        if "seed" not in fields:
+            return options | {"key": jax.random.fold_in(options["key"], number % 2**32)}
+        if type(seed := fields["seed"]) is not int:
+            raise TypeError(f"`seed` must be a whole number, got {seed!r:.60}.")
+        # The key that `--seed` gives a single prompt.
+        return options | {"key": jax.random.fold_in(jax.random.key(seed % 2**32), 0)}
+
+
+def answer_all(
+    model: TextModel, reader: Reader, system: Messages, converses: bool, options: dict[str, Any]
+) -> int:
+    """Writes a line for each of the reader's. The exit status is 1 if any is an error."""
+    parser, engine = _Parser(model, system, converses, options), model._engine(options)
+    waiting, unwritten = collections.deque[_Line](), collections.deque[_Line]()
+    began, totals = time.perf_counter(), collections.Counter[str]()
+
+    def read() -> None:
+        while len(waiting) < _READ_AHEAD and len(unwritten) < _MOST_UNWRITTEN:
+            if (taken := reader.take(wait=not unwritten)) is None:
+                return
+            unwritten.append(line := parser.parse(*taken))
+            if line.completion:
+                waiting.append(line)
+
+    def admit() -> None:
+        while waiting and engine.unfinished < _READ_AHEAD + engine.rows:
+            completion = waiting[0].completion
+            assert completion is not None
+            if not engine.has_room_for(completion):
+                if engine.unfinished:
+                    return  # the cache grows once the rows that are in it have ended
+                say(COMPILING)
+                longest = max(line.completion.length for line in waiting if line.completion)
+                engine.resize(len(waiting) if reader.is_exhausted else None, longest)
+            line = waiting.popleft()
+            try:
+                engine.add([completion], line.options)
+            except (ValueError, TypeError) as error:
+                line.error = error.with_traceback(None)
+
+    # Answers that appear on a terminal show the progress themselves.
+    with progress_bar(None, shown=not sys.stdout.isatty()) as bar:
+        while unwritten or not reader.is_exhausted:
+            read()
+            admit()
+            engine.step()
+            while unwritten and (result := unwritten[0].result()):
+                unwritten.popleft()
+                print(json.dumps(result), flush=True)
+                bar.update()
+                totals.update(lines=1, tokens=result.get("new_tokens", 0))
+                totals[result.get("finish_reason", "error")] += 1
+                if "error" in result:
+                    bar.clear()
+                    say(f"flax-cached-attn: line {result['line']}: {result['error']}")
+    _report(totals, time.perf_counter() - began)
+    return int(totals["error"] > 0)
+
+
+def _report(totals: collections.Counter[str], seconds: float) -> None:
+    if not totals["lines"]:
+        raise ValueError("The input is empty. Give it a prompt or a conversation on each line.")
+    if cut := totals[FinishReason.LENGTH.name.lower()]:
+        say(f"the limit of tokens cut {counted(cut, 'answer')} short; see --max-new-tokens")
+    answers = counted(totals["lines"] - totals["error"], "answer")
+    failed = f", and {counted(totals['error'], 'bad line')}" if totals["error"] else ""
+    say(f"{answers} with {counted(totals['tokens'], 'token')} in {seconds:.1f} s{failed}")
+
+
+def _opened(path: Path) -> io.BufferedIOBase:
+    if str(path) != "-":
+        return open(path, "rb")
+    # Python aborts as it exits if a thread is still reading `sys.stdin` itself.
+    with contextlib.suppress(io.UnsupportedOperation):
+        return open(sys.stdin.fileno(), "rb", closefd=False)
+    return sys.stdin.buffer  # type: ignore[return-value]
+
+
+def _fields(text: str | ValueError) -> dict[str, Any]:
+    """A line as an object, without its fields that are null."""
+    if isinstance(text, ValueError):
+        raise text
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"It is not JSON: {error.msg} (column {error.colno}). Give each line a whole value, "
+            'such as {"prompt": "Hi"}.'
+        ) from None
+    if not isinstance(value, dict):
+        return {"prompt": value}
+    return {name: field for name, field in value.items() if field is not None}

@@ -1,0 +1,136 @@
+"""The keyword options of `TextModel`'s methods, and the checks of those that are its own."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from jaxtyping import Int
+
+from flax_cached_attn._checks import to_host
+from flax_cached_attn.cache.operations import cache_lengths
+from flax_cached_attn.errors import CacheError
+from flax_cached_attn.generation import row_options
+from flax_cached_attn.generation.drafts import Draft, PromptLookup
+from flax_cached_attn.generation.options import (
+    ContinuationOptions,
+    GenerateOptions,
+    Integers,
+    SamplingOptions,
+)
+from flax_cached_attn.text import grammars
+
+if TYPE_CHECKING:
+    from flax_cached_attn.text.model import TextModel
+
+Schema: TypeAlias = Mapping[str, Any] | str | type
+
+
+class TextOptions(ContinuationOptions, SamplingOptions, total=False):
+    """The options of `generate`, `chat` and `stream`: those of `fca.generate`, and more.
+
+    A grammar serves all prompts, or is a list with a grammar or `None` for each.
+    """
+
+    max_new_tokens: Integers | None
+    """For all prompts or for each. By default 200, or as many as fit after the prompt."""
+    stop: str | Sequence[str] | None
+    """The text ends before the first of these that appears."""
+    skip_special_tokens: bool
+    """`False` keeps special tokens in the text, but for the final EOS."""
+    json_schema: Schema | Sequence[Schema | None] | None
+    """The answer is JSON that fits this schema: a mapping, JSON text or a pydantic class."""
+    regex: str | Sequence[str | None] | None
+    """The whole answer matches this regular expression."""
+    choices: Sequence[str] | Sequence[Sequence[str] | None] | None
+    """The answer is one of these strings."""
+    grammar: str | Sequence[str | None] | None
+    """The answer follows this grammar, in llguidance's Lark syntax or in GBNF."""
+    tools: Sequence[Mapping[str, Any]] | None
+    """The JSON schemas of the functions that the assistant may call."""
+    continue_final_message: bool | str
+    """`True` goes on with the last message instead of answering it; a string names its field."""
+    template_variables: Mapping[str, Any] | None
+    """More for the chat template, such as `{"enable_thinking": False}`."""
+    num_samples: int
+    """Answers for each prompt, which are adjacent in the result."""
+    draft: "Draft | PromptLookup | TextModel | None"
+    """Decodes speculatively. The result's distribution does not change."""
+    max_length: int | None
+    """The capacity of the cache."""
+    max_rows: int | None
+    """How many answers of a list are generated at once."""
+
+
+def check_names(options: Mapping[str, Any]) -> None:
+    for name in options.keys() - {*TextOptions.__annotations__, *GenerateOptions.__annotations__}:
+        raise TypeError(f"The text methods got an unexpected keyword argument {name!r}.")
+    if options.get("return_cache"):
+        raise ValueError(
+            "The text methods return only text, so they take no `return_cache`. To reuse earlier "
+            "work, pass a `prefix_cache`; for the cache itself, call `generate(text.model, "
+            "text.variables, [text.encode(prompt)], ...)`."
+        )
+
+
+def stop_strings(stop: Any) -> list[str]:
+    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    if stop and not all(isinstance(text, str) and text for text in stops):
+        raise ValueError(f"`stop` must be a non-empty string or a list of them, got {stop!r:.80}.")
+    return [text for text in stops if text]
+
+
+def template_variables(options: Mapping[str, Any], is_chat: bool) -> dict[str, Any]:
+    """The options that are meant for the chat template."""
+    variables = dict(options.get("template_variables") or {})
+    for name in ("tools", "continue_final_message"):
+        if (value := options.get(name)) is not None:
+            if value and not is_chat:
+                raise TypeError(f"`{name}` is for the chat template. Pass messages, not a text.")
+            variables[name] = value
+    return variables
+
+
+def grammars_of_each(options: Mapping[str, Any], prompts: int) -> list[dict[str, Any]]:
+    """For each prompt, its value of each option that gives a grammar."""
+    chosen: list[dict[str, Any]] = [{} for _ in range(prompts)]
+    for kind in grammars.KINDS:
+        value = options.get(kind)
+        values: Any = value if grammars.is_one_for_each(kind, value) else [value] * prompts
+        if len(values) != prompts:
+            raise ValueError(
+                f"`{kind}` is a list of {len(values)}, but the prompts number {prompts}. Give one "
+                "for all, or one for each; `None` leaves an answer free."
+            )
+        for own, value in zip(chosen, values, strict=True):
+            own[kind] = value
+    return chosen
+
+
+def ends_of_rows(
+    options: Mapping[str, Any], prompts: int, samples: int
+) -> list[tuple[int | None, list[int]]]:
+    """For each sample of each prompt, the `max_new_tokens` that was asked for and the EOS ids."""
+    asked, eos = options.get("max_new_tokens"), {"eos_id": options["eos_id"]}
+    rows, _ = row_options.parse(eos, 0 if asked is None else asked, prompts, samples)
+    return [
+        (None if asked is None else new, [i for i in ids if i != row_options.NO_ID])
+        for new, ids in zip(rows.max_new_tokens.tolist(), rows.eos_ids.tolist(), strict=True)
+    ]
+
+
+def held_tokens(cache: Any, prompts: int, is_chat: bool) -> Int[np.ndarray, " prompts"]:
+    """How many tokens come before each prompt, in the `cache` that it continues."""
+    if cache is None:
+        return np.zeros(prompts, int)
+    held = to_host(cache_lengths(cache))
+    if held.shape != (prompts,):
+        raise CacheError(
+            f"`cache` has batch shape {held.shape}, but there are {prompts} prompts. "
+            "Choose or repeat its rows with `select_rows`."
+        )
+    if is_chat and held.any():
+        raise ValueError(
+            "A conversation is encoded from its start, so it cannot continue a `cache` that "
+            "already holds tokens. Leave `cache` out: `prefix_cache` reuses the earlier turns."
+        )
+    return held

@@ -1,0 +1,166 @@
+"""Runs completions: in rows that are refilled, as `Engine` does, or as one fixed batch."""
+
+import contextlib
+import sys
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from flax_cached_attn._checks import count, to_host
+from flax_cached_attn._extras import require
+from flax_cached_attn.generation.batch import Batch, with_batch
+from flax_cached_attn.generation.generate import stream
+from flax_cached_attn.generation.options import DEFAULTS, GenerateOptions
+from flax_cached_attn.generation.requests import Request
+from flax_cached_attn.generation.result import FinishReason
+from flax_cached_attn.generation.scheduler import Scheduler
+from flax_cached_attn.generation.sizes import bucket, on_accelerator
+from flax_cached_attn.text.answers import Completion
+
+# Each completion that has moved on, with its new text.
+Steps: TypeAlias = Generator[tuple[Completion, str], None, None]
+
+# By default, the most rows, and the most tokens that they may hold together.
+_ON_CPU, _ON_ACCELERATOR = (16, 2**15), (64, 2**17)
+# An answer that is read as it comes is handed over after so many steps.
+_STREAMED_STEPS = 2
+# What a row of a fixed batch gives once it has ended.
+_PAD = -1
+
+
+class TextEngine:
+    """Continuous batching of completions. It has no room until it is given some with `resize`.
+
+    Args:
+        model: The model.
+        variables: Its variables; `None` for an NNX model.
+        options: Those of the text methods, of which it reads `max_rows` and `max_length`.
+        context_length: The most tokens that the model lets a row hold, if it has a limit.
+
+    Attributes:
+        rows: How many completions run at once.
+    """
+
+    def __init__(
+        self, model: Any, variables: Any, options: Mapping[str, Any], context_length: int | None
+    ) -> None:
+        self._model, self._variables, self._context_length = model, variables, context_length
+        self._max_rows, self._max_length = options.get("max_rows"), options.get("max_length")
+        self._scheduler: Scheduler
+        self._completions: dict[Request, Completion] = {}
+        self.rows = self._length = 0
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._completions)
+
+    def has_room_for(self, completion: Completion) -> bool:
+        return completion.length <= self._length
+
+    def resize(self, completions: int | None, length: int) -> None:
+        """Starts afresh, for so many completions, if that is known, of up to `length` tokens."""
+        assert not self.unfinished
+        if (chosen := self._max_length) is None:
+            chosen = min(bucket(length), self._context_length or sys.maxsize)
+        self._length = count("max_length", chosen)
+        if (rows := self._max_rows) is None:
+            rows, tokens = _ON_ACCELERATOR if on_accelerator() else _ON_CPU
+            rows = max(1, min(rows, tokens // self._length))
+        self.rows = min(count("max_rows", rows), completions or rows)
+        self._scheduler = Scheduler(self.rows, self._length)
+
+    def add(self, completions: Sequence[Completion], options: Mapping[str, Any]) -> None:
+        """Queues the completions of one call. Each samples as its row of a fixed batch would."""
+
+        def queue(batch: Batch) -> None:
+            # The longest answers start first, so that few rows are idle at the end.
+            for row, completion in sorted(
+                enumerate(completions), key=lambda x: -x[1].max_new_tokens
+            ):
+                request = self._scheduler.add(batch.row(row), completion.matcher)
+                self._completions[request] = completion
+
+        with_batch(queue, self._model, self._variables, *_arguments(completions, options))
+
+    def step(self, streamed: bool = False) -> list[tuple[Completion, str]]:
+        pieces, steps = [], _STREAMED_STEPS if streamed else None
+        for update in self._scheduler.step(steps) if self.unfinished else ():
+            completion = self._completions[update.request]
+            pieces.append((completion, completion.add(update.tokens, update.finish_reason)))
+            completion.add_scores(update.logprobs, update.top_tokens, update.top_logprobs)
+            if completion.finish_reason is not None:
+                del self._completions[update.request]
+                if update.finish_reason is None:
+                    self._scheduler.cancel(update.request)
+        return pieces
+
+    def run(self, streamed: bool) -> Steps:
+        """Steps until every completion has ended. Closing it cancels those that have not."""
+        try:
+            while self.unfinished:
+                yield from self.step(streamed)
+        except GeneratorExit:
+            while self._completions:
+                self._scheduler.cancel(self._completions.popitem()[0])
+            raise
+
+
+def needs_engine(completions: Sequence[Completion], options: Mapping[str, Any]) -> bool:
+    """Whether to refill rows. Raises if the options need both that and a fixed batch."""
+    wanted = [c.matcher.kind for c in completions if c.matcher][:1]
+    wanted += ["max_rows"] if options.get("max_rows") is not None else []
+    continues_cache = options.get("cache") is not None
+    if wanted and continues_cache:
+        raise ValueError(
+            f"`{wanted[0]}` runs in an engine, which has a cache of its own, so it takes no "
+            "`cache`. To reuse earlier work, pass a `prefix_cache`."
+        )
+    # A processor may tell the prompts apart by their rows, and a ring may outrun `max_length`.
+    longest = max(completion.length for completion in completions)
+    outruns = longest > (options.get("max_length") or longest)
+    is_fixed = continues_cache or bool(options.get("processors")) or outruns
+    return bool(wanted) or (len(completions) > 1 and not is_fixed)
+
+
+def run_as_batch(
+    model: Any, variables: Any, completions: Sequence[Completion], options: Mapping[str, Any]
+) -> Steps:
+    """Gives each completion a row of one `stream`. Bad arguments raise before any iteration."""
+    prompts, limits, generate_options = _arguments(completions, options)
+    columns = stream(model, variables, prompts, limits, **generate_options)
+
+    def steps() -> Steps:
+        yield from ((c, c.add([])) for c in completions if not c.max_new_tokens)
+        # A row whose logits were not finite is padded, and its own completion reports that.
+        with contextlib.closing(columns), contextlib.suppress(FloatingPointError):
+            for column in columns:
+                for completion, token in zip(completions, column.tolist(), strict=True):
+                    if completion.finish_reason is None and token != _PAD:
+                        yield completion, completion.add([token])
+                if all(completion.finish_reason is not None for completion in completions):
+                    break
+        if (result := columns.result) is not None:
+            scores = result.logprobs, result.top_tokens, result.top_logprobs
+            arrays = [to_host(array) for array in scores if array is not None]
+            for row, completion in enumerate(completions):
+                completion.add_scores(*(array[row] for array in arrays))
+        for completion in completions:
+            if completion.finish_reason is None:
+                yield completion, completion.add([], FinishReason.NON_FINITE)
+
+    return steps()
+
+
+def progress_bar(total: int | None, shown: bool) -> Any:
+    """A bar on stderr that counts answers. It appears only on a terminal."""
+    shown = shown and sys.stderr is not None and sys.stderr.isatty()
+    hidden = {} if shown else {"disable": True}  # otherwise `TQDM_DISABLE` decides
+    return require("tqdm").tqdm(total=total, unit="answer", leave=False, **hidden)
+
+
+def _arguments(
+    completions: Sequence[Completion], options: Mapping[str, Any]
+) -> tuple[list[Sequence[int]], list[int], dict[str, Any]]:
+    """The `prompts`, the `max_new_tokens` and the options that `generate` would take."""
+    own = {name: options.get(name, DEFAULTS.get(name)) for name in GenerateOptions.__annotations__}
+    prompts = [completion.prompt for completion in completions[:: own["num_samples"]]]
+    return prompts, [c.max_new_tokens for c in completions], own | {"pad_id": _PAD}

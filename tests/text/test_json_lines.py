@@ -1,0 +1,153 @@
+"""The command's `--jsonl`."""
+
+import codecs
+import io
+import itertools
+import json
+import os
+import re
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flax_cached_attn import _text_files
+from flax_cached_attn.cli import json_lines
+from tests.text.conftest import user
+
+
+@pytest.fixture
+def bulk(command, byte_folder):
+    def run(lines, *args):
+        if isinstance(lines, list):
+            lines = "\n".join(json.dumps(line, ensure_ascii=False) for line in lines).encode()
+        options = "--model", byte_folder, "--jsonl", "-", "--max-rows", 4
+        status, out, err = command(*options, *args, stdin=lines)
+        return status, [json.loads(line) for line in out.splitlines()], err
+
+    return run
+
+
+def test_each_form_of_line_gets_its_own_answer_in_order(bulk, text):
+    system, own = ([{"role": "system", "content": content}] for content in "st")
+    lines = [
+        {"prompt": "the é", "max_new_tokens": 40, "id": [1, "x"], "label": 1, "stop": None},
+        "a\u2028b",
+        user("and"),
+        {"messages": [*own, *user("12")], "label": 2, "tools": [{"name": "f"}]},
+        {"prompt": "a", "choices": ["é🙂"]},
+        {"prompt": "a", "logit_bias": {str(text.eos_ids[0]): 99}},
+    ]
+    status, answers, err = bulk(lines, "--system", "s")
+    assert status == 0 and err.count("'label' is ignored") == 1
+    assert [answer["line"] for answer in answers] == [1, 2, 3, 4, 5, 6]
+    assert [answer["text"] for answer in answers] == [
+        text.chat([*system, *user("the é")], max_new_tokens=40),
+        text.chat([*system, *user("a\u2028b")], max_new_tokens=9),
+        text.chat([*system, *user("and")], max_new_tokens=9),
+        text.chat([*own, *user("12")], max_new_tokens=9, tools=[{"name": "f"}]),
+        "é🙂",
+        "",
+    ]
+    assert [answer["finish_reason"] for answer in answers[3:]] == ["length", "stop", "eos"]
+    assert answers[0]["id"] == [1, "x"] and answers[0]["new_tokens"] == 40
+
+
+def test_seeds_raw_prompts_and_the_commands_grammar(bulk, command, byte_folder):
+    lines = ["a", "a", {"prompt": "a", "seed": 7}, {"prompt": "a", "choices": ["x"]}]
+    options = "--raw", "--temperature", 5, "--regex", "[a-z]{8}"
+    one, same, other = (
+        [answer["text"] for answer in bulk(lines, *options, "--seed", seed)[1]]
+        for seed in (1, 1, 2)
+    )
+    assert one == same and len({*one[:2], *other[:2]}) == 4 and one[3] == "x"
+    assert re.fullmatch("[a-z]{8}", one[0]) and one[2] == other[2]
+    assert command("--model", byte_folder, "a", *options, "--seed", 7)[1] == one[2] + "\n"
+
+
+def test_a_bad_line_is_named_and_the_others_are_answered(bulk):
+    bad = {
+        b'{"prompt": "a"': "not JSON",
+        b'"caf\xe9"': "not UTF-8",
+        b"[" * 100_000: "recursion",
+        b"5": "Expected a prompt",
+        b'" "': "empty",
+        b"[]": "non-empty list",
+        b'{"question": "a"}': 'either "prompt" or "messages"',
+        b'{"messages": "a"}': "list of messages",
+        b'"\\udc80"': "not valid Unicode",
+        b'"%s"' % (b"a" * 600): "positions",
+        b'{"prompt": "a", "top_p": 2}': "between 0 and 1",
+        b'{"prompt": "a", "temperature": "hot"}': "must be a number",
+        b'{"prompt": "a", "max_new_tokens": 1.5}': "must be an int",
+        b'{"prompt": "a", "seed": "1"}': "whole number",
+        b'{"prompt": "a", "regex": "("}': "unclosed group",
+        b'{"prompt": "a", "logit_bias": {"999": 1}}': "999",
+        b'{"prompt": "a", "choices": ["x"], "logit_bias": {"91": -Infinity}}': "not finite",
+    }
+    status, answers, err = bulk(b"\n\n".join([b'"a"', *bad, b'"a"']))
+    assert status == 1 and answers[0]["text"] == answers[-1]["text"]
+    for number, (answer, message) in enumerate(zip(answers[1:-1], bad.values(), strict=True), 1):
+        assert answer["line"] == 2 * number + 1 and message in answer["error"]
+        assert f"line {answer['line']}: {answer['error']}" in err
+
+
+def test_a_file_as_windows_saves_it(bulk, command, byte_folder, tmp_path):
+    expected = bulk(["é", "b"] * 2)[1]
+    for encoding in ("utf-8-sig", "utf-16"):
+        (file := tmp_path / "in.jsonl").write_bytes(
+            ('"é"\r\n"b"\r\n' * 2 + "\r\n").encode(encoding)
+        )
+        assert bulk(b"", "--jsonl", file)[1] == expected
+    assert "input is empty" in bulk(codecs.BOM_UTF8)[2]
+    assert "absent.jsonl" in command("--jsonl", "absent.jsonl", "--model", "./absent")[2]
+    with pytest.raises(SystemExit):
+        command("--jsonl", file, "--chat")
+
+
+@given(
+    st.lists(st.text("aé🙂\u2028", max_size=6), min_size=1, max_size=5),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.integers(1, 9),
+)
+def test_lines_are_the_same_however_the_bytes_arrive(lines, encoding, end, size):
+    class Trickle(io.BytesIO):
+        def read1(self, _):
+            return super().read1(size)
+
+    found = _text_files.lines(Trickle((end.join(lines) + end).encode(encoding)), 4)
+    assert [x if isinstance(x, str) else None for x in found] == [
+        line if len(line) <= 4 else None for line in lines
+    ]
+
+
+@pytest.mark.slow
+def test_a_pipe_is_answered_before_its_next_line_and_the_cache_grows(bulk, monkeypatch):
+    (reading, writing), written, late = os.pipe(), threading.Semaphore(0), []
+    monkeypatch.setattr(json_lines, "print", lambda x, **_: (print(x), written.release()), False)
+
+    def feed():
+        with open(writing, "w") as pipe:
+            for prompt in ("a", "b" * 300, "a"):
+                print(json.dumps(prompt), file=pipe, flush=True)
+                late.append(not written.acquire(timeout=120))
+
+    (thread := threading.Thread(target=feed)).start()
+    with open(reading) as pipe:
+        status, answers, err = bulk(pipe, "--max-rows", 1)
+    thread.join()
+    assert status == 0 and late == [False] * 3 and err.count("compiling") == 2
+    assert answers[0]["text"] == answers[2]["text"]
+
+
+def test_only_so_many_lines_are_held_behind_a_slow_answer(bulk, monkeypatch):
+    monkeypatch.setattr(json_lines, "_MOST_UNWRITTEN", 10)
+    parse, parsed, held, written = json_lines._Parser.parse, [], [], itertools.count()
+    monkeypatch.setattr(json_lines._Parser, "parse", lambda *args: parsed.append(1) or parse(*args))
+    monkeypatch.setattr(
+        json_lines, "print", lambda *_, **__: held.append(len(parsed) - next(written)), False
+    )
+    bulk([{"prompt": "a", "max_new_tokens": 200}, *[{"prompt": "a", "max_new_tokens": 1}] * 40])
+    assert len(held) == 41 and max(held) == 10
