@@ -21,6 +21,8 @@ from flax_cached_attn.models.parts import ACTIVATIONS, RMSNorm, dense_layer, tab
 from flax_cached_attn.rewriting.accelerate import accelerate
 
 _LEAST_WIDTH = 32
+# Bounds the memory of a long list of sources.
+_PASS_TOKENS = 8192
 
 Features = Float[Array, "batch time features"]
 
@@ -157,7 +159,13 @@ class EncoderDecoder(nn.Module):
                 f"Source {row} holds the id {tokens[row, column]}, outside the model's vocabulary "
                 f"of {self.config.vocabulary}. Check the tokenizer."
             )
-        source = _encoded(self, {"params": variables["params"]}, tokens, lengths)
+        weights, step = {"params": variables["params"]}, max(_PASS_TOKENS // width, 1)
+        used = min(width, source_width(longest))
+        parts = [
+            _encoded(self, width, weights, tokens[at : at + step, :used], lengths[at : at + step])
+            for at in range(0, len(rows), step)
+        ]
+        source = jnp.concatenate(parts) if len(parts) > 1 else parts[0]
         mask = jnp.asarray(np.arange(width)[None] < lengths[:, None])
         prompts = [[self.config.start_id] for _ in rows]
         return prompts, {"source": source, "source_mask": mask}
@@ -172,9 +180,17 @@ def source_width(length: int) -> int:
     return width * 3 // 4 if 128 < length <= width * 3 // 4 else width
 
 
-@program(static=(0,))
-def _encoded(model: EncoderDecoder, variables: Any, tokens: Array, lengths: Array) -> Any:
-    return accelerate(functools.partial(model.apply, method="encode"))(variables, tokens, lengths)
+@program(static=(0, 1))
+def _encoded(
+    model: EncoderDecoder,
+    width: int,
+    variables: Mapping[str, Any],
+    tokens: Int[Array, "batch time"],
+    lengths: Int[Array, " batch"],
+) -> Float[Array, "batch width features"]:
+    encode: Any = accelerate(functools.partial(model.apply, method="encode"))
+    padding = (0, 0), (0, width - tokens.shape[1]), (0, 0)
+    return jnp.pad(encode(variables, tokens, lengths), padding)
 
 
 class _Stack(nn.Module):

@@ -12,7 +12,7 @@ import safetensors.numpy
 
 import flax_cached_attn as fca
 from flax_cached_attn.kernels import native
-from flax_cached_attn.models.encoder_decoder import source_width
+from flax_cached_attn.models import encoder_decoder
 from flax_cached_attn.models.source import Source
 from flax_cached_attn.text.tokenizer import Tokenizer
 from tests.toys import close, rows
@@ -96,9 +96,18 @@ def test_init_makes_the_parameters_that_are_loaded():
 
 
 def test_sources_are_padded_to_few_widths():
-    widths = {length: source_width(length) for length in range(1, 1025)}
+    widths = {length: encoder_decoder.source_width(length) for length in range(1, 1025)}
     assert all(length <= width for length, width in widths.items())
     assert sorted(set(widths.values())) == [32, 64, 128, 192, 256, 384, 512, 768, 1024]
+
+
+def test_a_long_list_and_a_fixed_width_change_no_source(monkeypatch):
+    (model, variables), sources = load("gated"), EXPECTED["gated"]["sources"]
+    expected = model.prepare(variables, sources)[1]["source"]
+    monkeypatch.setattr(encoder_decoder, "_PASS_TOKENS", 99)
+    found = model.prepare(variables, sources, width=99)[1]
+    close(found["source"], np.pad(expected, [(0, 0), (0, 99 - expected.shape[1]), (0, 0)]))
+    assert found["source_mask"].sum(1).tolist() == list(map(len, sources))
 
 
 def test_mistakes_are_named():
