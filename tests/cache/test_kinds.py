@@ -90,6 +90,7 @@ def test_an_inserted_row_brings_its_prefix_to_a_cache_that_had_none():
     assert not fca.insert_rows(joined, [1, 0], plain)["prefix_lengths"].any()
 
 
+@pytest.mark.slow
 def test_recurrent_state_follows_its_beam():
     prompts = [[1, 2, 3], [4]]
     out = fca.beam_search(Hybrid(), VARIABLES, prompts, 6, row_kwargs={"source": SOURCE})
@@ -123,7 +124,9 @@ def test_recurrent_state_is_reused_only_where_a_snapshot_was_taken():
     assert through(store, model, [[*first, 3], [*second, 3]], source=SOURCE[::-1])[0] == [0, 0]
 
 
-@pytest.mark.parametrize("by", ["row_kwargs"])
+@pytest.mark.parametrize(
+    "by", [pytest.param("row_kwargs", marks=pytest.mark.slow), "prefix_lengths"]
+)
 def test_a_bidirectional_prefix_is_reused_whole_or_not_at_all(by):
     store, model, long = fca.PrefixCache(2**20), Hybrid(recurrent=False), ids(80).tolist()
 
