@@ -1,11 +1,12 @@
 """Times contenders in turn, and collects a case's figures as plain data."""
 
+import contextlib
 import dataclasses
 import os
 import statistics
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -25,6 +26,22 @@ def on_cpu() -> bool:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def compilations() -> Iterator[list[str]]:
+    """Gives a list, which gains the name of each program that XLA compiles."""
+    names: list[str] = []
+
+    def listen(event: str, seconds: float, fun_name: str = "", **_: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 class Seconds(float):
@@ -73,13 +90,14 @@ class Report:
         """Calls the contenders in turn, so that a slow spell of the machine falls on them all.
 
         Each is called once untimed, and then `rounds` times; a slow one stops early, once it has
-        two repeats and has used `seconds`. One that is `None` or raises is left out.
+        two repeats and has used `seconds`, or one repeat that took five times as long. One that is
+        `None` or raises is left out.
         """
         runs = {name: run for name, run in contenders.items() if run is not None}
         timings, used = {name: Timing() for name in runs}, dict.fromkeys(runs, 0.0)
         for number in range(size(rounds, 1) + 1):
             for name, run in list(runs.items()):
-                if number > 2 and used[name] >= seconds:
+                if used[name] >= seconds * (1 if number > 2 else 5):
                     continue
                 try:
                     if isinstance(run, Prepared):

@@ -1,0 +1,63 @@
+"""A model of SmolLM2-135M's shapes as a user would write it, beside the bundled decoder."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import flax_cached_attn as fca
+from benchmarks import llamas
+from benchmarks.checkpoints import random_prompts
+from benchmarks.harness import Report, on_cpu, size, speedup
+from flax_cached_attn.models.decoder import Decoder
+
+TABLE, BUNDLED = "Your own model", "The bundled decoder"
+CONFIG = size(llamas.SMOL_135M, dataclasses.replace(llamas.TINY, vocabulary=30_000))
+NEW = size(32, 4)
+STACKS = {"unrolled": False, "scanned": True}
+
+
+def _models() -> dict[str, tuple[Any, ...]]:
+    """The first arguments of `generate` for each. All have random bfloat16 weights."""
+    dtype = jnp.dtype(jnp.float32 if on_cpu() else jnp.bfloat16)
+    linen = {BUNDLED: Decoder(CONFIG, dtype)}
+    linen |= {f"linen, {name}": llamas.UserLlama(CONFIG, dtype, s) for name, s in STACKS.items()}
+    models = {name: (m, llamas.random_weights(m, jnp.bfloat16)) for name, m in linen.items()}
+    for name, scanned in STACKS.items():
+        models[f"NNX, {name}"] = (llamas.random_nnx_llama(CONFIG, dtype, scanned, jnp.bfloat16),)
+    return models
+
+
+def decode(report: Report) -> None:
+    models, prompt = jax.block_until_ready(_models()), random_prompts(1, 4)
+    # What a process does only once must not be charged to the first contender.
+    tiny = llamas.UserLlama(dataclasses.replace(llamas.TINY, layers=1), jnp.float32)
+    fca.generate(tiny, llamas.random_weights(tiny), [[1]], 2)
+
+    for capacity in size((128, 4096), (32, 64)):
+        contenders = {
+            name: functools.partial(fca.generate, *model, prompt, NEW, max_length=capacity)
+            for name, model in models.items()
+        }
+        timings = report.race(contenders, rounds=5, seconds=4)
+        report.times(TABLE, f"A token, capacity {capacity:,}", timings, "ms", per=NEW)
+        for name in list(models)[1:]:
+            goal = f"A token at capacity {capacity:,}: {name}, over the bundled decoder"
+            report.target(goal, speedup(timings, BUNDLED, name), at_most=1.25)
+        for stack in STACKS:
+            ratio = speedup(timings, f"linen, {stack}", f"NNX, {stack}")
+            goal = f"A token at capacity {capacity:,}: NNX over linen, {stack}"
+            report.target(goal, ratio, at_most=1.1)
+        if capacity == size(128, 32):
+            first_calls = {name: timing.first_call for name, timing in timings.items()}
+
+    for name, seconds in first_calls.items():
+        report.value(TABLE, name, "The first call", seconds, "s")
+        if name != BUNDLED:
+            goal = f"The first call: {name}, over the bundled decoder"
+            report.target(goal, seconds / first_calls[BUNDLED], at_most=1.5)
+
+
+CASES = (decode,)
