@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 from typing import Any
 
 import jax
@@ -10,12 +11,12 @@ import jax.numpy as jnp
 import flax_cached_attn as fca
 from benchmarks import llamas
 from benchmarks.checkpoints import random_prompts
-from benchmarks.harness import Report, on_cpu, size, speedup
+from benchmarks.harness import Report, Seconds, on_cpu, size, speedup
 from flax_cached_attn.models.decoder import Decoder
 
 TABLE, BUNDLED = "Your own model", "The bundled decoder"
 CONFIG = size(llamas.SMOL_135M, dataclasses.replace(llamas.TINY, vocabulary=30_000))
-NEW = size(32, 4)
+NEW = size(40, 4)
 STACKS = {"unrolled": False, "scanned": True}
 
 
@@ -31,18 +32,29 @@ def _models() -> dict[str, tuple[Any, ...]]:
 
 
 def decode(report: Report) -> None:
+    """A token's time is a long call's less a short one's; the short call is reported too."""
     models, prompt = jax.block_until_ready(_models()), random_prompts(1, 4)
+    short_calls: dict[tuple[str, int], list[float]] = {}
+
+    def call(name: str, new: int, capacity: int) -> float:
+        began = time.perf_counter()
+        jax.block_until_ready(fca.generate(*models[name], prompt, new, max_length=capacity))
+        return time.perf_counter() - began
+
+    def token(name: str, capacity: int) -> Seconds:
+        short = call(name, 2, capacity)
+        short_calls.setdefault((name, capacity), []).append(short)
+        return Seconds((call(name, 2 + NEW, capacity) - short) / NEW)
+
     # What a process does only once must not be charged to the first contender.
     tiny = llamas.UserLlama(dataclasses.replace(llamas.TINY, layers=1), jnp.float32)
     fca.generate(tiny, llamas.random_weights(tiny), [[1]], 2)
 
-    for capacity in size((128, 4096), (32, 64)):
-        contenders = {
-            name: functools.partial(fca.generate, *model, prompt, NEW, max_length=capacity)
-            for name, model in models.items()
-        }
+    capacities = size((128, 4096), (32, 64))
+    for capacity in capacities:
+        contenders = {name: functools.partial(token, name, capacity) for name in models}
         timings = report.race(contenders, rounds=5, seconds=4)
-        report.times(TABLE, f"A token, capacity {capacity:,}", timings, "ms", per=NEW)
+        report.times(TABLE, f"A token, capacity {capacity:,}", timings, "ms")
         for name in list(models)[1:]:
             goal = f"A token at capacity {capacity:,}: {name}, over the bundled decoder"
             report.target(goal, speedup(timings, BUNDLED, name), at_most=1.25)
@@ -50,14 +62,14 @@ def decode(report: Report) -> None:
             ratio = speedup(timings, f"linen, {stack}", f"NNX, {stack}")
             goal = f"A token at capacity {capacity:,}: NNX over linen, {stack}"
             report.target(goal, ratio, at_most=1.1)
-        if capacity == size(128, 32):
-            first_calls = {name: timing.first_call for name, timing in timings.items()}
 
-    for name, seconds in first_calls.items():
-        report.value(TABLE, name, "The first call", seconds, "s")
+    for name in models:
+        first, *later = short_calls[name, capacities[0]]
+        report.value(TABLE, name, "A call for 2 tokens", [1e3 * s for s in later], "ms")
+        report.value(TABLE, name, "The first such call", first, "s")
         if name != BUNDLED:
             goal = f"The first call: {name}, over the bundled decoder"
-            report.target(goal, seconds / first_calls[BUNDLED], at_most=1.5)
+            report.target(goal, first / short_calls[BUNDLED, capacities[0]][0], at_most=1.5)
 
 
 CASES = (decode,)
