@@ -5,14 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Int
 
 from flax_cached_attn.attention import masked, segments
 from flax_cached_attn.attention.layer_cache import LayerCache, Mode, call_lengths
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import OwnState
 
-State = PyTree[Array]
+# A pytree of `[batch, ...]` arrays.
+State = Any
 # (state, one token's input) -> (state, its output)
 Step = Callable[[State, Any], tuple[State, Any]]
 # (state, a call's inputs, each row's real tokens) -> (state after them, the outputs)
@@ -58,7 +59,7 @@ def over_chunk(
         wanted = before.replace(state=empty).describe()
         raise cache.misfit(f"it holds {before.describe()}, and `initial` is {wanted}")
     after = counters.advance(before, lengths, time)
-    kept = structure.unflatten(before.state)
+    kept = jax.tree.unflatten(structure, before.state)
     state = initial if entry is None else _where(before.index == 0, initial, kept)
 
     # NaN in padding would otherwise reach the state, or the gradients.
@@ -125,8 +126,8 @@ def _checked(result: Any, like: State) -> tuple[State, Any]:
             f"The function of a `Recurrent` must return `(state, y)`, got {type(result).__name__}."
         )
     state, y = result
-    same_structure = jax.tree.structure(state) == jax.tree.structure(like)
-    if not (same_structure and jax.tree.all(jax.tree.map(fits, state, like))):
+    structures = {jax.tree.structure(state), jax.tree.structure(like)}
+    if not (len(structures) == 1 and jax.tree.all(jax.tree.map(fits, state, like))):
         raise ValueError(
             f"The function of a `Recurrent` must return a state like `initial`, {types(like)}; it "
             f"returned {types(state)}."

@@ -21,9 +21,9 @@ class Llama3Scaling:
     high_frequency_factor: float = 4.0
 
     def _kept(self, frequencies: np.ndarray, base: float) -> np.ndarray:
-        turns = self.original_length * frequencies / (2 * math.pi)
+        rotations = self.original_length * frequencies / (2 * math.pi)
         low, high = self.low_frequency_factor, self.high_frequency_factor
-        return np.clip((turns - low) / (high - low), 0, 1)
+        return np.clip((rotations - low) / (high - low), 0, 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,8 +46,8 @@ class YarnScaling:
     def _kept(self, frequencies: np.ndarray, base: float) -> np.ndarray:
         pairs = len(frequencies)
 
-        def pair_with(turns: float) -> float:
-            return pairs * math.log(self.original_length / (2 * math.pi * turns), base)
+        def pair_with(rotations: float) -> float:
+            return pairs * math.log(self.original_length / (2 * math.pi * rotations), base)
 
         first, last = pair_with(self.beta_fast), pair_with(self.beta_slow)
         if self.truncate:
@@ -62,9 +62,9 @@ class Rotary:
 
     Attributes:
         base: The base of the wavelengths.
-        pairing: `"halves"` turns dimension `i` with `i + dims / 2`, as Llama does in
-            transformers; `"adjacent"` turns `2i` with `2i + 1`, as GPT-J does.
-        dims: How many leading dimensions of a head are turned. `None`: all.
+        pairing: `"halves"` rotates dimension `i` with `i + dims / 2`, as Llama does in
+            transformers; `"adjacent"` rotates `2i` with `2i + 1`, as GPT-J does.
+        dims: How many leading dimensions of a head are rotated. `None`: all.
         scaling: A number that positions are divided by, a `Llama3Scaling` or a `YarnScaling`.
     """
 
@@ -85,24 +85,24 @@ class Rotary:
     def __call__(
         self, x: Float[Array, "*batch time heads head_dim"], positions: Int[Array, "*batch time"]
     ) -> Float[Array, "*batch time heads head_dim"]:
-        """Turns each head of `x` by its token's position."""
+        """Rotates each head of `x` by its token's position."""
         dims = x.shape[-1] if self.dims is None else self.dims
         if dims % 2 or dims > x.shape[-1]:
             raise ValueError(
-                f"Rotary turns pairs, so `dims` must be even and at most the head size, "
+                f"Rotary rotates pairs, so `dims` must be even and at most the head size, "
                 f"{x.shape[-1]}; it is {dims}."
             )
         frequencies = self._frequencies(dims).reshape((1,) * (positions.ndim + 1) + (-1,))
         angles = positions[..., None, None].astype(jnp.float32) * frequencies
-        cos, sin = (self._gain * wave(angles) for wave in (jnp.cos, jnp.sin))
+        cos, sin = (self._gain * function(angles) for function in (jnp.cos, jnp.sin))
         if self.pairing == "halves":
             a, b = x[..., : dims // 2], x[..., dims // 2 : dims]
         else:
             a, b = x[..., 0:dims:2], x[..., 1:dims:2]
-        # Pairing the waves, and not the results, keeps XLA from computing them for every head.
+        # Pairing cos and sin, and not the results, keeps XLA from computing them for every head.
         cos, sin = self._paired(cos, cos), self._paired(-sin, sin)
-        turned = (x[..., :dims] * cos + self._paired(b, a) * sin).astype(x.dtype)
-        return turned if dims == x.shape[-1] else jnp.concatenate([turned, x[..., dims:]], -1)
+        rotated = (x[..., :dims] * cos + self._paired(b, a) * sin).astype(x.dtype)
+        return rotated if dims == x.shape[-1] else jnp.concatenate([rotated, x[..., dims:]], -1)
 
     def _paired(
         self, first: Float[Array, "*shape pairs"], second: Float[Array, "*shape pairs"]

@@ -131,7 +131,7 @@ class NNXModel(Model):
     def export_cache(self, cache: Cache) -> Any:
         return nnx.State(jax.tree.map(nnx.Cache, cache))
 
-    def import_cache(self, cache: Any) -> Cache:
+    def import_cache(self, cache: Any) -> Any:
         if isinstance(cache, Mapping):
             return {name: self.import_cache(child) for name, child in cache.items()}
         return cache[...] if isinstance(cache, nnx.Variable) else cache
@@ -259,7 +259,7 @@ def _own_flags_to_set(model: nnx.Module, decoding: set[Path]) -> list[Any]:
 
 def _cache_of(model: nnx.Module, with_own_counters: bool) -> Cache:
     """The layers' leaves. With the model's own counters among them, generation refuses it."""
-    flat = {}
+    flat: dict[Path, Any] = {}
     for path, module in _modules(model):
         leaves = {}
         if isinstance(module, CachedLayer) and module._output is not None:

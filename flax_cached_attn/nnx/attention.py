@@ -14,7 +14,7 @@ from flax_cached_attn.attention.layer import Arguments, AttentionCall, Bias
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.options import Options
 from flax_cached_attn.attention.rotary import Rotary
-from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache, batch_shape
+from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache, view_shape
 
 
 class AttentionBase(CachedLayer):
@@ -194,8 +194,8 @@ class CachedAttention(AttentionBase):
         """
         if decode is not None:
             self.decode = decode
-        if (batch := batch_shape(batch_size, max_length)) is not None:
-            self.init_cache((*batch, max_length, 0))
+        if shape := view_shape(batch_size, max_length):
+            self.init_cache((*shape, 0))
 
 
 def _masked_attention(query: Array, key: Array, value: Array, mask: Any, bias: Any) -> Array:

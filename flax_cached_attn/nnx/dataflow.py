@@ -11,7 +11,7 @@ def depends_on_argument(function: Callable[[Any], Any], argument: Any) -> Any:
     """A bool for each leaf of the function's result. The function is traced, not run."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(argument)
     found = _through_jaxpr(closed, [True] * len(closed.in_avals))
-    return jax.tree.structure(shapes).unflatten(found)
+    return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
 
 def _through_jaxpr(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:

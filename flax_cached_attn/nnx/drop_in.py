@@ -17,7 +17,7 @@ from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.options import Options
 from flax_cached_attn.attention.rotary import Rotary
 from flax_cached_attn.nnx.attention import AttentionBase
-from flax_cached_attn.nnx.layer_cache import NNXCache, batch_shape
+from flax_cached_attn.nnx.layer_cache import NNXCache, view_shape
 
 
 class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
@@ -262,8 +262,8 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
         """
         if decode is not None:
             self.decode = decode
-        if (batch := batch_shape(batch_size, max_length)) is not None:
-            self.init_cache((*batch, max_length, self.in_features))
+        if shape := view_shape(batch_size, max_length):
+            self.init_cache((*shape, self.in_features))
         if deterministic is not None:
             self.deterministic = deterministic
 

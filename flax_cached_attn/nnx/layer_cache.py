@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import errors, nnx
 from jaxtyping import Array
 
+from flax_cached_attn._checks import count
 from flax_cached_attn.attention.layer_cache import LayerCache, Mode
 from flax_cached_attn.cache.entry import Entry
 from flax_cached_attn.cache.leaves import is_entry_leaf, leaves_of
@@ -58,7 +59,7 @@ class CachedLayer(nnx.Module):
     decode: Any
     # Only the adapter sets these, on its own copy of a model.
     _orders = Orders()
-    _output = None
+    _output: Any = None
 
     def _cache_variables(self) -> dict[str, Any]:
         found = vars(self).items()
@@ -114,7 +115,7 @@ class NNXCache(LayerCache):
             else:
                 setattr(self._layer, name, nnx.Cache(leaf))
 
-    def report(self, times: Sequence[int], *inputs: Any) -> list[Array]:
+    def report(self, times: Sequence[int], *inputs: Any) -> list[Any]:
         """In a survey, outputs a scalar that depends on each input, and returns those scalars."""
         layer: Any = self._layer
         layer._orders.survey.calls[self.path] = self._is_asked, set(times)
@@ -126,17 +127,11 @@ class NNXCache(LayerCache):
         return marks
 
 
-def batch_shape(batch_size: int | Sequence[int] | None, max_length: int | None) -> Any:
-    """The batch for which `set_view` is asked to make a cache, or `None` if it is not."""
-    if (batch_size is None) != (max_length is None):
+def view_shape(batch_size: int | Sequence[int] | None, max_length: int | None) -> tuple[int, ...]:
+    """The `[*batch, max_length]` of the cache that `set_view` is asked for; `()` if it is not."""
+    if batch_size is None and max_length is None:
+        return ()
+    if batch_size is None or max_length is None:
         raise TypeError("To make a cache, a view needs both `batch_size` and `max_length`.")
-    if batch_size is None:
-        return None
-    return tuple(batch_size) if isinstance(batch_size, Sequence) else (batch_size,)
-
-
-def leading_axes(input_shape: Sequence[int]) -> tuple[int, ...]:
-    """The batch axes of `[*batch, time, features]` inputs, or of `[batch, time]` ids."""
-    if len(input_shape) < 2:
-        raise ValueError(f"`input_shape` must be [batch, time, ...], got {tuple(input_shape)}.")
-    return tuple(input_shape[: max(len(input_shape) - 2, 1)])
+    batch = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
+    return (*(count("batch_size", size) for size in batch), count("max_length", max_length))

@@ -9,7 +9,7 @@ from flax_cached_attn._checks import count
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.positions import positions_of, token_shape
 from flax_cached_attn.cache.entry import Counter
-from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache, batch_shape, leading_axes
+from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache, view_shape
 
 
 class Positions(CachedLayer):
@@ -55,7 +55,10 @@ class Positions(CachedLayer):
             input_shape: `[*batch, max_length, features]`, or `[batch, max_length]`.
             dtype: Is not used.
         """
-        self._start_cache(Counter.empty(leading_axes(input_shape), size=self.limit))
+        if len(input_shape) < 2:
+            raise ValueError(f"`input_shape` must be [batch, time, ...], got {tuple(input_shape)}.")
+        batch = tuple(input_shape[: max(len(input_shape) - 2, 1)])
+        self._start_cache(Counter.empty(batch, size=self.limit))
 
     def set_view(
         self,
@@ -72,5 +75,5 @@ class Positions(CachedLayer):
         """
         if decode is not None:
             self.decode = decode
-        if (batch := batch_shape(batch_size, max_length)) is not None:
-            self._start_cache(Counter.empty(batch, size=self.limit))
+        if shape := view_shape(batch_size, max_length):
+            self._start_cache(Counter.empty(shape[:-1], size=self.limit))

@@ -8,7 +8,7 @@ from jaxtyping import Array, Int
 from flax_cached_attn.attention import recurrence
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.cache.entry import OwnState
-from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache, batch_shape
+from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache, view_shape
 
 
 class Recurrent(CachedLayer):
@@ -96,8 +96,8 @@ class Recurrent(CachedLayer):
         """
         if decode is not None:
             self.decode = decode
-        if (batch := batch_shape(batch_size, max_length)) is not None:
-            self.init_cache(batch)
+        if shape := view_shape(batch_size, max_length):
+            self.init_cache(shape)
 
     def _open(self, x: Any, decode: bool | None, mode: Mode) -> tuple[NNXCache, Mode]:
         cache = NNXCache(self, decode, mode)

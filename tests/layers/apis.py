@@ -11,6 +11,10 @@ import flax_cached_attn as fca
 from tests.toys import random_variables, with_params
 
 both_apis = pytest.mark.parametrize("api", ["linen", "nnx"])
+# The APIs share all but a thin layer, so for costly cases the second waits for the slow tests.
+nnx_when_slow = pytest.mark.parametrize(
+    "api", ["linen", pytest.param("nnx", marks=pytest.mark.slow)]
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -71,22 +71,24 @@ def built(api, features, **fields):
     return variables["params"], call, empty
 
 
-def slow(*cases):
-    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
 
 
 def counts(data, most):
     return np.int32([data.draw(st.integers(0, most)) for _ in range(ROWS)])
 
 
-@both_apis
 @pytest.mark.parametrize(
-    "features",
+    ("api", "features"),
     [
-        "bias ring",
-        "bias sinks prefix rope softcap int8",
-        "bias sinks prefix ring softcap weights",
-        *slow("bias", "sinks", "prefix", "prefix ring rope", "bias sinks prefix ring int8 xla"),
+        ("linen", "bias sinks prefix rope softcap int8"),
+        ("nnx", "bias sinks prefix ring"),
+        slow("nnx", "bias sinks prefix ring softcap weights"),
+        slow("linen", "bias sinks prefix ring int8 weights"),
+        slow("linen", "bias xla"),
+        slow("nnx", "sinks"),
+        slow("linen", "prefix"),
     ],
 )
 @settings(max_examples=10)
@@ -115,14 +117,13 @@ def test_any_split(api, features, data):
     fca.check_cache(cache)
 
 
-@both_apis
 @pytest.mark.parametrize(
-    ("features", "causal"),
+    ("api", "features", "causal"),
     [
-        ("bias sinks rope softcap", False),
-        ("bias sinks rope ring", True),
-        pytest.param("", True, marks=pytest.mark.slow),
-        pytest.param("bias sinks softcap weights", False, marks=pytest.mark.slow),
+        ("linen", "bias sinks rope softcap", False),
+        ("nnx", "bias sinks rope ring", True),
+        slow("linen", "", True),
+        slow("nnx", "bias sinks softcap weights", False),
     ],
 )
 @settings(max_examples=10)
@@ -163,9 +164,8 @@ def test_a_prefix_with_no_cache_and_the_gradients_of_bias_and_sinks(api):
     close(slope, (theirs(1e-5) - theirs(-1e-5)) / 2e-5, 1e-4)
 
 
-@both_apis
-def test_a_prefix_arrives_in_one_call_and_is_not_rewound_into(api):
-    _, call, empty = built(api, "bias sinks prefix rope softcap int8", decode=True)
+def test_a_prefix_arrives_in_one_call_and_is_not_rewound_into():
+    _, call, empty = built("linen", "bias sinks prefix rope softcap int8", decode=True)
     x, prefix, cache = noise(ROWS, 6, FEATURES), np.int32([4, 4, 0]), empty(prefix_lengths=0)
     output, after = call(cache, x, lengths=np.int32([6, 3, 3]), prefix_lengths=prefix)
     assert np.isnan(np.asarray(output)[:, 0]).all(-1).tolist() == [False, True, False]

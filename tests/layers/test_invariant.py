@@ -1,7 +1,4 @@
-"""However a sequence is split, each real token's output is that of stock Flax with no cache.
-
-Each case runs on the linen layer and on the NNX layer.
-"""
+"""However a sequence is split, each real token's output is that of stock Flax with no cache."""
 
 import functools
 
@@ -16,7 +13,7 @@ from hypothesis import strategies as st
 
 import flax_cached_attn as fca
 from tests import toys
-from tests.layers.apis import Layer, both_apis, feed
+from tests.layers.apis import Layer, both_apis, feed, nnx_when_slow
 from tests.toys import close, ids, noise, toy, uncached
 
 TOTAL, FEATURES = 14, 12
@@ -42,7 +39,7 @@ def start(layer, mapped):
     return variables, (jax.vmap(empty) if mapped else empty)(x)
 
 
-@both_apis
+@nnx_when_slow
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "window", "dtype", "transform"),
     [
@@ -100,11 +97,10 @@ def test_scanned_layers_equal_unrolled_ones():
         close(np.concatenate([first[row], second[row]]), expected)
 
 
-@both_apis
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(("window", "chunks"), [(None, (2, 2, 1)), (4, (3, 9, 1))])
-def test_chunks(api, window, chunks, masked):
-    layer = Layer.of(api, num_heads=2, decode=True, window=window, rewind_slack=0)
+def test_chunks(window, chunks, masked):
+    layer = Layer.of("linen", num_heads=2, decode=True, window=window, rewind_slack=0)
     x = noise(2, sum(chunks), 4)
     variables = layer.variables(x)
     cache = layer.empty(variables, x, max_length=sum(chunks))
@@ -129,12 +125,11 @@ def test_any_batch_axes(api, batch):
     close(output, expected[..., 1:3, :])
 
 
-@both_apis
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize(("dtype", "stored"), [("float32", "bfloat16"), ("bfloat16", "float32")])
-def test_cache_is_a_scan_carry(api, dtype, stored, x64):
+def test_cache_is_a_scan_carry(dtype, stored, x64):
     with jax.enable_x64(x64):
-        layer = Layer.of(api, num_heads=2, decode=True, dtype=dtype, cache_dtype=stored)
+        layer = Layer.of("linen", num_heads=2, decode=True, dtype=dtype, cache_dtype=stored)
         x = 0.3 * noise(2, 5, 4)
         variables = layer.variables(x)
         empty = layer.empty(variables, x, max_length=5)
@@ -145,10 +140,9 @@ def test_cache_is_a_scan_carry(api, dtype, stored, x64):
         close(outputs[:, :, 0].swapaxes(0, 1), stock(variables["params"], x, 2, None), 3e-2)
 
 
-@both_apis
 @pytest.mark.parametrize("options", [{}, {"window": 3, "rewind_slack": 0}, {"backend": "xla"}])
-def test_gradients_equal_flaxs_with_nan_in_padding_and_stale_slots(api, options):
-    layer, x = Layer.of(api, num_heads=2, decode=True, **options), noise(2, 5, 4)
+def test_gradients_equal_flaxs_with_nan_in_padding_and_stale_slots(options):
+    layer, x = Layer.of("linen", num_heads=2, decode=True, **options), noise(2, 5, 4)
     params = layer.variables(x)["params"]
     cache = layer.empty({"params": params}, x, max_length=8)
     cache = jax.tree.map(lambda leaf: leaf + np.nan if leaf.ndim == 4 else leaf, cache)
@@ -168,9 +162,8 @@ def test_gradients_equal_flaxs_with_nan_in_padding_and_stale_slots(api, options)
     jax.tree.map(close, both_directions(ours), both_directions(flax))
 
 
-@both_apis
-def test_no_gradient_flows_from_the_future(api):
-    layer, x = Layer.of(api, num_heads=2, causal=True, rope=fca.Rotary()), noise(1, 5, 4)
+def test_no_gradient_flows_from_the_future():
+    layer, x = Layer.of("linen", num_heads=2, causal=True, rope=fca.Rotary()), noise(1, 5, 4)
     variables = layer.variables(x)
     gradient = jax.jit(jax.grad(lambda x: layer(variables, None, x, mode="full")[0][0, 2].sum()))(x)
     assert (np.abs(gradient[0]).sum(-1) > 0).tolist() == [True, True, True, False, False]

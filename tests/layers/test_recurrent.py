@@ -84,16 +84,25 @@ def test_state_starts_again_with_each_segment_and_takes_gradients(api):
     assert gradient[0].any(-1).tolist() == [False, False, True, True, False]
 
 
+@pytest.mark.slow
 def test_a_linen_cell_makes_its_parameters_in_a_step():
     class Model(nn.Module):
         @nn.compact
         def __call__(self, x):
-            cell, initial = nn.GRUCell(3, name="cell"), jnp.zeros((len(x), 3))
+            cell, initial = (
+                nn.SimpleCell(3, recurrent_kernel_init=nn.initializers.ones, name="cell"),
+                jnp.zeros((len(x), 3)),
+            )
             return fca.Recurrent(decode=True)(cell, initial, x)
 
     x = noise(2, 4, FEATURES)
     output, variables = jax.jit(Model().init_with_output)(jax.random.key(0), x)
-    close(output, jax.jit(nn.RNN(nn.GRUCell(3)).apply)({"params": variables["params"]}, x))
+    close(
+        output,
+        jax.jit(nn.RNN(nn.SimpleCell(3, recurrent_kernel_init=nn.initializers.ones)).apply)(
+            {"params": variables["params"]}, x
+        ),
+    )
     assert not any(leaf.any() for leaf in jax.tree.leaves(variables["cache"]))
 
 

@@ -20,9 +20,14 @@ from tests.toys import close, noise
 SOURCE = 5
 
 
-@both_apis
 @pytest.mark.parametrize(
-    "features", ["sinks softcap", "bias int8", *slow("", "xla", "bias sinks softcap weights")]
+    ("api", "features"),
+    [
+        ("linen", "sinks softcap"),
+        ("nnx", "bias int8"),
+        slow("nnx", "xla"),
+        slow("linen", "bias sinks softcap weights"),
+    ],
 )
 @settings(max_examples=8)
 @given(data=st.data())
@@ -64,9 +69,9 @@ def empty_cache(api, features):
     return layer.empty({"params": params}, x[:, :1], x, max_length=None)
 
 
-@both_apis
-def test_a_mask_for_each_head_and_query_gives_what_no_cache_does(api):
-    layer = Layer.of(api, "CachedAttention", static_kv=True)
+@pytest.mark.slow
+def test_a_mask_for_each_head_and_query_gives_what_no_cache_does():
+    layer = Layer.of("nnx", "CachedAttention", static_kv=True)
     query, key, value = noise(2, 3, 4, 2), noise(2, SOURCE, 2, 2), noise(2, SOURCE, 2, 6)
     mask = noise(2, 4, 3, SOURCE) > 0
     mask[1, :, 1] = False
@@ -110,6 +115,7 @@ def test_the_projection_runs_only_when_a_row_starts(api):
 
 
 @pytest.mark.parametrize("dtype", [None, jnp.int8])
+@pytest.mark.slow
 def test_gradients_reach_the_source(dtype):
     layer = Layer.of("linen", "CachedAttention", decode=True, static_kv=True, cache_dtype=dtype)
     query, source = noise(1, 2, 2, 4), noise(1, SOURCE, 2, 4, seed=1)

@@ -34,8 +34,10 @@ def attention(rngs, **options):
     return fca.nnx.MultiHeadAttention(2, 8, rngs=rngs, **options)
 
 
-def abstract(make):
-    return nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+def filled(make):
+    """The model that `make(rngs)` builds, with noise for weights and no initialiser to compile."""
+    graph, state = nnx.split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
+    return nnx.merge(graph, jax.tree.map(lambda leaf: jnp.asarray(noise(*leaf.shape) / 3), state))
 
 
 def test_it_generates_whatever_its_flags_and_cache_and_stays_as_it_was():
@@ -64,6 +66,7 @@ class Trained(nnx.Module):
         return self.embed.attend(self.dropout(self.norm(x + self.attention(x))))
 
 
+@pytest.mark.slow
 def test_sampling_between_updates_compiles_once_and_sees_current_weights():
     model = nnx.jit(Trained)(nnx.Rngs(0))
     model.train()
@@ -104,6 +107,7 @@ def test_under_a_callers_transforms():
         assert jit(lambda model: generate(model).tokens)(model).tolist() == expected
 
 
+@pytest.mark.slow
 def test_gradients_go_through_the_adapter():
     def cached(model):
         adapted = adapt(model, None)
@@ -162,9 +166,11 @@ LOOPS = {
 }
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(
+    "loop", [pytest.param(n, marks=[pytest.mark.slow] if "scan of" not in n else []) for n in LOOPS]
+)
 def test_stacks(loop):
-    model = nnx.jit(functools.partial(Stacked, LOOPS[loop]))(nnx.Rngs(0))
+    model = filled(functools.partial(Stacked, LOOPS[loop]))
     for max_length in (5, 4):  # An inner `nnx.jit` must not keep the first.
         cache = fca.init_cache(model, PROMPTS, max_length=max_length)
         assert {e.key.data.shape[:3] for e in entries(cache).values()} == {(2, 2, max_length)}
@@ -182,7 +188,7 @@ def test_stacks(loop):
 
 
 def test_a_scan_that_drops_its_state_is_refused():
-    model = abstract(functools.partial(Stacked, functools.partial(over_split_state, keep=False)))
+    model = filled(functools.partial(Stacked, functools.partial(over_split_state, keep=False)))
     with pytest.raises(fca.ModelContractError, match="does not get back to the model"):
         cached_paths(model)
 
@@ -218,7 +224,7 @@ class Translator(nnx.Module):
 
 @pytest.mark.parametrize(("decode", "source_length"), [(False, 1), (True, 3), (None, 3)])
 def test_only_the_layers_on_the_tokens_get_a_cache(decode, source_length):
-    model = abstract(Translator)
+    model = filled(Translator)
     model.set_attributes(decode=decode)
     paths = cached_paths(model, source=noise(2, source_length, 8))
     assert paths == ["layers/kept/", "layers/own/", "of_tokens/"]
@@ -257,7 +263,7 @@ def counted(model, x):
 )
 def test_breaches_of_the_contract(function, message):
     with pytest.raises(fca.ModelContractError, match=message):
-        generate(Custom(function, nnx.Rngs(0)))
+        generate(filled(functools.partial(Custom, function)))
 
 
 def test_variables_after_an_nnx_model_and_a_cache_of_another():
@@ -269,6 +275,7 @@ def test_variables_after_an_nnx_model_and_a_cache_of_another():
         adapted.apply(cache, (PROMPTS,), {}, PassFlags())
 
 
+@pytest.mark.slow
 def test_variables_that_are_references():
     model = nnx.with_vars(nnx_toy(decode=False), ref=True)
     assert rows(generate(model)) == [greedy(*toy(), prompt, 4) for prompt in PROMPTS]
@@ -283,8 +290,9 @@ class WithPositions(nnx.Module):
         return self.attention(self.embed(tokens) + jnp.sin(at)[..., None] + inputs)
 
 
+@pytest.mark.slow
 def test_assert_cache_consistent_supplies_positions_and_keeps_names_apart():
-    check = functools.partial(fca.testing.assert_cache_consistent, WithPositions(nnx.Rngs(0)))
+    check = functools.partial(fca.testing.assert_cache_consistent, filled(WithPositions))
     row_kwargs = {"inputs": noise(2, 1, 8)}
     check(PROMPTS[:, :2], model_kwargs={"method": "given"}, row_kwargs=row_kwargs)
     with pytest.raises(AssertionError, match="differs from one prefill"):

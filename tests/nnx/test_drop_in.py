@@ -147,6 +147,7 @@ def test_a_new_cache_does_not_inherit_the_prefix_of_the_last():
     close(call(ours, X), call(flax, X, decode=False, is_causal=True))
 
 
+@pytest.mark.slow
 def test_a_stack_with_sharding_metadata():
     named = {nnx.PARTITION_NAME: "layers"}
     initializer = nnx.with_partitioning(nnx.initializers.normal(), (None, "heads", None))
@@ -170,6 +171,7 @@ def test_a_stack_with_sharding_metadata():
     assert stack.cached_key.shape == (3, 2, 5, 2, 4) and held(stack) == [5, 5]
 
 
+@pytest.mark.slow
 def test_nnx_grad_goes_through_the_cache():
     ours, flax = pair({"max_length": 5})
 
