@@ -92,7 +92,10 @@ class _Line:
         if answer is None or answer.finish_reason is None:
             return None
         reason = answer.finish_reason.name.lower()
-        sizes = {"prompt_tokens": len(answer.prompt), "new_tokens": len(answer.tokens)}
+        sizes = {
+            "prompt_tokens": len(answer.source or answer.prompt),
+            "new_tokens": len(answer.tokens),
+        }
         return self.label | {"text": answer.text, "finish_reason": reason} | sizes
 
 

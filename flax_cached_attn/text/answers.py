@@ -33,7 +33,8 @@ class Completion:
     """One answer to one prompt, from before its first token until it has ended.
 
     Attributes:
-        prompt: The prompt's ids.
+        prompt: The prompt's ids or, for an encoder-decoder, its start token.
+        source: The prompt's ids, for an encoder-decoder.
         max_new_tokens: The most tokens that it may have.
         eos_ids: What ends it.
         pieces: Turns its tokens into text, and looks for stop strings.
@@ -44,6 +45,7 @@ class Completion:
     """
 
     prompt: Sequence[int]
+    source: Sequence[int] = ()
     max_new_tokens: int
     eos_ids: Collection[int]
     pieces: Pieces

@@ -9,11 +9,14 @@ from flax_cached_attn.errors import CacheOverflowError
 from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.prefiller import Prefiller
 from flax_cached_attn.models.decoder import Decoder
+from flax_cached_attn.models.encoder_decoder import EncoderDecoder
 
 DEFAULT_NEW_TOKENS = 200
 # About twice the text that a million tokens hold.
 MAX_PROMPT_CHARACTERS = 8_000_000
 MAX_MESSAGES = 50_000
+# An encoder has no table of positions to end it, and its time grows with the square.
+MAX_SOURCE_TOKENS = 32_768
 
 _CHUNK = 100_000
 # More than the tokens that cutting a text in two can add.
@@ -36,6 +39,14 @@ def check_messages(messages: int) -> None:
         )
 
 
+def check_source(tokens: int) -> None:
+    if tokens > MAX_SOURCE_TOKENS:
+        raise ValueError(
+            f"The prompt has {tokens:,} tokens, and the limit for an encoder is "
+            f"{MAX_SOURCE_TOKENS:,}. Split it into several prompts."
+        )
+
+
 def check_may_fit(text: str, encode: Callable[[str], list[int]], positions: int) -> None:
     """Counts a long text's tokens a chunk at a time, and stops once they are surely too many."""
     tokens = 0
@@ -54,6 +65,8 @@ def context_length(model: Any, variables: Any, options: Mapping[str, Any]) -> in
     """The most tokens in a row of a model, if its position table or its layers set a limit."""
     if isinstance(model, Decoder):
         return model.config.positions
+    if isinstance(model, EncoderDecoder):
+        return options.get("max_length")
 
     def limit(batch: Batch) -> int | None:
         found = Prefiller(batch.runner, 1, batch.placement, max_length=options.get("max_length"))

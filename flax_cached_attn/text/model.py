@@ -11,6 +11,7 @@ from flax_cached_attn.generation.drafts import Draft
 from flax_cached_attn.generation.prefix import PrefixCache
 from flax_cached_attn.generation.sizes import copies_of_each
 from flax_cached_attn.model import Variables, adapt
+from flax_cached_attn.models.encoder_decoder import EncoderDecoder
 from flax_cached_attn.models.formats import read_config
 from flax_cached_attn.models.loading import load_from
 from flax_cached_attn.models.source import Source
@@ -223,6 +224,8 @@ class TextModel:
         self, prompts: Sequence[str | Messages], options: Mapping[str, Any]
     ) -> list[Completion]:
         """One for each sample of each prompt. The prompts are all texts or all conversations."""
+        if has_encoder := isinstance(self.model, EncoderDecoder):
+            _check_encoder_options(options)
         is_chat, context_length = not isinstance(prompts[0], str), self._context_length(options)
         variables = text_options.template_variables(options, is_chat)
         held = text_options.held_tokens(options.get("cache"), len(prompts), is_chat).tolist()
@@ -239,16 +242,22 @@ class TextModel:
         completions = []
         for number, (prompt, before) in enumerate(zip(prompts, held, strict=True)):
             with _naming_prompt(number, len(prompts)):
-                ids = self._encode(prompt, variables, context_length, framed=not before)
+                most = limits.MAX_SOURCE_TOKENS if has_encoder else context_length
+                ids = self._encode(prompt, variables, most, framed=not before)
                 if not (ids := ids or ([] if before else self._bos_ids[:1])):
                     raise ValueError(f"Prompt {number} is empty. Give it some text.")
+                source = ids if has_encoder else []
+                if has_encoder:
+                    limits.check_source(len(source))
+                    ids = [self.model.config.start_id]
                 grammar = grammars.definition(grammar_options[number] | {"stop": stops})
                 # The tokenizer's own decoder may strip a space that a grammar needs.
                 decode = self._grammars.vocabulary.decode if grammar else decode_freely
-                context = () if new_message or grammar else ids
+                context = () if new_message or grammar or source else ids
                 for asked, eos_ids in ends[number * samples : (number + 1) * samples]:
                     completion = Completion(
                         prompt=ids,
+                        source=source,
                         max_new_tokens=limits.new_tokens(asked, before + len(ids), context_length),
                         eos_ids=eos_ids,
                         pieces=Pieces(decode, context, stops, skipped),
@@ -319,6 +328,17 @@ class TextModel:
                 "would mean nothing. Use a draft from the same family, or prompt lookup."
             )
         return Draft(other.model, other.variables, num_tokens)
+
+
+def _check_encoder_options(options: Mapping[str, Any]) -> None:
+    given = [name for name in ("cache", "row_kwargs") if options.get(name) is not None]
+    if isinstance(options.get("draft"), Draft):
+        given.append("draft")
+    if given:
+        raise ValueError(
+            f"The text methods encode the source of an encoder-decoder themselves, so they take no "
+            f"such `{given[0]}`. Use `model.prepare` and `fca.generate`."
+        )
 
 
 def _finished(completions: Sequence[Completion]) -> list[Answer]:

@@ -14,6 +14,7 @@ from flax_cached_attn.generation.requests import Request
 from flax_cached_attn.generation.result import FinishReason
 from flax_cached_attn.generation.scheduler import Scheduler
 from flax_cached_attn.generation.sizes import bucket, on_accelerator
+from flax_cached_attn.models.encoder_decoder import source_width
 from flax_cached_attn.text.answers import Completion
 
 # Each completion that has moved on, with its new text.
@@ -47,14 +48,15 @@ class TextEngine:
         self._max_rows, self._max_length = options.get("max_rows"), options.get("max_length")
         self._scheduler: Scheduler
         self._completions: dict[Request, Completion] = {}
-        self.rows = self._length = 0
+        self.rows = self._length = self._source_width = 0
 
     @property
     def unfinished(self) -> int:
         return len(self._completions)
 
     def has_room_for(self, completion: Completion) -> bool:
-        return completion.length <= self._length
+        source_fits = not self._source_width or len(completion.source) <= self._source_width
+        return source_fits and completion.length <= self._length
 
     def resize(self, completions: int | None, length: int) -> None:
         """Starts afresh, for so many completions, if that is known, of up to `length` tokens."""
@@ -66,7 +68,7 @@ class TextEngine:
             rows, tokens = _ON_ACCELERATOR if on_accelerator() else _ON_CPU
             rows = max(1, min(rows, tokens // self._length))
         self.rows = min(count("max_rows", rows), completions or rows)
-        self._scheduler = Scheduler(self.rows, self._length)
+        self._scheduler, self._source_width = Scheduler(self.rows, self._length), 0
 
     def add(self, completions: Sequence[Completion], options: Mapping[str, Any]) -> None:
         """Queues the completions of one call. Each samples as its row of a fixed batch would."""
@@ -79,7 +81,11 @@ class TextEngine:
                 request = self._scheduler.add(batch.row(row), completion.matcher)
                 self._completions[request] = completion
 
-        with_batch(queue, self._model, self._variables, *_arguments(completions, options))
+        # The sources in one cache have one width, which the first to come decide.
+        if not self._source_width and (longest := max(len(c.source) for c in completions)):
+            self._source_width = source_width(longest)
+        model = self._model, self._variables
+        with_batch(queue, *model, *_arguments(*model, completions, options, self._source_width))
 
     def step(self, streamed: bool = False) -> list[tuple[Completion, str]]:
         pieces, steps = [], _STREAMED_STEPS if streamed else None
@@ -125,7 +131,7 @@ def run_as_batch(
     model: Any, variables: Any, completions: Sequence[Completion], options: Mapping[str, Any]
 ) -> Steps:
     """Gives each completion a row of one `stream`. Bad arguments raise before any iteration."""
-    prompts, limits, generate_options = _arguments(completions, options)
+    prompts, limits, generate_options = _arguments(model, variables, completions, options)
     columns = stream(model, variables, prompts, limits, **generate_options)
 
     def steps() -> Steps:
@@ -158,9 +164,19 @@ def progress_bar(total: int | None, shown: bool) -> Any:
 
 
 def _arguments(
-    completions: Sequence[Completion], options: Mapping[str, Any]
+    model: Any,
+    variables: Any,
+    completions: Sequence[Completion],
+    options: Mapping[str, Any],
+    width: int = 0,
 ) -> tuple[list[Sequence[int]], list[int], dict[str, Any]]:
-    """The `prompts`, the `max_new_tokens` and the options that `generate` would take."""
+    """The `prompts`, the `max_new_tokens` and the options that `generate` would take.
+
+    An encoder-decoder's sources are encoded here, and padded to `width` if that is given.
+    """
     own = {name: options.get(name, DEFAULTS.get(name)) for name in GenerateOptions.__annotations__}
     prompts = [completion.prompt for completion in completions[:: own["num_samples"]]]
+    if completions[0].source:
+        sources = [completion.source for completion in completions[:: own["num_samples"]]]
+        _, own["row_kwargs"] = model.prepare(variables, sources, width or None)
     return prompts, [c.max_new_tokens for c in completions], own | {"pad_id": _PAD}

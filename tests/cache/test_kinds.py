@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -141,6 +142,32 @@ def test_a_bidirectional_prefix_is_reused_whole_or_not_at_all(by):
     assert reused([changed(69), changed(70)], [70, 70]) == [0, 70]
     assert reused([changed(69), long], [70, 71]) == [79, 0]
     assert reused([long, long[:70]], [0, 70]) == [0, 0]
+
+
+class Illustrated(nn.Module):
+    @nn.compact
+    def __call__(self, tokens, image):
+        x = self.get_variable("params", "embedding")[tokens] + image
+        x = fca.CachedAttention(decode=True)(*[x[:, :, None]] * 3)[:, :, 0]
+        return x @ self.get_variable("params", "head")
+
+
+def test_a_prompt_is_reused_only_with_the_same_prompt_kwargs():
+    store, first = fca.PrefixCache(2**20), TOKENS[0, :4].tolist()
+
+    def run(prompt, image_at):
+        image = np.zeros((1, len(prompt), hybrid.FEATURES), np.float32)
+        image[0, image_at] = 1
+        arguments, options = (
+            (Illustrated(), VARIABLES, [prompt], 3),
+            {"prompt_kwargs": {"image": image}},
+        )
+        warm = fca.generate(*arguments, **options, prefix_cache=store, check_model=False)
+        close(warm.logprobs, fca.generate(*arguments, **options, check_model=False).logprobs)
+        return warm
+
+    second = [*first, *rows(run(first, [1]))[0], 5]
+    assert [run(second, at).reused.item() for at in ([1], [2], [1, 5])] == [6, 0, 0]
 
 
 def test_a_row_with_nan_in_its_state_is_not_stored():

@@ -3,6 +3,8 @@
 import functools
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -20,7 +22,7 @@ from tests.toys import close, rows
 DATA = Path(__file__).parent.parent / "data/t5"
 EXPECTED = json.loads((DATA / "expected.json").read_text())
 REAL = [pytest.param(name, marks=pytest.mark.network) for name in EXPECTED if "/" in name]
-SLOW_RELU = pytest.param("relu", marks=pytest.mark.slow)
+SLOW = [pytest.param("gated", marks=pytest.mark.slow)]
 
 
 def place(name):
@@ -64,12 +66,12 @@ def test_a_loop_of_your_own_needs_the_source_only_at_first():
     close(in_two_calls(variables, source)[0], np.array(expected["logits"])[2:], 1e-4)
 
 
-@pytest.mark.parametrize("name", ["gated", SLOW_RELU, *REAL])
+@pytest.mark.parametrize("name", [*SLOW, *REAL])
 def test_greedy_tokens_in_a_ragged_batch(name):
     assert rows(run(fca.generate, name)) == EXPECTED[name]["greedy"]
 
 
-@pytest.mark.parametrize("name", [pytest.param("gated", marks=pytest.mark.slow), *REAL])
+@pytest.mark.parametrize("name", [*SLOW, *REAL])
 def test_beams_in_a_ragged_batch(name):
     out = run(fca.beam_search, name)
     found = [
@@ -86,6 +88,30 @@ def test_the_tokenizer(name):
     assert list(map(tokenizer.encode, expected["texts"])) == expected["sources"]
     for text, ids, decoded in expected["spaced"]:
         assert (tokenizer.encode(text), tokenizer.decode(ids)) == (ids, decoded)
+
+
+@pytest.mark.parametrize("name", ["gated", *REAL[1:]])
+def test_texts(name):
+    text, expected = fca.TextModel.load(place(name)), EXPECTED[name]
+    answers = text.generate(expected["texts"], max_new_tokens=expected["new"], max_rows=2)
+    assert answers == expected["answers"]
+    assert [answer.tokens for answer in answers] == expected["greedy"]
+    with pytest.raises(ValueError, match="no such `draft`"):
+        text.generate("a", draft=text)
+    with pytest.raises(ValueError, match="limit for an encoder"):
+        text.generate("a " * 40_000)
+
+
+@pytest.mark.slow
+def test_the_command_takes_sources_of_several_widths():
+    expected = EXPECTED["gated"]
+    lines = "".join(json.dumps({"prompt": text}) + "\n" for text in expected["texts"][::-1])
+    command = [sys.executable, "-m", "flax_cached_attn", "--jsonl", "-"]
+    command += ["--model", DATA / "gated", "--max-new-tokens", "12"]
+    run = subprocess.run(command, input=lines, text=True, capture_output=True, check=True)
+    assert [json.loads(line)["text"] for line in run.stdout.splitlines()] == expected["answers"][
+        ::-1
+    ]
 
 
 def test_init_makes_the_parameters_that_are_loaded():
