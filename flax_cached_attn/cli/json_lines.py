@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import io
 import json
+import math
 import queue
 import sys
 import threading
@@ -110,6 +111,8 @@ class _Parser:
         self._ignored: set[str] = set()
 
     def parse(self, number: int, text: str | ValueError) -> _Line:
+        if number == 1 and isinstance(text, str) and text.strip() == "[":
+            raise ValueError("The input is a JSON array. Put each item on a line: jq -c '.[]'")
         line = _Line({"line": number})
         try:
             fields = _fields(text)
@@ -121,7 +124,7 @@ class _Parser:
                     say(f"line {number}: the field {name!r:.60} is ignored, here and further on")
             prompt, line.options = self._prompt(fields), self._options_of(number, fields)
             (line.completion,) = self._model._completions([prompt], line.options)
-        except (ValueError, TypeError, RecursionError) as error:
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
             line.error = error.with_traceback(None)
         return line
 
@@ -191,7 +194,7 @@ def answer_all(
             line = waiting.popleft()
             try:
                 engine.add([completion], line.options)
-            except (ValueError, TypeError) as error:
+            except (ValueError, TypeError, OverflowError) as error:
                 line.error = error.with_traceback(None)
 
     # Answers that appear on a terminal show the progress themselves.
@@ -233,7 +236,7 @@ def _opened(path: Path) -> io.BufferedIOBase:
 
 
 def _fields(text: str | ValueError) -> dict[str, Any]:
-    """A line as an object, without its fields that are null."""
+    """A line as an object, without its fields that are null or NaN."""
     if isinstance(text, ValueError):
         raise text
     try:
@@ -245,4 +248,11 @@ def _fields(text: str | ValueError) -> dict[str, Any]:
         ) from None
     if not isinstance(value, dict):
         return {"prompt": value}
-    return {name: field for name, field in value.items() if field is not None}
+    fields = {}
+    for name, field in value.items():
+        # A data frame with gaps in a column writes them as null or NaN, and its integers as 5.0.
+        if isinstance(field, float) and name != "id" and field.is_integer():
+            fields[name] = int(field)
+        elif field is not None and not (isinstance(field, float) and math.isnan(field)):
+            fields[name] = field
+    return fields

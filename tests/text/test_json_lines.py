@@ -32,11 +32,11 @@ def bulk(command, byte_folder):
 def test_each_form_of_line_gets_its_own_answer_in_order(bulk, text):
     system, own = ([{"role": "system", "content": content}] for content in "st")
     lines = [
-        {"prompt": "the é", "max_new_tokens": 40, "id": [1, "x"], "label": 1, "stop": None},
+        {"prompt": "the é", "max_new_tokens": 40.0, "id": [1, "x"], "label": 1, "stop": None},
         "a\u2028b",
         user("and"),
         {"messages": [*own, *user("12")], "label": 2, "tools": [{"name": "f"}]},
-        {"prompt": "a", "choices": ["é🙂"]},
+        {"prompt": "a", "choices": ["é🙂"], "top_k": float("nan")},
         {"prompt": "a", "logit_bias": {str(text.eos_ids[0]): 99}},
     ]
     status, answers, err = bulk(lines, "--system", "s")
@@ -100,6 +100,7 @@ def test_a_file_as_windows_saves_it(bulk, command, byte_folder, tmp_path):
             ('"é"\r\n"b"\r\n' * 2 + "\r\n").encode(encoding)
         )
         assert bulk(b"", "--jsonl", file)[1] == expected
+    assert "is a JSON array" in bulk(b'[\n"a"\n]')[2]
     assert "input is empty" in bulk(codecs.BOM_UTF8)[2]
     assert "absent.jsonl" in command("--jsonl", "absent.jsonl", "--model", "./absent")[2]
     with pytest.raises(SystemExit):
