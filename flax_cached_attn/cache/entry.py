@@ -57,8 +57,6 @@ class Entry:
     # Whether `resized` changes its capacity, which is then its `limit`.
     resizable: ClassVar[bool] = False
     gives_positions: ClassVar[bool] = False
-    # What `limit` counts, for an error.
-    limit_name: ClassVar[str] = "tokens"
     # The fields that are not counters; the counters that an empty row has at 0; and the fields
     # that a snapshot copies whole.
     content_fields: ClassVar[tuple[str, ...]] = ()
@@ -187,7 +185,6 @@ class Counter(Entry):
     size: int | None = dataclasses.field(metadata=_STATIC)
 
     gives_positions = True
-    limit_name = "positions"
 
     @property
     def limit(self) -> int | None:
@@ -238,7 +235,6 @@ class Linear(Keys):
     """Self-attention over every earlier token, up to a capacity."""
 
     holds_keys = resizable = True
-    limit_name = "cache slots (its `max_length`)"
     window: ClassVar[None] = None
 
     @property

@@ -10,11 +10,11 @@ from typing import Any
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from jaxtyping import Array, Int
 
 from flax_cached_attn._checks import is_traced, to_host, warn
-from flax_cached_attn.cache.entry import Entry
+from flax_cached_attn.cache.entry import Cache, Entry
+from flax_cached_attn.cache.leaves import attention_indices, foreign_leaves
 
 _NAME_OF_A_COUNTER = re.compile("index|idx|pos|offset|step|count", re.IGNORECASE)
 
@@ -26,19 +26,19 @@ def check(layer: nn.Module, entry: Entry, lengths: Int[Array, "*batch"], time: i
         module.scope for module in (*nn.module._context.module_stack, layer) if module is not None
     ]
     for root in {id(scope.root): scope.root for scope in scopes if scope}.values():
-        leaves = traverse_util.flatten_dict(root.variables().get("cache", {}))
-        ours = {path[:-1] for path in leaves if path[-1] == "next_lengths"}
-        for path, leaf in leaves.items():
-            if path[:-1] in ours or not _may_be_a_counter(leaf, entry.batch):
+        cache = root.variables().get("cache", {})
+        for path, leaf in foreign_leaves(cache).items():
+            if not _may_be_a_counter(leaf, entry.batch):
                 continue
             if is_traced(leaf):
                 lags = time > 1 and _is_something_plus_one(leaf)
             else:
-                indices = [entry.index] if not is_traced(entry.index) else _indices(leaves)
-                lags = _lags(path[-1], leaf, indices, time if is_traced(lengths) else lengths)
+                indices = [entry.index] if not is_traced(entry.index) else _indices(cache)
+                name = path.rpartition("/")[2]
+                lags = _lags(name, leaf, indices, time if is_traced(lengths) else lengths)
             if lags:
                 warn(
-                    f"The model's own counter '{'/'.join(path)}' does not count every token: it "
+                    f"The model's own counter '{path}' does not count every token: it "
                     "seems to add 1 for each call, and a call may now have several tokens. If "
                     "positions come from it, they are wrong. Take them from "
                     "`flax_cached_attn.Positions`, or add the input's length."
@@ -50,10 +50,9 @@ def _may_be_a_counter(leaf: Any, batch: tuple[int, ...]) -> bool:
     return is_integer and leaf.shape in ((), (1,), batch)
 
 
-def _indices(leaves: dict[tuple[str, ...], Any]) -> list[Int[Array, "..."]]:
+def _indices(cache: Cache) -> list[Int[Array, "..."]]:
     """The attention layers' lengths, as far as they are concrete."""
-    found = (leaves.get((*path[:-1], "cache_index")) for path in leaves if path[-1] == "cached_key")
-    return [index for index in found if index is not None and not is_traced(index)]
+    return [index for index in attention_indices(cache) if not is_traced(index)]
 
 
 def _lags(name: str, counter: Int[Array, "..."], indices: list[Array], lengths: Any) -> bool:

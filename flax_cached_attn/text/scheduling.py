@@ -84,8 +84,9 @@ class TextEngine:
         # The sources in one cache have one width, which the first to come decide.
         if not self._source_width and (longest := max(len(c.source) for c in completions)):
             self._source_width = source_width(longest)
-        model = self._model, self._variables
-        with_batch(queue, *model, *_arguments(*model, completions, options, self._source_width))
+        model, variables = self._model, self._variables
+        arguments = _arguments(model, variables, completions, options, self._source_width)
+        with_batch(queue, model, variables, *arguments)
 
     def step(self, streamed: bool = False) -> list[tuple[Completion, str]]:
         pieces, steps = [], _STREAMED_STEPS if streamed else None
