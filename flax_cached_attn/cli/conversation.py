@@ -18,7 +18,7 @@ from flax_cached_attn.text.limits import DEFAULT_NEW_TOKENS, MAX_PROMPT_CHARACTE
 from flax_cached_attn.text.model import TextModel
 
 COMPILING = "compiling (kept for later runs)"
-# A chat's cache has room for this many tokens from the start, so that later turns compile nothing.
+# A chat has room for this many tokens from the start, so that later turns reuse its programs.
 _CHAT_LENGTH = 4096
 
 
