@@ -26,6 +26,8 @@ _LEAST_SIZE, _LEAST_SIDE = 4096, 16
 # Leading axes are taken for a stack of matrices if both sides of each are then this long. It is
 # above the usual sizes of a head, so that [heads, head_dim, features] is one matrix.
 _LEAST_STACKED_SIDE = 160
+# A matrix with this many times as many rows as columns is taken for an embedding table.
+_TABLE_RATIO = 7
 # A stack of these has two axes or more, and is no matrix.
 _VECTORS = ("bias", "scale")
 
@@ -113,21 +115,25 @@ def _encode(array: Float[Array, "*shape"], sides: tuple[range, range]) -> tuple[
     (rows, columns), values = sides, array.astype(jnp.float32)
     sizes = jnp.abs(values)
 
-    def scale(reduce: Any, of: Array, axes: range) -> Array:
-        found = reduce(of, tuple(axes), keepdims=True)
+    def size_of(values: Array, axes: range, power: float = math.inf) -> Array:
+        """The largest value or, with a power, the mean of that order. It is never 0."""
+        if power == math.inf:
+            found = values.max(tuple(axes), keepdims=True)
+        else:
+            found = (values**power).mean(tuple(axes), keepdims=True) ** (1 / power)
         return jnp.where(found > 0, found, 1)
-
-    def root_mean_square(of: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-        return jnp.sqrt(jnp.mean(of * of, axes, keepdims=keepdims))
 
     # Rows start from their typical size, so that an outlier coarsens its column. In Flax's layout
     # that is one output, where a row may meet a large input and spoil them all.
     row_scales = jnp.float32(1)
     for _ in range(2):
-        column_scales = scale(root_mean_square, sizes / row_scales, rows)
-        row_scales = scale(root_mean_square, sizes / column_scales, columns)
-    column_scales = scale(jnp.max, sizes / row_scales, rows)
-    row_scales = scale(jnp.max, sizes / column_scales, columns)
+        row_scales = size_of(sizes / size_of(sizes / row_scales, rows, 2), columns, 2)
+    # In an embedding table the columns are the inputs, so its rows take more of the outliers.
+    height, width = (math.prod(array.shape[axis] for axis in side) for side in sides)
+    for _ in range(3 if height >= _TABLE_RATIO * width else 0):
+        row_scales = size_of(sizes / size_of(sizes / row_scales, rows), columns, 4)
+    column_scales = size_of(sizes / row_scales, rows)
+    row_scales = size_of(sizes / column_scales, columns)
     # With no row's scale above 1, a float16 input cannot overflow.
     largest = row_scales.max(tuple(rows), keepdims=True)
     row_scales, column_scales = row_scales / largest, column_scales * (largest / 127)

@@ -12,7 +12,7 @@ from benchmarks.checkpoints import SMOL, folder, load
 from benchmarks.harness import Report, size
 
 TABLE, EXACT, INT8 = "8-bit weights", "Exact (bfloat16)", "int8"
-PASSAGES, TOKENS = size(16, 1), size(512, 32)
+PASSAGES, TOKENS = size(8, 1), size(512, 32)
 
 
 def accuracy(report: Report) -> None:

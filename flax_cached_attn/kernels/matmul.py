@@ -63,9 +63,14 @@ class Matmul:
         converts = target.converts_in_memory(self.stored, self.operand)
         if is_step_before_ampere and converts and self._groups == 1:
             return self._by_summing
-        return self._tied if is_step_before_ampere or self.stored == jnp.int8 else self.in_xla
+        kernel = (
+            Matmul._tied if is_step_before_ampere or self.stored == jnp.int8 else Matmul._in_xla
+        )
+        if target.platform == "cuda" and not target.partitioned and self._groups == 1:
+            return functools.partial(self._as_matrices, kernel)
+        return functools.partial(kernel, self)
 
-    def in_xla(self, x: Array, weights: Array, layer: Layer) -> Array:
+    def _in_xla(self, x: Array, weights: Array, layer: Layer) -> Array:
         batch, summed = tuple(range(self.batch)), tuple(self.summed)
         return lax.dot_general(
             x.astype(self.operand),
@@ -78,7 +83,19 @@ class Matmul:
     def _tied(self, x: Array, weights: Array, layer: Layer) -> Array:
         """Keeps XLA from converting the weights ahead of a loop, or joining them to others."""
         x, weights = lax.optimization_barrier((x, weights))
-        return self.in_xla(x, weights, layer)
+        return self._in_xla(x, weights, layer)
+
+    def _as_matrices(
+        self, kernel: Callable[..., Array], x: Array, weights: Array, layer: Layer
+    ) -> Array:
+        """A GPU's compiler copies a layer out of its stack if it is reshaped after the slice."""
+        if layer is None:
+            return kernel(self, x, weights, None)
+        axis = int(self._is_transposed)
+        shape = (self._columns, self._depth) if axis else (self._depth, self._columns)
+        flat = dataclasses.replace(self, shape=shape, batch=0, summed=range(axis, axis + 1))
+        y = kernel(flat, x.reshape(-1, self._depth), weights.reshape(-1, *shape), layer)
+        return self._as_result(y, x)
 
     def _native(self, x: Array, weights: Array, layer: Layer) -> Array:
         batch = math.prod(self.shape[: self.batch])
@@ -87,7 +104,7 @@ class Matmul:
             weights,
             layer,
             groups=self._groups,
-            columns=math.prod(self.shape) // (self._groups * self._depth),
+            columns=self._columns,
             transposed=self._is_transposed,
             rounded=self.rounded is not None,
         )
@@ -117,6 +134,10 @@ class Matmul:
     @property
     def _depth(self) -> int:
         return math.prod(self.shape[axis] for axis in self.summed)
+
+    @property
+    def _columns(self) -> int:
+        return math.prod(self.shape) // (self._groups * self._depth)
 
     @property
     def _is_transposed(self) -> bool:

@@ -45,7 +45,11 @@ def evaluate(
 
 
 def is_dequantization(equation: Any) -> bool:
-    return equation.primitive.name == "jit" and equation.params["name"] == fca_dequantize.__name__
+    if equation.primitive.name != "jit" or equation.params["name"] != fca_dequantize.__name__:
+        return False
+    # A transformation keeps the name, and adds operands or axes.
+    ranks = [v.aval.ndim for v in (*equation.invars, *equation.outvars)]
+    return len(equation.invars) == 3 and ranks == ranks[:1] * 4
 
 
 def chooser_of(equation: Any) -> Chooser | None:
@@ -96,7 +100,11 @@ def _transpose(equation: Any, inputs: Values, backend: str) -> View:
 def _reshape(equation: Any, inputs: Values, backend: str) -> View | None:
     """Also for the other operations that can add or remove an axis of size 1."""
     view, result = inputs[0], equation.outvars[0].aval
-    reorders = equation.primitive.name == "reshape" and equation.params["dimensions"] is not None
+    params = equation.params
+    axes = list(params.get("broadcast_dimensions", ()))
+    reorders = axes != sorted(axes) or (
+        equation.primitive.name == "reshape" and params["dimensions"] is not None
+    )
     return None if reorders or result.size != view.size else view.reshaped(result.shape)
 
 

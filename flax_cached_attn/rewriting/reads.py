@@ -137,6 +137,8 @@ def gather(view: View, indices: Array, params: dict[str, Any], backend: str) -> 
     whole_rows = lax.GatherDimensionNumbers(offsets, (0,), (0,))
     if numbers != whole_rows or tuple(params["slice_sizes"]) != (1, *view.shape[1:]):
         return None
+    if params["mode"].name not in ("CLIP", "PROMISE_IN_BOUNDS", "FILL_OR_DROP"):
+        return None
     ids = indices[..., 0]
     found = rows(view, ids, backend)
     if found is None or params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:

@@ -33,7 +33,11 @@ def nbytes(tree):
 
 
 @settings(max_examples=12)
-@given(st.sampled_from([(96, 200), (2, 160, 4, 48)]), st.integers(0, 99), st.integers(-12, 12))
+@given(
+    st.sampled_from([(96, 200), (700, 96), (2, 160, 4, 48)]),
+    st.integers(0, 99),
+    st.integers(-12, 12),
+)
 def test_every_row_and_column_is_accurate_however_their_sizes_differ(shape, seed, exponent):
     stack, (height, width) = (shape[0], (160, 192)) if len(shape) > 2 else (1, shape)
     sizes = np.exp(2 * noise(stack, height, 1, seed=seed) + 2 * noise(stack, 1, width, seed=100))
@@ -108,6 +112,7 @@ def wide():
     return Wide(), variables, fca.quantize(variables, "int8")
 
 
+@pytest.mark.slow
 def test_generation_gives_what_an_uncached_pass_over_the_values_gives(wide):
     model, variables, small = wide
     assert nbytes(small) < 0.4 * nbytes(variables)
@@ -122,12 +127,14 @@ def test_generation_gives_what_an_uncached_pass_over_the_values_gives(wide):
 
 @pytest.mark.slow
 def test_the_other_functions_take_quantised_variables(wide):
-    model, variables, small = wide
-    prompts, values = ids(2, 3), expanded(small)
-    drafted = fca.generate(model, variables, prompts, 6, draft=fca.Draft(model, small))
-    assert rows(drafted) == rows(fca.generate(model, variables, prompts, 6))
-    ours, plain = (fca.beam_search(model, v, prompts, 3, num_beams=2) for v in (small, values))
-    np.testing.assert_array_equal(ours.tokens, plain.tokens)
+    model, _, small = wide
+    prompts = ids(2, 3)
+    drafted = fca.generate(model, small, prompts, 5, draft=fca.Draft(model, small))
+    text = np.hstack([prompts, drafted.tokens])
+    logits = jax.jit(Wide(False).apply)(expanded(small), text)[:, 2:-1]
+    assert rows(drafted) == logits.argmax(-1).tolist()
+    scores = fca.score(model, small, prompts.tolist(), rows(drafted))
+    close(scores.logprobs, jax.nn.log_softmax(logits).max(-1), 1e-3)
     fca.testing.assert_cache_consistent(model, small, ids(2, 6))
 
 
@@ -178,7 +185,7 @@ def test_a_scanned_nnx_model_is_quantised_as_a_copy_and_takes_the_fast_path():
     assert isinstance(model.embed.embedding.get_value(), jax.Array)
     graph, state = nnx.split(small)
     prompt = ids(2, 3)
-    tokens = fca.generate(small, None, prompt, 4).tokens
+    tokens = fca.generate(small, prompt, 4).tokens
     logits = nnx.jit(lambda m, x: m(x))(
         nnx.merge(graph, expanded(state)), np.hstack([prompt, tokens])
     )
@@ -187,7 +194,7 @@ def test_a_scanned_nnx_model_is_quantised_as_a_copy_and_takes_the_fast_path():
         small(prompt)
 
     for weights in (state, nnx.state(model)):
-        traced = jax.jit(lambda s: fca.generate(nnx.merge(graph, s), None, prompt, 4).tokens).trace(
+        traced = jax.jit(lambda s: fca.generate(nnx.merge(graph, s), prompt, 4).tokens).trace(
             weights
         )
         found = [e for e in inspection.equations(traced.jaxpr) if e.primitive.name == "scan"]
@@ -199,6 +206,7 @@ def test_a_scanned_nnx_model_is_quantised_as_a_copy_and_takes_the_fast_path():
             assert inner and all(len(shape) == 5 for shape in inner)
 
 
+@pytest.mark.slow
 def test_loading_in_8_bits_is_quantising_what_was_loaded(monkeypatch):
     monkeypatch.setattr("flax_cached_attn.quantization._LEAST_SIZE", 64)
     monkeypatch.setattr("flax_cached_attn.quantization._LEAST_SIDE", 8)

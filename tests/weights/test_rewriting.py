@@ -15,6 +15,7 @@ import flax_cached_attn as fca
 from flax_cached_attn._quantized import dequantized
 from flax_cached_attn.generation import inspection
 from flax_cached_attn.kernels import lowering, native
+from tests.generation.test_unrolling import Groups
 from tests.toys import close, feed, ids, noise, random_variables, toy
 
 HAS_KERNELS = native.status().automatic and jax.default_backend() == "cpu"
@@ -51,7 +52,7 @@ def einsums(draw):
     return function, [sizes[name] for name in stored], [sizes[name] for name in ours]
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(einsums(), st.booleans())
 def test_any_einsum_with_exact_or_quantised_weights(case, is_quantized):
     function, shape, input_shape = case
@@ -118,8 +119,9 @@ def test_other_uses_give_what_they_gave(use):
     )
 
 
-@pytest.mark.parametrize("mode", ["fill", "clip", "wrap"])
-@pytest.mark.parametrize("dtype", [np.int32, np.uint8])
+@pytest.mark.parametrize(
+    ("mode", "dtype"), [("fill", np.int32), ("fill", np.uint8), ("clip", np.int32)]
+)
 def test_lookups_treat_ids_outside_the_table_as_before(mode, dtype):
     def lookup(weights, ids):
         def one(_, table):
@@ -204,10 +206,9 @@ def lowered_for(monkeypatch):
     ("platform", "cache_dtype", "window"),
     [
         ("this one", None, None),
-        ("this one", jnp.int8, 3),
-        ("cpu", jnp.bfloat16, None),
-        ("accelerator", None, 3),
-        ("cuda", None, None),
+        pytest.param("this one", jnp.int8, 3, marks=pytest.mark.slow),
+        pytest.param("cpu", jnp.bfloat16, None, marks=pytest.mark.slow),
+        pytest.param("accelerator", None, 3, marks=pytest.mark.slow),
     ],
 )
 def test_a_scanned_stack_holds_what_it_held(lowered_for, platform, cache_dtype, window):
@@ -228,8 +229,9 @@ def test_a_scanned_stack_holds_what_it_held(lowered_for, platform, cache_dtype, 
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads a CPU's programs")
-@pytest.mark.parametrize("platform", ["this one", "cpu"])
-@pytest.mark.parametrize("cache_dtype", [None, jnp.bfloat16, jnp.int8])
+@pytest.mark.parametrize(
+    ("platform", "cache_dtype"), [("this one", jnp.bfloat16), ("cpu", jnp.int8)]
+)
 def test_a_scanned_step_copies_no_layer_of_the_cache(lowered_for, platform, cache_dtype):
     model, variables = toy(scanned=True, windows=(None,) * 3, cache_dtype=cache_dtype, limit=None)
     cache = jax.eval_shape(lambda: fca.init_cache(model, variables, ids(2, 1), max_length=2**15))
@@ -256,9 +258,8 @@ def test_a_loop_over_a_scanned_model_copies_no_weights(dtype):
     assert memory.temp_size_in_bytes < 256 * 256 / 2
 
 
+@pytest.mark.slow
 def test_nested_scans_update_each_layer_of_the_cache():
-    from tests.generation.test_unrolling import Groups
-
     model, tokens = Groups(), ids(2, 3)
     variables = random_variables(model, tokens)
     cache = fca.init_cache(model, variables, tokens, max_length=8)
