@@ -90,14 +90,13 @@ class Report:
         """Calls the contenders in turn, so that a slow spell of the machine falls on them all.
 
         Each is called once untimed, and then `rounds` times; a slow one stops early, once it has
-        two repeats and has used `seconds`, or one repeat that took five times as long. One that is
-        `None` or raises is left out.
+        two repeats and has used `seconds`. One that is `None` or raises is left out.
         """
         runs = {name: run for name, run in contenders.items() if run is not None}
         timings, used = {name: Timing() for name in runs}, dict.fromkeys(runs, 0.0)
         for number in range(size(rounds, 1) + 1):
             for name, run in list(runs.items()):
-                if used[name] >= seconds * (1 if number > 2 else 5):
+                if used[name] >= seconds and number > 2:
                     continue
                 try:
                     if isinstance(run, Prepared):

@@ -7,12 +7,13 @@ from benchmarks.checkpoints import SMOL, folder, load
 from benchmarks.harness import Report, size, speedup
 
 TABLE, FREE, CONSTRAINED = "Grammars", "No grammar", "With the grammar"
-PROMPT = "Ada, 36, lives in London and has paid for 2 seats. As JSON:"
+PROMPT = "Ada, 36, lives in London and has paid for 2 seats by card. As JSON:"
 _FIELDS = {
     "first_name": {"type": "string", "pattern": "^[A-Z][a-z]{1,9}$"},
     "age_in_years": {"type": "integer", "minimum": 0, "maximum": 99},
     "city_of_residence": {"type": "string", "pattern": "^[A-Z][a-z]{1,9}$"},
     "number_of_seats": {"type": "integer", "minimum": 0, "maximum": 9},
+    "card_number": {"type": "string", "pattern": "^[0-9]{16}$"},
     "has_paid": {"type": "boolean"},
 }
 SCHEMA = {

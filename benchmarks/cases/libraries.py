@@ -33,7 +33,7 @@ def _compare(report: Report, work: tuple[str, int, int, int], exact: float, int8
         **ctranslate2.contenders(SMOL, prompts, new),
         "transformers, float32": transformers.generating(SMOL, prompts, new),
     }
-    timings = report.race(contenders, rounds=5, seconds=6)
+    timings = report.race(contenders, rounds=5, seconds=4.5)
     record(report, work, timings)
     peers = [name for name in timings if name not in (EXACT, INT8)]
     eight_bit = [name for name in peers if name.endswith(("Q8_0", "int8"))]

@@ -33,7 +33,7 @@ def decode(report: Report) -> None:
             def run() -> Seconds:
                 return Seconds(seconds(NEW + 2) - seconds(2))
 
-            run()
+            seconds(2)
             return run
 
         return Prepared(prepare)
@@ -41,9 +41,9 @@ def decode(report: Report) -> None:
     kinds = ("float32", "bfloat16", "int8")
     timings = report.race({f"Ours, exact, {k} cache": after_prompt(k) for k in kinds}, REPEATS)
     report.rates("After 4,096 tokens", "Decode", timings, tokens=NEW)
-    for kind in ("F16", "Q8_0") if llama_cpp.is_installed() else ():
-        timing = Timing(llama_cpp.seconds_at_depth(SMOL, kind, DEPTH, NEW, REPEATS))
-        report.rates("After 4,096 tokens", "Decode", {f"llama.cpp, {kind}": timing}, tokens=NEW)
+    if llama_cpp.is_installed():
+        timing = Timing(llama_cpp.seconds_at_depth(SMOL, "Q8_0", DEPTH, NEW, REPEATS))
+        report.rates("After 4,096 tokens", "Decode", {"llama.cpp, Q8_0": timing}, tokens=NEW)
 
 
 CASES = (decode,)

@@ -53,7 +53,7 @@ def decode(report: Report) -> None:
     capacities = size((128, 4096), (32, 64))
     for capacity in capacities:
         contenders = {name: functools.partial(token, name, capacity) for name in models}
-        timings = report.race(contenders, rounds=5, seconds=4)
+        timings = report.race(contenders, rounds=4, seconds=4)
         report.times(TABLE, f"A token, capacity {capacity:,}", timings, "ms")
         for name in list(models)[1:]:
             goal = f"A token at capacity {capacity:,}: {name}, over the bundled decoder"

@@ -94,7 +94,7 @@ def mixed_lengths(report: Report) -> None:
         padded: Prepared(in_one_batch),
         peer: transformers.continuous_batching(SMOL, prompts, limits, num_blocks=512, **settings),
     }
-    timings = report.race(contenders, rounds=2, seconds=10)
+    timings = report.race(contenders, rounds=1)
     record(report, timings)
     useful = sum(map(sum, steps)) / (ROWS * sum(map(max, steps)))
     report.value("Many requests", ours, "Useful decode slots", 100 * useful, "%")

@@ -57,7 +57,7 @@ def seconds_at_depth(name: str, kind: str, depth: int, new: int, repeats: int) -
     caches = ([], ["-ctk", "q8_0"])
     choices = [[*flash, *cache] for flash, cache in itertools.product(_FLASH_ATTENTION, caches)]
 
-    def steps(settings: list[str], depth: int = depth // 8, repeats: int = 2) -> list[float]:
+    def steps(settings: list[str], depth: int = depth // 8, repeats: int = 1) -> list[float]:
         return bench(name, kind, ["-p", 0, "-n", new, "-d", depth, *settings], repeats)
 
     return steps(min(choices, key=lambda settings: min(steps(settings))), depth, repeats)
