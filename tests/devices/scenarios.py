@@ -5,7 +5,9 @@ import sys
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -93,6 +95,46 @@ def every_kind_of_generation():
     assert out.reused.tolist() == [4] * 4
     beams = fca.beam_search(model, variables, PROMPTS, 8, num_beams=1)
     np.testing.assert_array_equal(np.asarray(beams.tokens)[:, 0], alone.tokens)
+    with compilations() as names:
+        out = fca.generate(model, variables, PROMPTS.repeat(2, axis=0), 8, max_rows=2)
+    np.testing.assert_array_equal(np.asarray(out.tokens)[::2], alone.tokens)
+    assert names.count("jit(prefill)") == names.count("jit(decode)") == 1
+    assert fca.score(model, variables, PROMPTS, alone.tokens).is_greedy.all()
+
+
+class NamesItsAxes(nnx.Module):
+    def __init__(self, rows, heads, rngs):
+        self.rows, self.heads = rows, heads
+        self.table = nnx.Param(rngs.normal((13, 8)))
+        self.qkv = nnx.Param(rngs.normal((8, 3, 2, 4)))
+        self.out = nnx.Param(rngs.normal((2, 4, 13)))
+        self.attention = fca.nnx.CachedAttention(decode=True, rope=fca.Rotary())
+
+    def __call__(self, tokens):
+        def layout(*rest):
+            return P(self.rows, None, *rest) if self.rows else None
+
+        x = self.table[...].at[tokens].get(out_sharding=layout())
+        qkv = jnp.einsum("btf,fnhd->btnhd", x, self.qkv[...], out_sharding=layout(None, self.heads))
+        y = self.attention(*jnp.unstack(qkv, axis=2))
+        return jnp.einsum("bthd,hdv->btv", y, self.out[...], out_sharding=layout())
+
+
+def a_model_that_names_explicit_axes():
+    alone = fca.generate(NamesItsAxes(None, None, nnx.Rngs(0)), PROMPTS, 8)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        model = NamesItsAxes("data", "model", nnx.Rngs(0))
+        model.qkv = nnx.Param(jax.device_put(model.qkv[...], P(None, None, "model")))
+        out = fca.generate(model, PROMPTS.tolist(), 8, return_cache=True)
+        np.testing.assert_array_equal(out.tokens, alone.tokens)
+        assert_each_device_holds_a_quarter(out.cache)
+        inside = nnx.jit(lambda model, prompts: fca.generate(model, prompts, 8).tokens)
+        np.testing.assert_array_equal(
+            inside(model, jax.device_put(PROMPTS, P("data"))), alone.tokens
+        )
+        np.testing.assert_array_equal(
+            fca.generate(model, PROMPTS, 8, max_rows=2).tokens, alone.tokens
+        )
 
 
 def partitioned_parameters():

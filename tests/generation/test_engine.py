@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 import flax_cached_attn as fca
 from flax_cached_attn.generation.batch import with_batch
+from tests.cache import hybrid
 from tests.toys import (
     VOCABULARY,
     Toy,
@@ -55,8 +56,8 @@ def solo(pair, prompt, new, seed=0, eos=(), draft=None, **numbers):
     neutral = {"temperature": 0, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
     options = neutral | {"min_new_tokens": 0, "no_repeat_ngram_size": 0} | numbers
     options |= {"key": jax.random.key(seed), "draft": draft}
-    out = fca.generate(*pair, [prompt], 24, **options)
-    tokens = rows(out)[0][:new]
+    out = fca.generate(*pair, [prompt], new, **options)
+    tokens = rows(out)[0]
     end = next((i + 1 for i, t in enumerate(tokens) if t in eos), None)
     reason = fca.FinishReason.LENGTH if end is None else fca.FinishReason.EOS
     return tokens[:end], np.asarray(out.logprobs)[0, : len(tokens[:end])], reason
@@ -78,7 +79,7 @@ class Arrivals(RuleBasedStateMachine):
     @rule(
         data=st.data(),
         rest=st.lists(token, min_size=1, max_size=6),
-        new=st.integers(0, 24),
+        new=st.sampled_from([20, 0, 1, 5, 11]),
         seed=st.integers(0, 9),
         eos=st.lists(token, max_size=2),
         numbers=st.fixed_dictionaries(
@@ -332,3 +333,24 @@ def test_a_constraint_is_obeyed_and_what_it_forces_takes_one_pass(draft):
     assert answers[bound][::2] == (tokens[1:], fca.FinishReason.STOP)
     assert answers[free][0] == greedy(*toy(**ROTARY), [7], 30)
     assert pattern.asked <= len(tokens) - 1 - 6
+
+
+@pytest.mark.slow
+def test_recurrent_state_sources_and_prefixes_follow_their_requests():
+    model, sources = hybrid.Hybrid(), hybrid.sources(0, 1)
+    engine = fca.Engine(model, hybrid.VARIABLES, max_rows=2, max_length=24)
+
+    def run(*cases):
+        options = [{"row_kwargs": {"source": sources[s]}, "prefix_lengths": n} for _, s, n in cases]
+        requests = [engine.add(c[0], 4, **own) for c, own in zip(cases, options, strict=True)]
+        answers = drain(engine)
+        for request, (prompt, source, prefix) in zip(requests, cases, strict=True):
+            tokens, logprobs, _ = answers[request]
+            close(
+                logprobs, hybrid.logprobs(model, prompt, tokens, sources[source], prefix or 0), 1e-4
+            )
+        return [request.reused for request in requests], answers[requests[-1]][0]
+
+    _, answer = run(([1, 2, 3], 0, None), ([1, 2, 3, 4], 0, 3), ([1, 2], 1, None))
+    next_turn = [1, 2, *answer, 7]
+    assert run((next_turn, 1, None), (next_turn, 0, None))[0] == [5, 0]

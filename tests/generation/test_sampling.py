@@ -126,3 +126,30 @@ def test_processors_see_the_tokens_so_far_also_under_speculation():
         assert rows(out) == [[1, 4, 0] * 3]
         close(out.logprobs[0, 1], np.log(np.e / (4 + np.e)))
     assert out.accepted[0] > 0
+
+
+@settings(max_examples=60)
+@given(
+    tokens=st.lists(st.integers(0, 3), min_size=1, max_size=12),
+    size=st.integers(0, 4),
+    generated=st.integers(0, 3),
+    bias=st.floats(-2, 2, width=32),
+)
+def test_bias_and_bans_equal_their_definitions(tokens, size, generated, bias):
+    expected = np.array([0, 0, 0, 0, bias, -np.inf if generated < 2 else 0])
+    grams = [tokens[i : i + size] for i in range(len(tokens) - size + 1)] if size else []
+    for *start, last in grams:
+        if start == tokens[len(tokens) - len(start) :]:
+            expected[last] = -np.inf
+    options = {"no_repeat_ngram_size": size, "logit_bias": {4: bias}}
+    sampler = Sampler.of(options | {"min_new_tokens": 2, "eos_id": 5})
+    padded, counts = np.resize(tokens, (1, 16)), np.array([[len(tokens)], [generated]])
+    close(jax.jit(Sampler.process)(sampler, jnp.zeros((1, 6)), padded, *counts)[0], expected)
+
+
+def test_a_key_for_each_prompt_gives_each_its_solo_samples():
+    pair, keys = constant(np.zeros(300)), jax.random.split(KEY, 2)
+    alone = [rows(fca.generate(*pair, [[0]], 16, key=key, num_samples=2)) for key in keys]
+    for given_keys in (keys, list(keys), jax.random.key_data(keys)):
+        out = fca.generate(*pair, [[0], [0]], 16, key=given_keys, num_samples=2)
+        assert rows(out) == alone[0] + alone[1]

@@ -60,3 +60,16 @@ def test_the_plain_tokenizer_files_give_the_same_ids(name, tmp_path):
         (tmp_path / file).write_bytes(Source(name, None).path(file).read_bytes())
     tokenizer = Tokenizer(Source(tmp_path, None), "gpt2")
     assert list(map(tokenizer.encode, EXPECTED[name]["texts"])) == EXPECTED[name]["prompts"]
+
+
+def test_scores_and_penalties():
+    expected = json.loads((Path(__file__).parent.parent / "data/scores.json").read_text())
+    pair, prompts = (load(SMOL).model, load(SMOL).variables), expected["prompts"]
+    scores = fca.score(*pair, prompts, expected["continuations"])
+    for row, logprobs in zip(scores.logprobs, expected["logprobs"], strict=True):
+        close(row, np.pad(logprobs, (0, len(row) - len(logprobs))), 2e-4)
+    assert scores.is_greedy.tolist() == expected["is_greedy"]
+    out = fca.generate(
+        *pair, prompts[2:], 24, eos_id=30, logit_bias={28: 1.5}, **expected["options"]
+    )
+    assert rows(out) == [expected["tokens"]]
