@@ -82,13 +82,19 @@ def _inspect(
     """`default_float` keeps what is traced under `jax_enable_x64` apart."""
     log = AttentionLog()
 
-    def trial(runner: Runner) -> tuple[Array, Any]:
-        flags = PassFlags(allocate=True, audit=True, unsized=True)
+    def trial(runner: Runner, max_length: int | None = None) -> tuple[Array, Any]:
+        flags = PassFlags(allocate=True, audit=True, unsized=True, max_length=max_length)
         tokens = jnp.zeros((batch, 1), jnp.int32)
         return runner.apply(flags, {}, tokens, runner.row_keywords(tokens), log)
 
+    def first_write(runner: Runner) -> None:
+        tokens = jnp.zeros((batch, 1), jnp.int32)
+        runner.apply(PassFlags(), trial(runner, 2)[1], tokens, runner.row_keywords(tokens))
+
     runner = structure.unflatten([jax.ShapeDtypeStruct(*of) for of in types])
     jaxpr, (logits, shapes) = jax.make_jaxpr(trial, return_shape=True)(runner)
+    if runner.explicit:  # A cache takes the layout of the keys when they are first written.
+        jax.eval_shape(first_write, runner)
     for static in statics_in(runner):
         static.absorb_changes()
     allocation.require_cache(runner.model.name, shapes)
