@@ -22,7 +22,6 @@ import weakref
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
@@ -39,6 +38,14 @@ _MAX_DEPTH = 64
 def fingerprint(value: Any) -> Hashable:
     """A snapshot of the value's attributes, items, closures and defaults, to any depth."""
     return _Walk().visit(value)
+
+
+def framework_of(value: Any) -> str | None:
+    """`"linen"` or `"nnx"` for an instance of such a module. Neither is imported for this."""
+    for name in ("linen", "nnx"):
+        if isinstance(value, getattr(sys.modules.get(f"flax.{name}"), "Module", ())):
+            return name
+    return None
 
 
 class Summarized(abc.ABC):
@@ -119,7 +126,7 @@ class _Walk:
             return kind, self._each((value.func, value.args, value.keywords))
         if isinstance(value, Summarized):
             return kind, self.visit(value.summary())
-        if isinstance(value, nn.Module):
+        if framework_of(value) == "linen":
             return self._module(value)
         if isinstance(value, np.ndarray | np.generic):
             return self._numpy(value)
@@ -150,7 +157,7 @@ class _Walk:
             content = _Identity(value)  # a sentinel, which is compared with `is`
         return self.visit(kind), content, self._named(attributes)
 
-    def _module(self, module: nn.Module) -> Hashable:
+    def _module(self, module: Any) -> Hashable:
         # Flax builds a module again from its fields, so no other attribute reaches a trace.
         names = [name for name in module.__dataclass_fields__ if name != "parent"]
         bound = module.scope and (module.scope.variables(), module.scope.rngs)

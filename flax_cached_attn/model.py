@@ -9,6 +9,7 @@ import importlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from flax_cached_attn._fingerprint import framework_of as framework_of
 from flax_cached_attn._sharding import Split
 from flax_cached_attn._trees import Mixed, Static
 from flax_cached_attn.cache.entry import Cache
@@ -109,12 +110,6 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def import_cache(self, cache: Any) -> Cache:
         """The inverse of `export_cache`."""
-
-
-def framework_of(model: Any) -> str | None:
-    """`"linen"` or `"nnx"` for an instance of such a module. Neither has to be imported."""
-    bases = [base.__module__.split(".")[:2] for base in type(model).__mro__]
-    return next((name for name in ("linen", "nnx") if ["flax", name] in bases), None)
 
 
 def adapt(model: Any, variables: Variables | None, method: Method = None) -> Model:

@@ -15,18 +15,8 @@ import pytest
 import flax_cached_attn as fca
 
 ROOT, SOURCE = Path(__file__).parent.parent, Path(fca.__file__).parent
-LEVELS = [
-    "kernels",
-    "rewriting",
-    "cache",
-    "model",
-    "empty_cache",
-    "attention",
-    "linen",
-    "nnx",
-    "generation",
-]
-LEVELS += ["testing", "quantization", "models", "text", "cli"]
+LEVELS = ["kernels", "rewriting", "cache", "model", "empty_cache", "attention", "linen", "nnx"]
+LEVELS += ["generation", "testing", "quantization", "models", "text", "cli"]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -35,7 +25,7 @@ def level(part):
 
 
 def test_imports_go_downward_only():
-    edges = set()
+    edges, know_flax = set(), set()
     for path in SOURCE.rglob("*.py"):
         part = path.relative_to(SOURCE).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
@@ -44,8 +34,16 @@ def test_imports_go_downward_only():
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 names = [(prefix + alias.name).split(".") for alias in node.names]
                 edges |= {(part, name[1]) for name in names if name[0] == "flax_cached_attn"}
+                if any(name[0] == "flax" for name in names):
+                    know_flax.add(part)
     assert ("linen", "cache") in edges
     assert not [(user, used) for user, used in edges if level(used) > level(user)]
+    assert know_flax == {"linen", "nnx", "models", "cli"}  # The command prints Flax's version.
+    assert not {(user, used) for user, used in edges if used in ("linen", "nnx")} - {
+        ("linen", "linen"),
+        ("nnx", "nnx"),
+        ("models", "linen"),
+    }
 
 
 def test_importing_needs_no_extra_and_starts_no_backend():

@@ -81,6 +81,9 @@ class Pool:
             skips_unused=True,
         )
         self.driver.start_empty()
+        # This compiles the copying of a shared prefix, which the first requests may not need.
+        none = np.zeros(self.group_size, np.int32)
+        prefill.copy_rows(self.driver.state.cache, none, none, self.driver.target.runner.split)
 
     def admit(self, group: list[Request], updates: Updates) -> Paused[None]:
         """Prefills these requests, and starts each in a free row."""

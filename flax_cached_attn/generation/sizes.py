@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from flax_cached_attn._checks import count
+from flax_cached_attn.kernels.dispatch import cost_follows_length
 
 _LEAST_CAPACITY = 256
 _LEAST_CHUNK = 16
@@ -41,14 +42,14 @@ def copies_of_each(name: str, value: Any, batch: int, maximum: int | None = None
     return copies
 
 
-def stage_widths(before: int, longest: int) -> list[int]:
+def stage_widths(before: int, longest: int, backend: str = "auto") -> list[int]:
     """The widths that the loop is compiled for, as rows grow from `before` to `longest` tokens.
 
-    On an accelerator a step may cost its capacity, so that grows as the rows fill it. Each stage
+    Where a step costs the capacity, that grows as the rows fill it. Each stage
     compiles the model again, so there are few of them.
     """
     widths, least = [bucket(longest)], bucket(before + 1, _LEAST_STAGE)
-    while on_accelerator() and widths[0] // _GROWTH >= least:
+    while not cost_follows_length(backend) and widths[0] // _GROWTH >= least:
         widths.insert(0, widths[0] // _GROWTH)
     return widths
 

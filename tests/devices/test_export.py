@@ -34,6 +34,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_export_for_cuda_and_tpu(name, monkeypatch):
     monkeypatch.setattr(sizes, "on_accelerator", lambda: True)
+    monkeypatch.setattr(sizes, "cost_follows_length", lambda backend: False)
     program, time = PROGRAMS[name]
     exported = jax.export.export(
         jax.jit(lambda *args: jax.tree.leaves(program(*args))), platforms=("cuda", "tpu")

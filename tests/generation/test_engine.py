@@ -168,7 +168,7 @@ def test_nothing_compiles_after_the_first_requests():
             engine.add([4] * 30, 9, eos_id=[1, 2, 3], min_new_tokens=4, logit_bias={3: -1.0})
             engine.add([5], 7, key=key, top_p=0.5, min_p=0.1, top_k=3, no_repeat_ngram_size=2)
             assert len(drain(engine)) == 2
-    assert not [name for name in names if "prefill" in name or "decode" in name]
+    assert not [name for name in names if name in ("jit(prefill)", "jit(decode)", "jit(copy_rows)")]
 
 
 def test_a_long_prompt_goes_in_while_others_decode_and_is_then_shared():

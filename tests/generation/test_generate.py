@@ -87,6 +87,7 @@ def test_no_gradient_flows_through_it():
 @pytest.mark.parametrize("staged", [False, True])
 def test_long_prompts_in_chunks_and_capacity_in_stages(staged, monkeypatch):
     monkeypatch.setattr(sizes, "on_accelerator", lambda: staged)
+    monkeypatch.setattr(sizes, "cost_follows_length", lambda backend: not staged)
     monkeypatch.setattr(sizes, "_LEAST_STAGE", 256)
     monkeypatch.setattr(sizes, "_GROWTH", 2)
     model, variables = toy(limit=None)
@@ -111,7 +112,7 @@ def test_long_prompts_in_chunks_and_capacity_in_stages(staged, monkeypatch):
     ],
 )
 def test_an_accelerator_compiles_few_loops(prompt, new, widths, monkeypatch):
-    monkeypatch.setattr(sizes, "on_accelerator", lambda: True)
+    monkeypatch.setattr(sizes, "cost_follows_length", lambda backend: False)
     assert sizes.stage_widths(prompt, prompt + new) == widths
 
 
