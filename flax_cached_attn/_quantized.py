@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int8
 
+# The name of the function below, as a trace shows it.
+DEQUANTIZE = "fca_dequantize"
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)

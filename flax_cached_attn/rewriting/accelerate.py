@@ -43,7 +43,9 @@ def rewritten(function: Callable[[Any], Result], weights: Any) -> Result:
 
     def of_arrays(*traced: Any) -> Result:
         given = dict(zip(arrays, traced, strict=True))
-        return function(structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)]))
+        return function(
+            jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
+        )
 
     closed, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays.values())
     backend = _backend_for(closed)

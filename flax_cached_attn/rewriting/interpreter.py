@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import Literal
 from jaxtyping import Array
 
-from flax_cached_attn._quantized import fca_dequantize
+from flax_cached_attn._quantized import DEQUANTIZE
 from flax_cached_attn.kernels.copies import Take, Write
 from flax_cached_attn.kernels.lowering import Chooser, Target, by_target
 from flax_cached_attn.kernels.matmul import FLOATS, Matmul
@@ -45,7 +45,7 @@ def evaluate(
 
 
 def is_dequantization(equation: Any) -> bool:
-    if equation.primitive.name != "jit" or equation.params["name"] != fca_dequantize.__name__:
+    if equation.primitive.name != "jit" or equation.params["name"] != DEQUANTIZE:
         return False
     # A transformation keeps the name, and adds operands or axes.
     ranks = [v.aval.ndim for v in (*equation.invars, *equation.outvars)]
