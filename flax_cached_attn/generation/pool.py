@@ -25,7 +25,7 @@ from flax_cached_attn.generation.result import FinishReason
 from flax_cached_attn.generation.runner import Runner
 
 # A prefill pauses after this many passes, so that the other rows can decode.
-_PASSES_IN_A_RUN = 4
+_PASSES_IN_A_RUN = 8
 
 
 class _Held(NamedTuple):

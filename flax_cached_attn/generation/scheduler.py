@@ -82,7 +82,8 @@ class Scheduler:
             self._pool = first
         if (pool := self._pool) is not None:
             with pool.driver.placement.active():
-                for _ in range(max(self._max_rows // 4, 2)):
+                # Rows that are decoding should not wait long; if none is, all are filled.
+                for _ in range(max(self._max_rows // 4, 2) if pool.running else self._max_rows):
                     if not self._admit(pool):
                         break
                 if self._prefill or (pool.free_rows and self._is_next(pool)):

@@ -177,10 +177,9 @@ def test_a_long_prompt_goes_in_while_others_decode_and_is_then_shared():
     first, answers = engine.add([3], 100), {}
     record(engine.step(), answers)
     second, third = engine.add([*long, 1], 4), engine.add([*long, 2], 4)
-    for _ in range(2):
-        updates = engine.step()
-        assert [update.request for update in updates] == [first]
-        record(updates, answers)
+    updates = engine.step()
+    assert [update.request for update in updates] == [first]
+    record(updates, answers)
     drain(engine, answers)
     assert (second.reused, third.reused) == (0, 600)
     for request, prompt in ((first, [3]), (second, [*long, 1]), (third, [*long, 2])):
