@@ -47,10 +47,11 @@ def decode(report: Report) -> None:
         return Seconds((call(name, 2 + NEW, capacity) - short) / NEW)
 
     # What a process does only once must not be charged to the first contender.
-    tiny = llamas.UserLlama(dataclasses.replace(llamas.TINY, layers=1), jnp.float32)
-    fca.generate(tiny, llamas.random_weights(tiny), [[1]], 2)
-
     capacities = size((128, 4096), (32, 64))
+    small = dataclasses.replace(llamas.TINY, layers=1, vocabulary=CONFIG.vocabulary)
+    tiny = llamas.UserLlama(small, jnp.float32)
+    fca.generate(tiny, llamas.random_weights(tiny), prompt, 2, max_length=capacities[0])
+
     for capacity in capacities:
         contenders = {name: functools.partial(token, name, capacity) for name in models}
         timings = report.race(contenders, rounds=4, seconds=4)
