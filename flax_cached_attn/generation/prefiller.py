@@ -331,9 +331,10 @@ def _inspected(runner: Runner, batch: int) -> tuple[Runner, ModelInfo]:
         if explicit is None:
             raise
     info = inspect_model(runner, batch)
-    split, specs = runner.split, dict(info.cache_specs)
-    for spec in [spec for path, spec in specs.items() if "cached_key" in path][:1]:
-        split = split and Split.of_spec(split.mesh, tuple(spec)[-4:])
+    split, keys = runner.split, [e.stored[0].data for e in info.entries.values() if e.holds_keys]
+    for leaf, (_, spec) in zip(jax.tree.leaves(info.shapes), info.cache_specs, strict=True):
+        if split and keys and leaf is keys[0]:
+            split = Split.of_spec(split.mesh, tuple(spec)[-4:])
     explicit = dataclasses.replace(explicit, cache=info.cache_specs)
     return runner.replace(explicit=explicit, split=split), info
 

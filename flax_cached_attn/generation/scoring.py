@@ -68,8 +68,7 @@ def _score(batch: Batch) -> Scores:
     is_eager = not is_traced(batch.runner, batch.prompts, following, jax.device_put(0))
     parents = _first_equal_prompts(batch)
     if not is_eager:
-        logprobs, best = _rate(batch, parents, following, traced=True)
-        return _scores(logprobs, best, following.lengths)
+        return _scores(*_rate(batch, parents, following, traced=True), following.lengths)
 
     # Many pairs go in slices, in each of which the prompts are about as long.
     longest = int((batch.prompts.lengths + following.lengths).max())
