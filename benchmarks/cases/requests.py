@@ -33,13 +33,15 @@ def _prompts(lengths: Sequence[int], seed: int) -> list[list[int]]:
 
 
 def _serve(engine: Any, prompts: Sequence[list[int]], limits: Sequence[int]) -> list[list[int]]:
-    """Returns, for each step during which a request waited, the tokens that each row gained."""
+    """Returns, for each step during which a request waited, the tokens that each row decoded."""
     waiting = {engine.add(p, max_new_tokens=n) for p, n in zip(prompts, limits, strict=True)}
     gained, total = [], 0
     while engine.busy:
         updates = engine.step()
+        # A request's first token comes from its prefill, and takes no decode slot.
+        counts = [len(update.tokens) - (update.request in waiting) for update in updates]
         waiting -= {update.request for update in updates}
-        total += sum(counts := [len(update.tokens) for update in updates])
+        total += sum(len(update.tokens) for update in updates)
         if waiting and counts:
             gained.append(counts)
     assert total == sum(limits)
