@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 # Most of the suite's time goes into compiling tiny programs, which optimising does not repay.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
@@ -25,6 +26,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--as-on-a-gpu", action="store_true", help="run a GPU's attention and writes on the CPU"
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the cases in `slow.txt`, which keeps the default suite quick."""
+    slow = set(Path(__file__).with_name("slow.txt").read_text("utf-8").splitlines())
+    for item in items:
+        if item.nodeid in slow:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_configure(config):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.generation import runner as running
 from flax_cached_attn.generation.runner import Runner
 from flax_cached_attn.model import AttentionLog, PassFlags
+from flax_cached_attn.rewriting.accelerate import equations
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -122,19 +123,6 @@ def _inspect(
                 f"{batch} rows. Generation needs one row of cache for each row of tokens."
             )
     return info
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every operation of a jaxpr, those of inner functions and loops included."""
-    pending, seen = [jaxpr], set()
-    while pending:
-        for equation in pending.pop().eqns:
-            yield equation
-            for value in equation.params.values():
-                for inner in value if isinstance(value, tuple) else (value,):
-                    if hasattr(inner, "eqns") and id(inner) not in seen:
-                        seen.add(id(inner))
-                        pending.append(inner)
 
 
 def rounds_coarsely(equation: Any) -> bool:

@@ -60,7 +60,7 @@ def _backend_for(closed: Any) -> str | None:
     """The backend of the model's attention layers, or `None` if it is to run as it was written."""
     if closed.effects or not all(map(_is_ordinary, [*closed.in_avals, *closed.out_avals])):
         return None
-    found = list(_equations(closed))
+    found = list(equations(closed))
     if not all(_is_ordinary(v.aval) for equation in closed.eqns for v in equation.outvars):
         return None
     backends = {write.backend for write in map(chooser_of, found) if isinstance(write, Write)}
@@ -79,7 +79,7 @@ def _is_ordinary(aval: Any) -> bool:
     )
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Any) -> Iterator[Any]:
     """Every operation of a jaxpr, those of inner functions and loops included."""
     pending, seen = [jaxpr], set()
     while pending:

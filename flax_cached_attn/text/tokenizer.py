@@ -49,8 +49,9 @@ class Tokenizer:
             i: text for text, i in self._added_ids.items() if self.added[text]["special"]
         }
         model, self.decoder = files.spec["model"], files.spec.get("decoder")
-        unknown = model.get("unk_id", vocabulary.get(model.get("unk_token")))
-        self.unknown_ids = set() if unknown is None else {unknown}
+        # `tokenizers` ignores whichever of these two its kind of model does not use.
+        unknown = model.get("unk_id", vocabulary.get(str(model.get("unk_token") or "")))
+        self.unknown_ids = {unknown} if isinstance(unknown, int) else set()
         self._before, self._after = (
             self._framing(role) if files.plain else [] for role in ("bos_token", "eos_token")
         )

@@ -289,7 +289,7 @@ class Pattern:
     def __init__(self):
         self.tokens, self.asked = [], 0
 
-    is_complete = property(lambda self: self.tokens.count(5) == 3)
+    is_complete = property(lambda self: self.tokens.count(4) == 3)
 
     def following(self, tokens):
         last = tokens[-1] if tokens else 2

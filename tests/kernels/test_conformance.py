@@ -207,7 +207,7 @@ KERNELS = {
     ),
     "pallas": (_through("pallas"), _why_not("pallas")),
 }
-SLOW = ("emulated CUDA",)
+SLOW = [name for name in KERNELS if name not in ("auto", *dispatch.BACKENDS)] + ["pallas"]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -94,7 +94,7 @@ def test_shapes_are_checked():
         {"bias": noise(4, call.capacity - 1)},
         {"sinks": noise(3)},
     ):
-        with pytest.raises(Exception, match="do not fit together"):
+        with pytest.raises(Exception, match=r"do not fit (together|the queries)"):
             jax.jit(native.attend)(dataclasses.replace(call, **wrong)).block_until_ready()
     with pytest.raises(Exception, match="do not fit together"):
         native_matmul.matmul(

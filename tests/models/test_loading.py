@@ -194,7 +194,7 @@ def test_bfloat16_shards(tmp_path):
         ({"rms_norm_eps": float("inf")}, "`rms_norm_eps` is inf"),
         ({"num_hidden_layers": 10**9}, "at most 10,000 layers"),
         ({"hidden_act": "mish"}, "`hidden_act` is 'mish'"),
-        ({"model_type": "t5"}, "`model_type` is 't5'"),
+        ({"model_type": "bart"}, "`model_type` is 'bart'"),
         ({"model_type": ABSENT}, "`model_type` is missing"),
         ({"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
         ({"quantization_config": {"bits": 4}}, "`quantization_config`"),
