@@ -1,7 +1,6 @@
 """Rewrites the tables and the picture of `docs/benchmarks.md` from `results.json`."""
 
 import re
-import statistics
 import sys
 from pathlib import Path
 
@@ -27,7 +26,7 @@ def draw(data: results.Results) -> None:
     for figure in results.figures(data):
         if figure["table"] == _PICTURED_TABLE and figure["unit"] == "tokens/s":
             rates = works.setdefault(figure["column"], {})
-            rates[figure["row"]] = statistics.median(figure["values"])
+            rates[figure["row"]] = results.median(figure)
     picture, axes = plt.subplots(1, len(works), figsize=(13, 3.6), layout="constrained")
     for axis, (work, rates) in zip(axes, works.items(), strict=True):
         names = sorted(rates, key=rates.__getitem__)

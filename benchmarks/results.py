@@ -31,11 +31,19 @@ def number(value: float) -> str:
     return f"{value:,.{max(2 - math.floor(math.log10(abs(value))), 0)}f}"
 
 
-def cell(values: Sequence[float]) -> str:
+def median(figure: Mapping[str, Any]) -> float:
+    """A rate's is that of the median time, which is lower for an even number of repeats."""
+    if figure["unit"].endswith("/s"):
+        return 1 / statistics.median(1 / value for value in figure["values"])
+    return statistics.median(figure["values"])
+
+
+def cell(figure: Mapping[str, Any]) -> str:
     """The median, and half of the range as a share of it."""
-    if len(values) == 1 or not (median := statistics.median(values)):
+    values = figure["values"]
+    if len(values) == 1 or not (middle := median(figure)):
         return number(values[0])
-    return f"{number(median)} ±{(max(values) - min(values)) / 2 / median:.0%}"
+    return f"{number(middle)} ±{(max(values) - min(values)) / 2 / middle:.0%}"
 
 
 def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -52,7 +60,7 @@ def tables(results: Results) -> dict[str, str]:
     cells: dict[str, dict[tuple[str, str], str]] = {}
     for figure in figures(results):
         column = figure["column"] + (f" ({figure['unit']})" if figure["unit"] else "")
-        cells.setdefault(figure["table"], {})[figure["row"], column] = cell(figure["values"])
+        cells.setdefault(figure["table"], {})[figure["row"], column] = cell(figure)
     made = {}
     for title, table in cells.items():
         rows, columns = (list(dict.fromkeys(names)) for names in zip(*table, strict=True))
