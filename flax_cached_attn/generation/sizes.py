@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from flax_cached_attn._checks import count
+from flax_cached_attn.kernels import native
 from flax_cached_attn.kernels.dispatch import cost_follows_length
 
 _LEAST_CAPACITY = 256
@@ -87,7 +88,9 @@ def group_shape(batch: int) -> tuple[int, int]:
 
     It is about the least that keeps the arithmetic units busy, so that little of it is padding.
     """
-    return (min(bucket(batch // 8 or 1, 1), 4), 256) if on_accelerator() else (1, 64)
+    if on_accelerator():
+        return min(bucket(batch // 8 or 1, 1), 4), 256
+    return 1, 128 if native.status().automatic else 64  # The native matmul skips padding.
 
 
 def prefill_cost(lengths: Int[np.ndarray, " batch"], rows: int, chunk: int) -> int:

@@ -61,6 +61,18 @@ def test_native_matmul_gives_a_row_the_same_bits_beside_any_neighbours():
         np.testing.assert_array_equal(first, second)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [3, 16, 40, 300])
+def test_native_matmul_gives_repeated_rows_the_bits_that_they_get_among_others(rows, transposed):
+    weights, x = stored("bfloat16", 300, 203)[0], noise(1, rows, 300)
+    x[0, 1::2, :-1] = x[0, 0, :-1]  # rows that differ only at their end
+    run = functools.partial(matmul, layer=None, groups=1, columns=203, transposed=transposed)
+    whole, random = np.asarray(run(x, weights)), np.random.default_rng(rows)
+    padded = [np.minimum(np.arange(rows), real) for real in (0, 1, rows - 2)]
+    for chosen in (*padded, *(random.integers(0, n, rows) for n in (2, rows))):
+        np.testing.assert_array_equal(run(x[:, chosen], weights), whole[:, chosen])
+
+
 def test_native_rounding_is_to_the_nearest_even_and_keeps_what_is_not_finite():
     bits = [0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0xFF800000, 0x7FFFFFFF, 0x7F800001]
     weights = np.array(bits * 10, np.uint32).view(np.float32)[None]

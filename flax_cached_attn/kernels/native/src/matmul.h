@@ -1,6 +1,7 @@
 // float32 rows times float32, bfloat16 or int8 weights, summed in float32.
 #pragma once
 
+#include "distinct.h"
 #include "parallel.h"
 #include "streamed.h"
 #include "tiles.h"
@@ -15,14 +16,24 @@ struct Matmul {
   Index rows, depth, columns;
 
   void Run(const Workers& workers, bool transposed) const {
-    const Index threads = workers.For(rows * depth * columns, 1 << 16);
-    if (transposed) return ByDots(workers, threads);
-    if (rows > kFewRows) return Packed(workers, threads);
-    Streamed<T>{x, weights, y, rows, depth, columns}.Run(workers, threads);
+    static thread_local DistinctRows distinct;
+    const Index count = rows > 2 ? distinct.Find(x, rows, depth) : rows;
+    if (count == rows) return RunAsFor(rows, workers, transposed);
+    const Matmul fewer{distinct.Gathered(x, depth), weights, y, count, depth, columns};
+    fewer.RunAsFor(rows, workers, transposed);
+    distinct.Spread(y, columns);
   }
 
  private:
   static constexpr Index kFewRows = sizeof(T) < 4 ? 32 : 24;
+
+  // The order of a sum follows from the shapes alone, so no row's rounding depends on another row.
+  void RunAsFor(Index all_rows, const Workers& workers, bool transposed) const {
+    const Index threads = workers.For(all_rows * depth * columns, 1 << 16);
+    if (transposed) return ByDots(workers, threads);
+    if (all_rows > kFewRows) return Packed(workers, threads);
+    Streamed<T>{x, weights, y, rows, depth, columns}.Run(workers, threads);
+  }
 
   // Many rows are bound by arithmetic. A block of weights is converted once and used for them all.
   void Packed(const Workers& workers, Index threads) const {
