@@ -26,15 +26,17 @@ def with_finite_values(
     value: Float[Array, "batch time kv_heads value_dim"],
     dtype: Any = None,
 ) -> tuple[Array, Array]:
-    """Gives a head that would not be finite in `dtype` a key of NaN and a value of zero.
+    """Where a key or a value would not be finite in `dtype`, the key gets a NaN and the value 0.
 
     Whatever attends to it is NaN, where an infinite key could pass unseen as a weight of zero.
     Once it is stale, a weight of zero hides it, so that kernels need not mask the values.
     """
     if dtype == jnp.int8:  # its codes are finite, and its scales carry a NaN
         return key, value
-    fine = (_fits(key, dtype) & _fits(value, dtype))[..., None]
-    return jnp.where(fine, key, jnp.nan), jnp.where(fine, value, 0)
+    fine = _fits(value, dtype)
+    # One NaN in a key is enough. With no reduction, this joins the kernels on either side of it.
+    matched = fine if fine.shape == key.shape else fine.all(-1, keepdims=True)
+    return jnp.where(_fits(key, dtype) & matched, key, jnp.nan), jnp.where(fine, value, 0)
 
 
 def out_of_range(
@@ -47,13 +49,16 @@ def out_of_range(
         float(jnp.finfo(x.dtype).max) <= 1.01 * float(jnp.finfo(dtype).max) for x in (key, value)
     ):
         return None
-    finite = _fits(key, None) & _fits(value, None)
-    return (finite & ~(_fits(key, dtype) & _fits(value, dtype))).any(-1)
+
+    def both_fit(dtype: Any) -> Bool[Array, "batch time kv_heads"]:
+        return _fits(key, dtype).all(-1) & _fits(value, dtype).all(-1)
+
+    return (both_fit(None) & ~both_fit(dtype)).any(-1)
 
 
-def _fits(x: Float[Array, "*heads dim"], dtype: Any) -> Bool[Array, "*heads"]:
+def _fits(x: Float[Array, "*shape"], dtype: Any) -> Bool[Array, "*shape"]:
     most = min(float(jnp.finfo(x.dtype).max), float(jnp.finfo(dtype or x.dtype).max))
-    return (jnp.abs(x) <= most).all(-1)
+    return jnp.abs(x) <= most
 
 
 def encode(tokens: Float[Array, "batch time kv_heads dim"], dtype: jnp.dtype) -> Stored:

@@ -51,7 +51,7 @@ class Write:
         if layer is None:
             # A GPU's compiler copies the cache in order to read a block of it and write it back.
             if platform == "cuda":
-                return jax.vmap(_write_by_slots)(buffer, tokens, offsets, lengths)
+                return _write_on_a_gpu(buffer, tokens, offsets, lengths)
             return _write(buffer, tokens, offsets, lengths, wrap=self.wrap)
         stack = buffer.reshape(-1, *buffer.shape[-tokens.ndim :])
         if platform == "accelerator" and tokens.shape[1] > SHORT_CHUNK:  # a long scatter is slow
@@ -146,6 +146,15 @@ def _write(buffer: Array, tokens: Array, offsets: Array, lengths: Array, *, wrap
 def _write_by_slots(buffer: Array, tokens: Array, offset: Array, length: Array) -> Array:
     slots = _slots(len(buffer), len(tokens), offset, length)
     return buffer.at[slots].set(tokens, mode="drop", unique_indices=True)
+
+
+def _write_on_a_gpu(buffer: Array, tokens: Array, offsets: Array, lengths: Array) -> Array:
+    if tokens.shape[:2] != (1, 1) or tokens.ndim < 3:
+        return jax.vmap(_write_by_slots)(buffer, tokens, offsets, lengths)
+    # XLA turns a scatter to one place into three kernels, so each head is a place.
+    slot = _slots(buffer.shape[1], 1, offsets[0], lengths[0])
+    heads = jnp.arange(buffer.shape[2], dtype=jnp.int32)
+    return buffer.at[0, slot, heads].set(tokens[0, 0], mode="drop", unique_indices=True)
 
 
 def _slots(capacity: int, time: int, offset: Array, length: Array) -> Int[Array, " time"]:

@@ -88,13 +88,15 @@ class Matmul:
     def _as_matrices(
         self, kernel: Callable[..., Array], x: Array, weights: Array, layer: Layer
     ) -> Array:
-        """A GPU's compiler copies a layer out of its stack if it is reshaped after the slice."""
-        if layer is None:
-            return kernel(self, x, weights, None)
+        """As one product of two matrices, which is what a GPU's compiler does well.
+
+        Otherwise it copies a layer out of its stack.
+        """
         axis = int(self._is_transposed)
         shape = (self._columns, self._depth) if axis else (self._depth, self._columns)
         flat = dataclasses.replace(self, shape=shape, batch=0, summed=range(axis, axis + 1))
-        y = kernel(flat, x.reshape(-1, self._depth), weights.reshape(-1, *shape), layer)
+        weights = weights.reshape(shape if layer is None else (-1, *shape))
+        y = kernel(flat, x.reshape(-1, self._depth), weights, layer)
         return self._as_result(y, x)
 
     def _native(self, x: Array, weights: Array, layer: Layer) -> Array:
