@@ -13,6 +13,7 @@ from flax_cached_attn.cache.entry import (
     LEFT_BEHIND,
     NO_SOURCE,
     OUT_OF_RANGE,
+    OUT_OF_STEP,
     REWOUND_TOO_FAR,
     SPLIT_PREFIX,
     Entry,
@@ -130,6 +131,7 @@ def raise_fault(entry: Entry, path: str) -> None:
         SPLIT_PREFIX: "was not given its whole prefix (`prefix_lengths`) in its first call",
         NO_SOURCE: "was not given the source of a `static_kv` layer with its first token",
         BAD_ARGUMENT: "was given a length, count or row number that is out of range",
+        OUT_OF_STEP: "has different lengths in different layers",
         LEFT_BEHIND: "came in a cache that had nothing for one of the model's layers",
     }
     if entry.stored:

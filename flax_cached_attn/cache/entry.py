@@ -24,6 +24,7 @@ LEFT_BEHIND = -3
 OUT_OF_RANGE = -4
 SPLIT_PREFIX = -5
 NO_SOURCE = -6
+OUT_OF_STEP = -7
 
 _STATIC = {"static": True}
 

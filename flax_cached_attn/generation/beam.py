@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn._checks import as_array, count, is_traced, to_host
 from flax_cached_attn._sharding import keeping_layout, while_loop
-from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.cache.lockstep import Lockstep
 from flax_cached_attn.cache.operations import cache_lengths
 from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.beam_cache import follow_parents
@@ -72,7 +72,7 @@ def _beam_search(batch: Batch) -> Beams:
     model, runner, sampler = driver.target, driver.inputs.runner, driver.inputs.sampler
     width, lengths = bucket(model.held + prompts.longest + new), prompts.lengths
     cache, logits, *_ = model.prefill(prompts)
-    cache = model.widened(cache, width, beams)
+    cache = Lockstep.of_agreeing(model.widened(cache, width, beams))
     search = _start(sampler, logits, prompts.padded_tokens(width), lengths, penalty, beams)
 
     # It goes in runs short enough to be interrupted.
@@ -141,7 +141,7 @@ def _start(
 def _search(
     runner: Runner,
     sampler: Sampler,
-    cache: Cache,
+    held: Lockstep,
     search: _Search,
     lengths: Int[Array, " batch"],
     penalty: Float[Array, ""],
@@ -150,21 +150,21 @@ def _search(
 ) -> tuple[_Search, Any]:
     """Makes up to `steps` steps, while the search of some prompt is open."""
     batch, beams, width = search.tokens.shape
-    shared, last_step = cache_lengths(cache) - (search.step - 1), search.step + steps
+    shared, last_step = cache_lengths(held.cache) - (search.step - 1), search.step + steps
 
     def step(carry: tuple[_Search, Any]) -> tuple[_Search, Any]:
-        search, cache = carry
+        search, held = carry
         parents = (search.parents + beams * jnp.arange(batch, dtype=jnp.int32)[:, None]).ravel()
-        cache = follow_parents(cache, parents, shared, search.step - 1, backend)
+        held = held.changed(follow_parents, parents, shared, search.step - 1, backend)
         at = jnp.repeat(lengths, beams) + search.step - 1
         last = read_columns(search.tokens.reshape(-1, width), at, 1)
-        logits, cache = runner.feed(cache, last, jnp.ones_like(at))
-        return _extend(sampler, lengths, penalty, search, logits[:, 0]), cache
+        logits, held = runner.feed_in_lockstep(held, last, jnp.ones_like(at))
+        return _extend(sampler, lengths, penalty, search, logits[:, 0]), held
 
     def goes_on(carry: tuple[_Search, Any]) -> Array:
         return carry[0].open.any() & (carry[0].step < last_step)
 
-    return while_loop(goes_on, step, (search, cache))
+    return while_loop(goes_on, step, (search, held))
 
 
 def _extend(

@@ -161,12 +161,15 @@ class Driver:
         with self.placement.active():
             if state.cache is not None and (contexts := self._prefilled.contexts):
                 contexts = [contexts[parent] for parent in parents]
-                self.target.remember(state.cache, contexts, real_tokens(state.tokens, state.fed))
+                rows = real_tokens(state.tokens, state.fed)
+                self.target.remember(state.cache.cache, contexts, rows)
             reused, pad_id = self._prefilled.reused[parents], self.inputs.sampler.pad_id
             result = loop.conclude(state.without_caches(), reused, pad_id)
             result = loop.resized(result, self._most_new, 1)
             if self.inputs.flush:
-                cache = self.target.returned(state.cache, self._widths[0], self._longest)
+                cache = self.target.returned(
+                    state.cache.separated(), self._widths[0], self._longest
+                )
         result, cache = self.placement.hand_back((result, cache))
         cache = cache and self.batch.runner.model.export_cache(cache)
         return dataclasses.replace(result, cache=cache)
@@ -177,9 +180,7 @@ class Driver:
         tokens = np.zeros((len(rows), width), np.int32)
         logits = np.full((len(rows), self.inputs.vocabulary), np.nan, np.float32)
         state, _ = loop.begin(self.inputs.sampler, tokens, np.ones_like(rows), logits, rows)
-        self.state = state.replace(
-            cache=self.target.empty(width), draft_cache=self.draft and self.draft.empty(width)
-        )
+        self.state = state.holding(self.target.empty(width), self.draft and self.draft.empty(width))
 
     def refill(
         self,
@@ -192,7 +193,7 @@ class Driver:
         """Starts these prefilled prompts in `rows`. The progress is of those rows alone."""
         each = np.arange(len(rows), dtype=np.int32)
         new, progress = loop.begin(sampler, prompts.tokens, prompts.lengths, prefilled.logits, each)
-        new = new.replace(cache=prefilled.cache, draft_cache=draft_cache)
+        new = new.holding(prefilled.cache, draft_cache)
         self.state = keeping_layout(self.state)(loop.replace_rows(self.state, rows, new))
         return progress
 
@@ -204,7 +205,7 @@ class Driver:
         if self.draft:
             prompts = self.batch.prompts.for_draft(self.draft.info.vocabulary)
             draft_cache = self.draft.widened(self.draft.prefill(prompts).cache, *size)
-        self.state = self.state.replace(cache=cache, draft_cache=draft_cache)
+        self.state = self.state.holding(cache, draft_cache)
 
     def _grow(self) -> None:
         del self._widths[0]

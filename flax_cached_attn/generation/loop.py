@@ -125,8 +125,12 @@ def replace_rows(state: LoopState, rows: Int[Array, " n"], new: LoopState) -> Lo
     """Puts row `i` of `new` in row `rows[i]`, unless that is past the last."""
     old = state.without_caches()
     small = jax.tree.map(lambda x, y: x.at[rows].set(y, mode="drop"), old, new.without_caches())
-    draft_cache = state.draft_cache and insert_rows(state.draft_cache, rows, new.draft_cache)
-    return small.replace(cache=insert_rows(state.cache, rows, new.cache), draft_cache=draft_cache)
+
+    def inserted(held: Any, other: Any) -> Any:
+        return held and held.changed(insert_rows, rows, other.cache)
+
+    draft_cache = inserted(state.draft_cache, new.draft_cache)
+    return small.replace(cache=inserted(state.cache, new.cache), draft_cache=draft_cache)
 
 
 @program()
@@ -139,8 +143,8 @@ def grow(state: LoopState, width: int, capacity: int, draft_capacity: int) -> Lo
     small = jax.tree.map(
         lambda x: _resized(x, width, 1) if x.ndim > 1 else x, state.without_caches()
     )
-    draft_cache = state.draft_cache and resize_cache(state.draft_cache, draft_capacity)
-    return small.replace(cache=resize_cache(state.cache, capacity), draft_cache=draft_cache)
+    draft_cache = state.draft_cache and state.draft_cache.changed(resize_cache, draft_capacity)
+    return small.replace(cache=state.cache.changed(resize_cache, capacity), draft_cache=draft_cache)
 
 
 @program()

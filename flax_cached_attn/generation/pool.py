@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 from flax_cached_attn._checks import to_host
 from flax_cached_attn._sharding import keeping_layout
 from flax_cached_attn.cache.entry import Ring
+from flax_cached_attn.cache.lockstep import Lockstep
 from flax_cached_attn.generation import constraints, prefill, row_options, sizes
 from flax_cached_attn.generation.batch import Batch
 from flax_cached_attn.generation.driver import Driver
@@ -25,7 +26,7 @@ from flax_cached_attn.generation.result import FinishReason
 from flax_cached_attn.generation.runner import Runner
 
 # A prefill pauses after this many passes, so that the other rows can decode.
-_PASSES_IN_A_RUN = 8
+_PASSES_IN_A_RUN = 4
 
 
 class _Held(NamedTuple):
@@ -75,6 +76,10 @@ class Pool:
         free = [row for row, request in enumerate(self._requests) if request is None]
         return sorted(free, key=lambda row: self._held[row] is not None)
 
+    @property
+    def _cache(self) -> Any:
+        return self.driver.state.cache.cache
+
     def open(self) -> None:
         self.driver.set_sampler(
             rows=self.driver.placement.adopt(self._with_every_option(self.driver.batch)),
@@ -83,7 +88,7 @@ class Pool:
         self.driver.start_empty()
         # This compiles the copying of a shared prefix, which the first requests may not need.
         none = np.zeros(self.group_size, np.int32)
-        prefill.copy_rows(self.driver.state.cache, none, none, self.driver.target.runner.split)
+        prefill.copy_rows(self._cache, none, none, self.driver.target.runner.split)
 
     def admit(self, group: list[Request], updates: Updates) -> Paused[None]:
         """Prefills these requests, and starts each in a free row."""
@@ -137,7 +142,7 @@ class Pool:
         held = [self._held[row] if is_chosen else None for row, is_chosen in enumerate(chosen)]
         contexts = [row and row.request._context for row in held]
         tokens = [row.tokens if row else np.zeros(0, np.int32) for row in held]
-        self.driver.target.remember(self.driver.state.cache, contexts, tokens)
+        self.driver.target.remember(self._cache, contexts, tokens)
         for row in rows:
             self._requests[row] = None
 
@@ -166,7 +171,7 @@ class Pool:
         keep, rows = np.array([self.shared_length(request) for request in group], np.int32).T
         if not keep.any():
             return None
-        cache, split = self.driver.state.cache, self.driver.target.runner.split
+        cache, split = self._cache, self.driver.target.runner.split
         return prefill.copy_rows(cache, rows, keep, split), keep
 
     def _read(self, progress: Progress, rows: dict[int, int], updates: Updates) -> None:
@@ -210,9 +215,8 @@ class Pool:
             driver.state = driver.state.replace(top_tokens=tokens, top_logprobs=logprobs)
         if batch.prompts.prefix_lengths is not None and not self._tracks_prefixes:
             self._tracks_prefixes, none = True, np.zeros(len(self._requests), np.int32)
-            driver.state = driver.state.replace(
-                cache=prefill.with_prefixes(driver.state.cache, none)
-            )
+            cache = prefill.with_prefixes(driver.state.cache.separated(), none)
+            driver.state = driver.state.replace(cache=Lockstep.of_agreeing(cache))
 
     def _set_arguments(self, rows: Any, options: Any, runner: Runner, drafter: Any) -> None:
         driver, inputs = self.driver, self.driver.inputs

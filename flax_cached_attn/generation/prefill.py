@@ -14,6 +14,7 @@ from flax_cached_attn._sharding import Split, keeping_layout, while_loop
 from flax_cached_attn.cache import allocation, operations, stacks
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries, map_entries
+from flax_cached_attn.cache.lockstep import Lockstep
 from flax_cached_attn.generation.columns import read_columns
 from flax_cached_attn.generation.inspection import ModelInfo
 from flax_cached_attn.generation.pacing import Pace
@@ -110,19 +111,20 @@ def prefill(
 ) -> tuple[Any, Logits]:
     """Feeds `tokens[fed:lengths]` of each row."""
 
-    def feed(carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
-        cache, fed, logits = carry
-        counts = jnp.minimum(lengths - fed, chunk)
-        new, cache = runner.feed(cache, read_columns(tokens, fed, chunk), counts, in_prompt=fed)
-        return cache, fed + counts, jnp.where((counts > 0)[:, None], new[:, 0], logits)
+    def feed(carry: tuple[Lockstep, Array, Array]) -> tuple[Lockstep, Array, Array]:
+        held, fed, logits = carry
+        counts, part = jnp.minimum(lengths - fed, chunk), read_columns(tokens, fed, chunk)
+        new, held = runner.feed_in_lockstep(held, part, counts, in_prompt=fed)
+        return held, fed + counts, jnp.where((counts > 0)[:, None], new[:, 0], logits)
 
     # Under a caller's `shard_map`, this gives each shard of the prompts counters of its own.
     fed = fed + jnp.zeros_like(tokens[:, 0])
     unknown = jnp.full((len(tokens), vocabulary), jnp.nan, jnp.float32)
-    cache, _, logits = while_loop(lambda c: (c[1] < lengths).any(), feed, (cache, fed, unknown))
+    first = Lockstep.of(cache), fed, unknown
+    held, _, logits = while_loop(lambda carry: (carry[1] < lengths).any(), feed, first)
     # Traced ids could not be checked up front.
     valid = ((tokens >= 0) & (tokens < vocabulary)).all(-1, keepdims=True)
-    return cache, jnp.where(valid, logits, jnp.nan)
+    return held.cache, jnp.where(valid, logits, jnp.nan)
 
 
 @program(static=(0, 1, 2), keep_unused=True)

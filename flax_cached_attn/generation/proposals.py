@@ -79,7 +79,7 @@ def _ask_model(
         lengths = jnp.where(number < counts, known - state.draft_fed, 0)
         unseen = read_columns(state.tokens, state.draft_fed, width)
         unseen = jnp.where(unseen < inputs.draft_vocabulary, unseen, 0)
-        logits, cache = drafter.feed(state.draft_cache, unseen, lengths)
+        logits, cache = drafter.feed_in_lockstep(state.draft_cache, unseen, lengths)
         # Negative padding cuts off the ids that only the draft has.
         extra = [(0, 0, 0), (0, inputs.vocabulary - inputs.draft_vocabulary, 0)]
         logits = lax.pad(logits[:, 0], jnp.float32(-jnp.inf), extra)

@@ -15,6 +15,7 @@ from flax_cached_attn._trees import Mixed
 from flax_cached_attn.cache import stacks
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries
+from flax_cached_attn.cache.lockstep import Lockstep
 from flax_cached_attn.cache.operations import cache_lengths, with_lengths
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.generation.columns import read_columns
@@ -127,6 +128,13 @@ class Runner:
                 failed = entry.fault.reshape(-1, len(tokens)).any(0)
                 logits = jnp.where(failed[:, None, None], jnp.nan, logits)
         return logits.astype(jnp.float32), cache
+
+    def feed_in_lockstep(
+        self, held: Lockstep, *args: Any, **options: Any
+    ) -> tuple[Float[Array, "batch #time vocab"], Lockstep]:
+        """`feed`, for a cache that a loop carries."""
+        logits, cache = self.feed(held.cache, *args, **options)
+        return logits, Lockstep.of(cache)
 
     def row_keywords(
         self,

@@ -32,7 +32,7 @@ def verify(
     tokens = write_columns(state.tokens, state.total, drafts)
     lengths = state.busy(inputs.flush).astype(jnp.int32) + counts
     chunk = read_columns(tokens, state.fed, width)
-    raw, cache = inputs.runner.feed(state.cache, chunk, lengths, last_only=False)
+    raw, cache = inputs.runner.feed_in_lockstep(state.cache, chunk, lengths, last_only=False)
     known = state.total[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
     process = jax.vmap(sampler.process, (1, None, 1, 1, 1), 1)
     processed = process(raw, tokens, known, known - state.start[:, None], allowed)
@@ -52,7 +52,7 @@ def verify(
 
     kept = jnp.where(state.running, after.total - 1, fed)
     after = after.replace(
-        cache=rewind(cache, fed - kept),
+        cache=cache.changed(rewind, fed - kept),
         fed=kept,
         drafted=state.drafted + counts,
         accepted=state.accepted + jnp.minimum(accepted, after.total - state.total),
@@ -60,7 +60,7 @@ def verify(
     if inputs.drafter is None:
         return after
     wrong = jnp.maximum(after.draft_fed - kept, 0)
-    draft_cache = rewind(after.draft_cache, wrong)
+    draft_cache = after.draft_cache.changed(rewind, wrong)
     return after.replace(draft_cache=draft_cache, draft_fed=after.draft_fed - wrong)
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from flax_cached_attn.cache.lockstep import Lockstep
 from flax_cached_attn.generation.columns import read_columns, write_columns
 from flax_cached_attn.generation.result import FinishReason
 from flax_cached_attn.generation.runner import Runner
@@ -49,6 +50,7 @@ class LoopState:
     """What changes. Log-probabilities line up with `tokens`.
 
     Attributes:
+        cache: A `Lockstep`, as is `draft_cache`.
         start: The length of each row's prompt.
         finish: A `FinishReason`, or `RUNNING`.
         steps: How many steps each row has made, which chooses its random numbers.
@@ -72,6 +74,11 @@ class LoopState:
     def replace(self, **changes: Any) -> "LoopState":
         return dataclasses.replace(self, **changes)
 
+    def holding(self, cache: Any, draft_cache: Any = None) -> "LoopState":
+        """With caches that are empty, or as a prefill has left them."""
+        draft_cache = draft_cache and Lockstep.of_agreeing(draft_cache)
+        return self.replace(cache=Lockstep.of_agreeing(cache), draft_cache=draft_cache)
+
     def without_caches(self) -> "LoopState":
         return self.replace(cache=None, draft_cache=None)
 
@@ -91,7 +98,7 @@ class LoopState:
 def plain_step(inputs: LoopInputs, state: LoopState) -> LoopState:
     lengths = state.busy(inputs.flush).astype(jnp.int32)
     last = read_columns(state.tokens, state.fed, 1)
-    logits, cache = inputs.runner.feed(state.cache, last, lengths)
+    logits, cache = inputs.runner.feed_in_lockstep(state.cache, last, lengths)
     return sample(inputs.sampler, state.replace(cache=cache, fed=state.fed + lengths), logits[:, 0])
 
 

@@ -16,6 +16,7 @@ import pytest
 
 import flax_cached_attn as fca
 from benchmarks import llamas
+from flax_cached_attn.cache.lockstep import Lockstep
 from flax_cached_attn.generation import beam, loop, prefill, sizes
 from flax_cached_attn.generation.inspection import inspect_model
 from flax_cached_attn.generation.runner import Runner
@@ -91,9 +92,7 @@ def start_of(batch):
 def decode_loop(setup, model, batch=BATCH, **options):
     job, cache = job_and_cache(model, batch, **options)
     tokens, rows, logits = start_of(batch)
-    state = jax.eval_shape(loop.begin, job.sampler, tokens, rows, logits, rows)[0].replace(
-        cache=cache
-    )
+    state = jax.eval_shape(loop.begin, job.sampler, tokens, rows, logits, rows)[0].holding(cache)
     return hlo.parse(compiled(setup, loop.decode, job, state, *np.zeros(3, np.int32)).as_text())
 
 
@@ -178,7 +177,8 @@ def test_a_beam_step_moves_only_blocks_of_what_was_generated(setup, window):
         job,
         logits,
     )
-    arguments = job.runner, job.sampler, cache, search, lengths, penalty, lengths[0], "xla"
+    held = Lockstep.of_agreeing(cache)
+    arguments = job.runner, job.sampler, held, search, lengths, penalty, lengths[0], "xla"
     program = compiled(setup, beam._search, *arguments)
     copies, _ = copies_and_reads(hlo.parse(program.as_text()))
     assert not copies

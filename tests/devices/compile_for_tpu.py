@@ -72,7 +72,7 @@ def check(mesh, backend, cache_dtype=None, layers=LLAMA.layers, drafts=0, window
     job = LoopInputs(runner=None, sampler=sampler, flush=np.False_, num_drafts=drafts)
     logits = jax.ShapeDtypeStruct((BATCH, LLAMA.vocabulary), jnp.float32)
     state = on_mesh(jax.eval_shape(loop.begin, sampler, tokens, rows, logits, rows)[0])
-    job, state = dataclasses.replace(on_mesh(job), runner=runner), state.replace(cache=cache)
+    job, state = dataclasses.replace(on_mesh(job), runner=runner), state.holding(cache)
     programs = {"loop": loop.decode.lower(job, state, *rows[:3])}
     if layers < LLAMA.layers:
         arguments = (runner, cache, tokens, rows, rows, 1024, LLAMA.vocabulary)
