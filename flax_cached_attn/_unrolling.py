@@ -7,15 +7,16 @@ An operation that it does not know is given the real stack, so the result is alw
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Shaped
+
+from flax_cached_attn._jaxprs import as_written, interpret, scan_counts
 
 # Operations that only call their `jaxpr`. No gradient is taken, so `remat` is one.
 _CALLS = ("jit", "remat2")
@@ -34,7 +35,7 @@ def unstack_layers(stack: Shaped[Array, "layers *shape"]) -> tuple[Shaped[Array,
 def without_stacking(function: Callable[[], Any]) -> Any:
     """`function()`, which takes its arrays from its closure."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), map(_built, _evaluate(jaxpr, ())))
+    return jax.tree.unflatten(jax.tree.structure(shapes), map(_built, interpret(jaxpr, (), _apply)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,21 +57,6 @@ def _has_stack(values: Sequence[Any]) -> bool:
     return any(isinstance(value, _Stack) for value in values)
 
 
-def _evaluate(closed: Any, arguments: Sequence[Any]) -> list[Any]:
-    jaxpr = getattr(closed, "jaxpr", closed)
-    constants = getattr(closed, "consts", ())
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
-
-    def read(variables: Sequence[Any]) -> list[Any]:
-        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
-
-    for equation in jaxpr.eqns:
-        with equation.ctx.manager:
-            outputs = _apply(equation, read(equation.invars))
-        values.update(zip(equation.outvars, outputs, strict=True))
-    return read(jaxpr.outvars)
-
-
 def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
     primitive, params = equation.primitive, equation.params
     name = params.get("name") if primitive.name == "jit" else None
@@ -80,33 +66,26 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
         if name == "unstack_layers":
             return inputs[0].layers
         if primitive.name in _CALLS:
-            return _evaluate(params["jaxpr"], inputs)
+            return interpret(params["jaxpr"], inputs, _apply)
         if primitive.name == "scan":
             return _unrolled(equation, inputs)
-    outputs = primitive.bind(*map(_built, inputs), **primitive.get_bind_params(params))
-    return outputs if primitive.multiple_results else [outputs]
+    return as_written(equation, [*map(_built, inputs)])
 
 
 def _unrolled(scan: Any, inputs: list[Any]) -> list[Any]:
-    """A scan takes constants, a carry and stacks, and gives the carry and stacks."""
     body, order = scan.params["jaxpr"], -1 if scan.params["reverse"] else 1
-
-    def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(v.aval.shape == aval.shape for v, aval in zip(outer, inner, strict=True))
-
-    carried = count_unstacked(scan.outvars, body.out_avals)
-    fixed = count_unstacked(scan.invars, body.in_avals) - carried
+    fixed, carried = scan_counts(scan)
     constants, carry, stacks = inputs[:fixed], inputs[fixed:][:carried], inputs[fixed + carried :]
     # Under `jit`, the iterations share one trace and one lowering.
-    shared, nested = jax.jit(jaxpr_as_fun(body)), functools.partial(_evaluate, body)
-    slices = []
+    shared, slices = jax.jit(jaxpr_as_fun(body)), []
     for i in range(scan.params["length"])[::order]:
         # With the index hidden, XLA treats the weights as it does in a scan: it compiles each
         # operation once, and holds no more than one layer's slices at a time.
         index, carry = lax.optimization_barrier((jnp.int32(i), carry))
         parts = [x.layers[i] if isinstance(x, _Stack) else _slice(x, index) for x in stacks]
         arguments = [*constants, *carry, *parts]
-        outputs = nested(arguments) if _has_stack(arguments) else shared(*arguments)
+        is_nested = _has_stack(arguments)
+        outputs = interpret(body, arguments, _apply) if is_nested else shared(*arguments)
         carry = outputs[:carried]
         slices.append(outputs[carried:])
     return [*carry, *(_Stack(layers[::order]) for layers in zip(*slices, strict=True))]

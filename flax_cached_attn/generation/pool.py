@@ -19,6 +19,7 @@ from flax_cached_attn.generation.driver import Driver
 from flax_cached_attn.generation.loop import Progress, resized
 from flax_cached_attn.generation.pacing import Pace
 from flax_cached_attn.generation.prefill import Paused
+from flax_cached_attn.generation.prefix_index import common_length
 from flax_cached_attn.generation.programs import program
 from flax_cached_attn.generation.prompts import Prompts
 from flax_cached_attn.generation.requests import Request, Updates, joined
@@ -238,11 +239,6 @@ def key_of(batch: Batch) -> Hashable:
     shared = [(runner.model, runner.kwargs) for runner in runners], batch.sampler.processors
     types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
     return structure, types, tuple(map(id, jax.tree.leaves(shared)))
-
-
-def common_length(first: Int[np.ndarray, " n"], second: Int[np.ndarray, " m"]) -> int:
-    size = min(len(first), len(second))
-    return int(np.append(first[:size] != second[:size], True).argmax())
 
 
 def _with_rows(runners: list[Any]) -> Runner:

@@ -260,10 +260,10 @@ class Prefiller:
     def _group_for(self, runner: Runner, prompts: Prompts) -> "_Group | None":
         """How to prefill a few rows at a time, if that saves enough padding and can be done."""
         batch, lengths = len(prompts.tokens), prompts.lengths
-        rows, chunk = sizes.group_shape(batch)
-        if rows >= batch or self._placement.mesh or self.info.is_random:
+        if is_traced(runner, prompts, self._cache, jax.device_put(0)):
             return None
-        if is_traced(runner, prompts.tokens, self._cache, jax.device_put(0)):
+        rows, chunk = sizes.group_shape(batch, float(np.median(lengths)))
+        if rows >= batch or self._placement.mesh or self.info.is_random:
             return None
         whole = sizes.prefill_cost(lengths, batch, self._chunk(prompts, prompts.longest))
         chunk = self.for_prefixes(prompts, chunk)

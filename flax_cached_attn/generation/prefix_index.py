@@ -9,11 +9,11 @@ import numpy as np
 Item = TypeVar("Item")
 
 
-def common_length(first: bytes, second: bytes) -> int:
-    """How many leading bytes are the same."""
+def common_length(first: bytes | np.ndarray, second: bytes | np.ndarray) -> int:
+    """How many leading bytes, or leading elements, are the same."""
     size = min(len(first), len(second))
-    differs = np.frombuffer(first, np.uint8, size) != np.frombuffer(second, np.uint8, size)
-    return int(differs.argmax()) if differs.any() else size
+    a, b = (np.frombuffer(x, np.uint8) if isinstance(x, bytes) else x for x in (first, second))
+    return int(np.append(a[:size] != b[:size], True).argmax())
 
 
 class PrefixIndex(Generic[Item]):

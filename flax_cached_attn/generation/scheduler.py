@@ -9,9 +9,10 @@ from flax_cached_attn._checks import count, is_traced
 from flax_cached_attn.generation import sizes
 from flax_cached_attn.generation.batch import Batch
 from flax_cached_attn.generation.constraints import Constraint
-from flax_cached_attn.generation.pool import Pool, common_length, key_of
+from flax_cached_attn.generation.pool import Pool, key_of
 from flax_cached_attn.generation.prefill import Paused
 from flax_cached_attn.generation.prefiller import check_length
+from flax_cached_attn.generation.prefix_index import common_length
 from flax_cached_attn.generation.requests import Request, Update, Updates
 from flax_cached_attn.generation.row_options import MAX_NEW_TOKENS
 

@@ -1,5 +1,6 @@
 """Chooses static sizes, from few enough that compilations stay bounded."""
 
+import math
 from typing import Any
 
 import jax
@@ -83,14 +84,19 @@ def rows_to_score(length: int) -> int:
     return max((2**17 if on_accelerator() else 2**14) // bucket(length), 1)
 
 
-def group_shape(batch: int) -> tuple[int, int]:
+def group_shape(batch: int, typical: float = math.inf) -> tuple[int, int]:
     """The rows and the tokens of a pass, when a batch is prefilled a few rows at a time.
 
     It is about the least that keeps the arithmetic units busy, so that little of it is padding.
+
+    Args:
+        batch: The rows.
+        typical: The median length of the prompts, if it is known.
     """
     if on_accelerator():
         return min(bucket(batch // 8 or 1, 1), 4), 256
-    return 1, 128 if native.status().automatic else 64  # The native matmul skips padding.
+    # The native matmul is quicker on more rows, and in most models it skips the padding.
+    return 1, 128 if native.status().automatic and typical > 64 else 64
 
 
 def prefill_cost(lengths: Int[np.ndarray, " batch"], rows: int, chunk: int) -> int:

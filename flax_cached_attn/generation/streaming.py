@@ -28,7 +28,7 @@ class Stream(Iterator[Int[np.ndarray, " batch"]]):
 
     def __init__(self, driver: Driver) -> None:
         self.result: Generation | None = None
-        self._driver = driver
+        self._driver, self._pace = driver, Pace(_INTERVAL, 1, 2)
         self._columns = self._produce()
 
     def __next__(self) -> Int[np.ndarray, " batch"]:
@@ -44,8 +44,9 @@ class Stream(Iterator[Int[np.ndarray, " batch"]]):
 
     def _produce(self) -> Generator[np.ndarray, None, None]:
         driver, column = self._driver, 0
+        self._pace.restart()
         # The first token does not wait for the loop to compile.
-        slices = itertools.chain([driver.start()], driver.decode(Pace(_INTERVAL, 1, 2)))
+        slices = itertools.chain([driver.start()], driver.decode(self._pace))
         for progress in slices:
             seen = jax.tree.map(to_host, progress.state)
             counts, running = seen.total - seen.start, seen.finish == RUNNING

@@ -14,7 +14,7 @@ from flax_cached_attn.attention.layer import Arguments, AttentionCall, Bias
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.options import Options
 from flax_cached_attn.attention.rotary import Rotary
-from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache, view_shape
+from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache
 
 
 class AttentionBase(CachedLayer):
@@ -178,24 +178,6 @@ class CachedAttention(AttentionBase):
             dtype: Is not used; the layer's `cache_dtype` is.
         """
         self._allocate(input_shape, (0, 0), jnp.float32)
-
-    def set_view(
-        self,
-        decode: bool | None = None,
-        batch_size: int | Sequence[int] | None = None,
-        max_length: int | None = None,
-    ) -> None:
-        """What `nnx.view` calls.
-
-        Args:
-          decode: Whether calls use the cache.
-          batch_size: With `max_length`, gives the view an empty cache for so many rows.
-          max_length: The capacity of that cache.
-        """
-        if decode is not None:
-            self.decode = decode
-        if shape := view_shape(batch_size, max_length):
-            self.init_cache((*shape, 0))
 
 
 def _masked_attention(query: Array, key: Array, value: Array, mask: Any, bias: Any) -> Array:

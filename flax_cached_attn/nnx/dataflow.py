@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
+from flax_cached_attn._jaxprs import scan_counts
+
 
 def depends_on_argument(function: Callable[[Any], Any], argument: Any) -> Any:
     """A bool for each leaf of the function's result. The function is traced, not run."""
@@ -36,16 +38,11 @@ def _through_equation(equation: Any, inputs: list[bool]) -> list[bool]:
     if name != "scan":
         return [True] * len(equation.outvars)
 
-    # A scan takes constants, a carry and stacks, and gives the carry and stacks.
-    def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(v.aval.shape == aval.shape for v, aval in zip(outer, inner, strict=True))
-
-    body = equation.params["jaxpr"]
-    carried = count_unstacked(equation.outvars, body.out_avals)
-    end = count_unstacked(equation.invars, body.in_avals)
+    (fixed, carried), body = scan_counts(equation), equation.params["jaxpr"]
+    end = fixed + carried
     while True:
-        outputs, carry = _through_jaxpr(body, inputs), inputs[end - carried : end]
+        outputs, carry = _through_jaxpr(body, inputs), inputs[fixed:end]
         widened = [old or new for old, new in zip(carry, outputs, strict=False)]
         if widened == carry:
             return widened + outputs[carried:]
-        inputs = inputs[: end - carried] + widened + inputs[end:]
+        inputs = inputs[:fixed] + widened + inputs[end:]

@@ -17,7 +17,7 @@ from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.options import Options
 from flax_cached_attn.attention.rotary import Rotary
 from flax_cached_attn.nnx.attention import AttentionBase
-from flax_cached_attn.nnx.layer_cache import NNXCache, view_shape
+from flax_cached_attn.nnx.layer_cache import NNXCache
 
 
 class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
@@ -245,7 +245,7 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
         heads, stack = (self.num_kv_heads, self.head_dim), self.key.kernel.shape[:-3]
         self._allocate(input_shape, heads, dtype or self.dtype or jnp.float32, stack)
 
-    def set_view(
+    def set_view(  # type: ignore[override]
         self,
         deterministic: bool | None = None,
         decode: bool | None = None,
@@ -260,10 +260,7 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
           batch_size: With `max_length`, gives the view an empty cache for so many rows.
           max_length: The capacity of that cache.
         """
-        if decode is not None:
-            self.decode = decode
-        if shape := view_shape(batch_size, max_length):
-            self.init_cache((*shape, self.in_features))
+        super().set_view(decode, batch_size, max_length)
         if deterministic is not None:
             self.deterministic = deterministic
 

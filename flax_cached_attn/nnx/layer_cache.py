@@ -61,6 +61,33 @@ class CachedLayer(nnx.Module):
     _orders = Orders()
     _output: Any = None
 
+    def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
+        """Starts an empty cache for inputs of `[*batch, max_length, features]`."""
+        raise NotImplementedError
+
+    def set_view(
+        self,
+        decode: bool | None = None,
+        batch_size: int | Sequence[int] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        """What `nnx.view` calls.
+
+        Args:
+          decode: Whether calls use the cache.
+          batch_size: With `max_length`, gives the view an empty cache for so many rows.
+          max_length: The capacity of that cache.
+        """
+        if decode is not None:
+            self.decode = decode
+        if batch_size is None and max_length is None:
+            return
+        if batch_size is None or max_length is None:
+            raise TypeError("To make a cache, a view needs both `batch_size` and `max_length`.")
+        batch = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
+        rows = [count("batch_size", size) for size in batch]
+        self.init_cache((*rows, count("max_length", max_length), 0))
+
     def _cache_variables(self) -> dict[str, Any]:
         found = vars(self).items()
         return {name: v for name, v in found if isinstance(v, nnx.Cache) and is_entry_leaf(name)}
@@ -125,13 +152,3 @@ class NNXCache(LayerCache):
         with contextlib.suppress(errors.TraceContextError):
             layer._output.set_value({i: earlier.get(i, 0) + mark for i, mark in enumerate(marks)})
         return marks
-
-
-def view_shape(batch_size: int | Sequence[int] | None, max_length: int | None) -> tuple[int, ...]:
-    """The `[*batch, max_length]` of the cache that `set_view` is asked for; `()` if it is not."""
-    if batch_size is None and max_length is None:
-        return ()
-    if batch_size is None or max_length is None:
-        raise TypeError("To make a cache, a view needs both `batch_size` and `max_length`.")
-    batch = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
-    return (*(count("batch_size", size) for size in batch), count("max_length", max_length))

@@ -9,7 +9,7 @@ from flax_cached_attn._checks import count
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.positions import positions_of, token_shape
 from flax_cached_attn.cache.entry import Counter
-from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache, view_shape
+from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache
 
 
 class Positions(CachedLayer):
@@ -59,21 +59,3 @@ class Positions(CachedLayer):
             raise ValueError(f"`input_shape` must be [batch, time, ...], got {tuple(input_shape)}.")
         batch = tuple(input_shape[: max(len(input_shape) - 2, 1)])
         self._start_cache(Counter.empty(batch, size=self.limit))
-
-    def set_view(
-        self,
-        decode: bool | None = None,
-        batch_size: int | Sequence[int] | None = None,
-        max_length: int | None = None,
-    ) -> None:
-        """What `nnx.view` calls.
-
-        Args:
-          decode: Whether calls use the cache.
-          batch_size: With `max_length`, gives the view an empty cache for so many rows.
-          max_length: The capacity of that cache.
-        """
-        if decode is not None:
-            self.decode = decode
-        if shape := view_shape(batch_size, max_length):
-            self._start_cache(Counter.empty(shape[:-1], size=self.limit))

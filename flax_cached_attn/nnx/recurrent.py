@@ -8,7 +8,7 @@ from jaxtyping import Array, Int
 from flax_cached_attn.attention import recurrence
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.cache.entry import OwnState
-from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache, view_shape
+from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache
 
 
 class Recurrent(CachedLayer):
@@ -80,24 +80,6 @@ class Recurrent(CachedLayer):
             dtype: Is not used.
         """
         self._start_cache(OwnState.empty(tuple(input_shape[:1]), state=()))
-
-    def set_view(
-        self,
-        decode: bool | None = None,
-        batch_size: int | Sequence[int] | None = None,
-        max_length: int | None = None,
-    ) -> None:
-        """What `nnx.view` calls.
-
-        Args:
-          decode: Whether calls use the cache.
-          batch_size: With `max_length`, gives the view an empty cache for so many rows.
-          max_length: The capacity of that cache.
-        """
-        if decode is not None:
-            self.decode = decode
-        if shape := view_shape(batch_size, max_length):
-            self.init_cache(shape)
 
     def _open(self, x: Any, decode: bool | None, mode: Mode) -> tuple[NNXCache, Mode]:
         cache = NNXCache(self, decode, mode)

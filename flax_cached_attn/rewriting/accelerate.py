@@ -1,7 +1,7 @@
 """`accelerate`: traces a call of a model once, and runs it rewritten."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
+from flax_cached_attn._jaxprs import equations
 from flax_cached_attn._quantized import dequantized
 from flax_cached_attn.kernels.copies import Write
 from flax_cached_attn.kernels.matmul import FLOATS
@@ -77,19 +78,6 @@ def _is_ordinary(aval: Any) -> bool:
         and all(isinstance(size, int) for size in aval.shape)
         and not (aval.sharding.mesh.explicit_axes or aval.mat.varying)
     )
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every operation of a jaxpr, those of inner functions and loops included."""
-    pending, seen = [jaxpr], set()
-    while pending:
-        for equation in pending.pop().eqns:
-            yield equation
-            for value in equation.params.values():
-                for inner in value if isinstance(value, tuple) else (value,):
-                    if hasattr(inner, "eqns") and id(inner) not in seen:
-                        seen.add(id(inner))
-                        pending.append(inner)
 
 
 def _run(closed: Any, backend: str, weights: list[Any]) -> Sequence[Any]:

@@ -5,15 +5,16 @@ or that its rule declines, is given real arrays and runs as it was written.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
 from jaxtyping import Array
 
+from flax_cached_attn._jaxprs import Values, as_written, equations, interpret, scan_counts
 from flax_cached_attn._quantized import DEQUANTIZE
 from flax_cached_attn.kernels.copies import Take, Write
 from flax_cached_attn.kernels.lowering import Chooser, Target, by_target
@@ -21,7 +22,6 @@ from flax_cached_attn.kernels.matmul import FLOATS, Matmul
 from flax_cached_attn.rewriting import reads
 from flax_cached_attn.rewriting.views import View, built
 
-Values = Sequence[Any]
 # Where the native attention kernel takes its keys, its values and their scales.
 _CACHE_OPERANDS = range(1, 5)
 
@@ -30,18 +30,7 @@ def evaluate(
     closed: Any, arguments: Values, backend: str, constants: Values | None = None
 ) -> list[Any]:
     """The results of a jaxpr, some of which may be views. `backend` is for the new kernels."""
-    jaxpr = getattr(closed, "jaxpr", closed)
-    constants = getattr(closed, "consts", ()) if constants is None else constants
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
-
-    def read(variables: Values) -> list[Any]:
-        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
-
-    for equation in jaxpr.eqns:
-        with equation.ctx.manager:
-            outputs = _apply(equation, read(equation.invars), backend)
-        values.update(zip(equation.outvars, outputs, strict=True))
-    return read(jaxpr.outvars)
+    return interpret(closed, arguments, functools.partial(_apply, backend=backend), constants)
 
 
 def is_dequantization(equation: Any) -> bool:
@@ -64,14 +53,12 @@ def _apply(equation: Any, inputs: list[Any], backend: str) -> Values:
     if is_dequantization(equation):
         codes, *scales = map(built, inputs)
         return [View.of(codes).replace(scales=tuple(scales), dtype=jnp.dtype(jnp.float32))]
-    outputs = None
     if any(isinstance(value, View) for value in inputs):
-        if rule := _RULES.get(primitive.name):
-            outputs = rule(equation, inputs, backend)
-        inputs = inputs if outputs is not None else _built_late(inputs)
-    if outputs is None:
-        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-    return outputs if primitive.multiple_results else [outputs]
+        rule = _RULES.get(primitive.name)
+        if rule and (outputs := rule(equation, inputs, backend)) is not None:
+            return outputs if primitive.multiple_results else [outputs]
+        inputs = _built_late(inputs)
+    return as_written(equation, inputs)
 
 
 def _built_late(inputs: Values) -> list[Any]:
@@ -196,12 +183,7 @@ def _scan(equation: Any, inputs: Values, backend: str) -> Values | None:
     params, body = equation.params, equation.params["jaxpr"]
     if not params["length"]:
         return None
-
-    def count_unstacked(outer: Values, inner: Values) -> int:
-        return sum(v.aval.shape == aval.shape for v, aval in zip(outer, inner, strict=True))
-
-    carried = count_unstacked(equation.outvars, body.out_avals)
-    fixed = count_unstacked(equation.invars, body.in_avals) - carried
+    fixed, carried = scan_counts(equation)
     stacks = [_as_stack(value) for value in inputs[fixed + carried :]]
     views = {i: stack for i, stack in enumerate(stacks) if isinstance(stack, View)}
     # By the number of an output, the stack of which it is the updated form.
@@ -217,13 +199,8 @@ def _scan(equation: Any, inputs: Values, backend: str) -> Values | None:
         }
         parts = [layers.get(i, part) for i, part in enumerate(slices)]
         outputs = evaluate(body, [*inputs[:fixed], *carry, *parts], backend)
-        unclaimed = dict(layers)
-        for number, output in enumerate(outputs[carried:]):
-            for i, layer in unclaimed.items():
-                if isinstance(output, View) and output.is_update_of(layer):
-                    sources[number], data = i, data | {i: output.data}
-                    del unclaimed[i]
-                    break
+        sources.update(_updates(outputs[carried:], layers))
+        data = data | {i: outputs[carried + number].data for number, i in sources.items()}
         ys = [None if n in sources else built(y) for n, y in enumerate(outputs[carried:])]
         return ([built(value) for value in outputs[:carried]], data), ys
 
@@ -239,6 +216,65 @@ def _scan(equation: Any, inputs: Values, backend: str) -> Values | None:
     for number, i in sources.items():
         ys[number] = views[i].replace(data=data[i])
     return [*carry, *ys]
+
+
+def _updates(outputs: Values, layers: dict[int, View]) -> dict[int, int]:
+    """By the number of an output, the number of the layer of which it is the updated form."""
+    found: dict[int, int] = {}
+    for i, layer in layers.items():
+        for number, output in enumerate(outputs):
+            if number not in found and isinstance(output, View) and output.is_update_of(layer):
+                found[number] = i
+                break
+    return found
+
+
+def _shard_map(equation: Any, inputs: Values, backend: str) -> Values | None:
+    """Hands each device its share of whole stacks, so that attention on a mesh stays in place."""
+    params, sources = equation.params, dict[int, int]()
+    # Only a cache: a stack of weights may be split otherwise, and would be gathered whole.
+    body = params["jaxpr"]
+    written = {e.invars[0].aval.shape for e in equations(body) if isinstance(chooser_of(e), Write)}
+    views = {
+        i: x
+        for i, x in enumerate(inputs)
+        if isinstance(x, View) and x.is_plain_layer and body.invars[i].aval.shape in written
+    }
+    if not views or params["check_vma"]:
+        return None
+    positions = {id(view.layer): view.layer for view in views.values()}
+    depths = {i: view.data.ndim - len(view.shape) for i, view in views.items()}
+    specs = [jax.P(*[None] * depths.get(i, 0), *spec) for i, spec in enumerate(params["in_specs"])]
+
+    def on_a_device(operands: list[Any], numbers: list[Array]) -> Any:
+        local = dict(zip(positions, numbers, strict=True))
+        layers = {
+            i: view.replace(
+                data=operands[i],
+                layer=local[id(view.layer)],
+                stored_shape=operands[i].shape[depths[i] :],
+                origin=object(),
+            )
+            for i, view in views.items()
+        }
+        parts = [layers.get(i, operand) for i, operand in enumerate(operands)]
+        outputs = evaluate(body, parts, backend)
+        for number, i in _updates(outputs, layers).items():
+            if params["out_specs"][number] == params["in_specs"][i]:
+                sources[number] = i
+        stacks = dict.fromkeys(views) | {i: outputs[n].data for n, i in sources.items()}
+        return tuple(None if n in sources else built(y) for n, y in enumerate(outputs)), stacks
+
+    outputs, stacks = jax.shard_map(
+        on_a_device,
+        mesh=params["mesh"],
+        in_specs=(specs, jax.P()),
+        out_specs=(tuple(params["out_specs"]), {i: specs[i] for i in views}),
+        axis_names=params["newly_manual_axes"],
+        check_vma=False,
+    )([x.data if i in views else built(x) for i, x in enumerate(inputs)], [*positions.values()])
+    updated = {number: views[i].replace(data=stacks[i]) for number, i in sources.items()}
+    return [updated.get(number, output) for number, output in enumerate(outputs)]
 
 
 def _as_stack(value: Any) -> Any:
@@ -353,6 +389,7 @@ _RULES: dict[str, Callable[[Any, Values, str], Any]] = {
     "cond": _cond,
     "while": _while,
     "scan": _scan,
+    "shard_map": _shard_map,
     "by_target": _by_target,
     "ffi_call": _ffi_call,
 }

@@ -209,8 +209,8 @@ class TextModel:
 
         completions = self._completions(prompts, options)
         if not scheduling.needs_engine(completions, options):
-            steps = scheduling.run_as_batch(self.model, self.variables, completions, options)
-            return completions, steps
+            model = self.model, self.variables
+            return completions, scheduling.run_as_batch(*model, completions, options, streamed)
         engine = self._engine(options)
         engine.resize(len(completions), max(completion.length for completion in completions))
         engine.add(completions, options)

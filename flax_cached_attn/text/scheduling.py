@@ -10,6 +10,7 @@ from flax_cached_attn._extras import require
 from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.generate import stream
 from flax_cached_attn.generation.options import DEFAULTS, GenerateOptions
+from flax_cached_attn.generation.pacing import Pace
 from flax_cached_attn.generation.requests import Request
 from flax_cached_attn.generation.result import FinishReason
 from flax_cached_attn.generation.scheduler import Scheduler
@@ -129,11 +130,17 @@ def needs_engine(completions: Sequence[Completion], options: Mapping[str, Any]) 
 
 
 def run_as_batch(
-    model: Any, variables: Any, completions: Sequence[Completion], options: Mapping[str, Any]
+    model: Any,
+    variables: Any,
+    completions: Sequence[Completion],
+    options: Mapping[str, Any],
+    streamed: bool,
 ) -> Steps:
     """Gives each completion a row of one `stream`. Bad arguments raise before any iteration."""
     prompts, limits, generate_options = _arguments(model, variables, completions, options)
     columns = stream(model, variables, prompts, limits, **generate_options)
+    if not (streamed or options.get("stop")):  # Nothing waits for the tokens as they come.
+        columns._pace = Pace()
 
     def steps() -> Steps:
         yield from ((c, c.add([])) for c in completions if not c.max_new_tokens)

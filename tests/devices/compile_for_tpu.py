@@ -16,7 +16,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from benchmarks.llamas import LLAMA_1B
+from benchmarks.llamas import LLAMA_1B, UserLlama
 from flax_cached_attn._sharding import Split
 from flax_cached_attn.generation import loop, prefill
 from flax_cached_attn.generation.inspection import inspect_model
@@ -39,7 +39,7 @@ LLAMA = dataclasses.replace(
 COLLECTIVE = re.compile(r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)")
 
 
-def check(mesh, backend, cache_dtype=None, layers=LLAMA.layers, drafts=0, window=None):
+def check(mesh, backend, cache_dtype=None, layers=LLAMA.layers, drafts=0, window=None, scan=False):
     def on_mesh(tree, spec_of=lambda name, leaf: P()):
         def placed(path, leaf):
             dtype = jnp.bfloat16 if "params" in str(path) else leaf.dtype
@@ -49,11 +49,16 @@ def check(mesh, backend, cache_dtype=None, layers=LLAMA.layers, drafts=0, window
         return jax.tree.map_with_path(placed, tree)
 
     def weight_spec(name, leaf):
+        if scan and "Block" in name:  # after the axis of the layers
+            axis = 1 if re.search("out|Dense_2", name) else 2
+            return P() if leaf.ndim == 2 else P(*[None] * axis, "model")
         by_rows = re.search("embedding|head|out|down", name)
         return P() if leaf.ndim == 1 else P("model", None) if by_rows else P(None, "model")
 
     config = dataclasses.replace(LLAMA, layers=layers, windows=(window,) * layers)
     model = Decoder(config, jnp.bfloat16, backend=backend, cache_dtype=cache_dtype)
+    if scan:
+        model = UserLlama(config, jnp.bfloat16, True, (("backend", backend),))
     tokens, rows = np.zeros((BATCH, CAPACITY), np.int32), np.zeros(BATCH, np.int32)
     params = jax.eval_shape(model.init, jax.random.key(0), tokens[:, :1])["params"]
     split = Split(mesh, ("data",), ("model",))
@@ -62,7 +67,9 @@ def check(mesh, backend, cache_dtype=None, layers=LLAMA.layers, drafts=0, window
     cache = jax.eval_shape(
         lambda: prefill.empty_cache(inspect_model(runner, BATCH), CAPACITY, None)
     )
-    cache = on_mesh(cache, lambda name, leaf: split.spec(leaf.ndim))
+    cache = on_mesh(
+        cache, lambda name, leaf: P(*[None] * scan, *split.spec(max(leaf.ndim - scan, 0)))
+    )
     share = (
         sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache) if x.ndim > 1) // mesh.size
     )
@@ -82,7 +89,8 @@ def check(mesh, backend, cache_dtype=None, layers=LLAMA.layers, drafts=0, window
         compiled = lowered.compile()
         memory, text = compiled.memory_analysis(), compiled.as_text()
         print(
-            f"{name}, {backend}, {layers} layers, {cache_dtype or 'bfloat16'}, window {window}, "
+            f"{name}, {backend}, {layers} layers{' in a scan' * scan}, "
+            f"{cache_dtype or 'bfloat16'}, window {window}, "
             f"{drafts} drafts: a chip's cache {share / 1e6:.0f} MB, aliased "
             f"{memory.alias_size_in_bytes / 1e6:.0f} MB, "
             f"temporaries {memory.temp_size_in_bytes / 1e6:.0f} MB",
@@ -96,7 +104,8 @@ def check(mesh, backend, cache_dtype=None, layers=LLAMA.layers, drafts=0, window
             if COLLECTIVE.search(x) and re.search(rf",{CAPACITY},\d+,128\]", x)
         ]
         assert not moved, moved[0]
-        assert layers < LLAMA.layers or memory.temp_size_in_bytes < share / 10
+        # With a scan, the compiler lays the attention's weights out anew before the loop.
+        assert layers < LLAMA.layers or memory.temp_size_in_bytes < share / (4 if scan else 10)
 
 
 if __name__ == "__main__":
@@ -108,3 +117,4 @@ if __name__ == "__main__":
         check(mesh, backend, layers=2, cache_dtype="int8", drafts=4)
         check(mesh, backend, layers=2, window=4096)
         check(mesh, backend)
+        check(mesh, backend, scan=True)

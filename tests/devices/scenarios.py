@@ -102,6 +102,28 @@ def every_kind_of_generation():
     assert fca.score(model, variables, PROMPTS, alone.tokens).is_greedy.all()
 
 
+def scanned_stacks_stay_in_place():
+    mesh, capacity = mesh_of(AxisType.Auto), 4096
+    for fields in ({}, {"cache_dtype": jnp.int8}, {"windows": (capacity,) * 8}):
+        model, variables = toy(**{"windows": (None,) * 8, **fields}, scanned=True, limit=None)
+        alone = fca.generate(model, variables, PROMPTS, 8)
+
+        def placed(x):
+            has_heads = x.ndim == 4 and x.shape[-1] == 4
+            spec = P(None, None, "model") if has_heads else P()
+            return jax.device_put(x, NamedSharding(mesh, spec))
+
+        stream = fca.stream(model, jax.tree.map(placed, variables), PROMPTS, capacity - 8)
+        np.testing.assert_array_equal(np.stack([next(stream) for _ in range(8)], 1), alone.tokens)
+        run = stream._driver
+        with run.placement.active():
+            compiled = loop.decode.lower(run.inputs, run.state, *np.ones(3, np.int32)).compile()
+        keys = max(run.state.cache.arrays, key=np.size)
+        assert keys.addressable_shards[0].data.size == keys.size // 4
+        # Less than a device's share of one layer's keys.
+        assert compiled.memory_analysis().temp_size_in_bytes < keys.nbytes // 4 // 8
+
+
 class NamesItsAxes(nnx.Module):
     def __init__(self, rows, heads, rngs):
         self.rows, self.heads = rows, heads

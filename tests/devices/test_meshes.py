@@ -38,6 +38,7 @@ def finish(*processes):
         "explicit_mesh",
         pytest.param("every_kind_of_generation", marks=pytest.mark.slow),
         pytest.param("a_model_that_names_explicit_axes", marks=pytest.mark.slow),
+        pytest.param("scanned_stacks_stay_in_place", marks=pytest.mark.slow),
         "partitioned_parameters",
         "under_shard_map",
         pytest.param("generation_under_shard_map", marks=pytest.mark.slow),

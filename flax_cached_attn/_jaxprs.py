@@ -1,0 +1,60 @@
+"""What the package's interpreters of jaxprs share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import Literal
+
+Values = Sequence[Any]
+
+
+def interpret(
+    closed: Any,
+    arguments: Values,
+    apply: Callable[[Any, list[Any]], Values],
+    constants: Values | None = None,
+) -> list[Any]:
+    """The results of a jaxpr, where `apply(equation, inputs)` gives those of each operation."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    constants = getattr(closed, "consts", ()) if constants is None else constants
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+
+    def read(variables: Values) -> list[Any]:
+        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
+
+    for equation in jaxpr.eqns:
+        with equation.ctx.manager:
+            outputs = apply(equation, read(equation.invars))
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return read(jaxpr.outvars)
+
+
+def as_written(equation: Any, inputs: Values) -> Values:
+    """The results of one operation."""
+    primitive = equation.primitive
+    outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every operation of a jaxpr, those of inner functions and loops included."""
+    pending, seen = [jaxpr], set()
+    while pending:
+        for equation in pending.pop().eqns:
+            yield equation
+            for value in equation.params.values():
+                for inner in value if isinstance(value, tuple) else (value,):
+                    if hasattr(inner, "eqns") and id(inner) not in seen:
+                        seen.add(id(inner))
+                        pending.append(inner)
+
+
+def scan_counts(scan: Any) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are its carry. Stacks follow them."""
+
+    def count_unstacked(outer: Values, inner: Values) -> int:
+        return sum(v.aval.shape == aval.shape for v, aval in zip(outer, inner, strict=True))
+
+    body = scan.params["jaxpr"]
+    carried = count_unstacked(scan.outvars, body.out_avals)
+    return count_unstacked(scan.invars, body.in_avals) - carried, carried
