@@ -63,10 +63,12 @@ class Matmul:
         converts = target.converts_in_memory(self.stored, self.operand)
         if is_step_before_ampere and converts and self._groups == 1:
             return self._by_summing
-        kernel = (
+        kernel: Callable[..., Array] = (
             Matmul._tied if is_step_before_ampere or self.stored == jnp.int8 else Matmul._in_xla
         )
         if target.platform == "cuda" and not target.partitioned and self._groups == 1:
+            if self.rows == 1 and not target.is_before_ampere:
+                kernel = functools.partial(_on_two_rows, kernel)
             return functools.partial(self._as_matrices, kernel)
         return functools.partial(kernel, self)
 
@@ -90,13 +92,17 @@ class Matmul:
     ) -> Array:
         """As one product of two matrices, which is what a GPU's compiler does well.
 
-        Otherwise it copies a layer out of its stack.
+        It reads a layer from within its stack only if no reshape follows the slice.
         """
         axis = int(self._is_transposed)
         shape = (self._columns, self._depth) if axis else (self._depth, self._columns)
         flat = dataclasses.replace(self, shape=shape, batch=0, summed=range(axis, axis + 1))
-        weights = weights.reshape(shape if layer is None else (-1, *shape))
-        y = kernel(flat, x.reshape(-1, self._depth), weights, layer)
+        weights = weights.reshape(-1, shape[1])
+        if layer is not None:
+            weights = lax.dynamic_slice_in_dim(
+                weights, layer * shape[0], shape[0], allow_negative_indices=False
+            )
+        y = kernel(flat, x.reshape(-1, self._depth), weights, None)
         return self._as_result(y, x)
 
     def _native(self, x: Array, weights: Array, layer: Layer) -> Array:
@@ -149,6 +155,17 @@ class Matmul:
     def _groups(self) -> int:
         """How many matrices lie one after another in the weights."""
         return math.prod(self.shape[: self.batch if self._is_transposed else self.summed.start])
+
+
+def _on_two_rows(
+    kernel: Callable[..., Array], matmul: Matmul, x: Float[Array, "1 depth"], *weights: Any
+) -> Float[Array, "1 columns"]:
+    """With one row, a GPU's compiler may write out every term of the sums, rounded.
+
+    That is as large as the weights. With two it uses the tensor cores, which take 16 anyway.
+    """
+    both = lax.optimization_barrier(jnp.broadcast_to(x, (2, x.shape[1])))
+    return kernel(matmul, both, *weights)[:1]
 
 
 @functools.partial(jax.jit, static_argnames=("transposed", "precision", "backend"), inline=True)

@@ -242,7 +242,7 @@ def _shard_map(equation: Any, inputs: Values, backend: str) -> Values | None:
     }
     if not views or params["check_vma"]:
         return None
-    positions = {id(view.layer): view.layer for view in views.values()}
+    positions: dict[int, Any] = {id(view.layer): view.layer for view in views.values()}
     depths = {i: view.data.ndim - len(view.shape) for i, view in views.items()}
     specs = [jax.P(*[None] * depths.get(i, 0), *spec) for i, spec in enumerate(params["in_specs"])]
 

@@ -184,6 +184,18 @@ def test_a_beam_step_moves_only_blocks_of_what_was_generated(setup, window):
     assert not copies
 
 
+@pytest.mark.parametrize(("is_scanned", "batch"), [(False, 1), (True, 1), (True, 4)])
+def test_a_step_on_an_h100_writes_nothing_of_the_size_of_a_weight(is_scanned, batch):
+    model = llamas.UserLlama(CONFIG, jnp.bfloat16, is_scanned)
+    (repeat,) = hlo.control_flow(decode_loop(H100_CUDA, model, batch))
+    kernels = [kernel for part in repeat.called for kernel in hlo.kernels(part)]
+    least = CONFIG.features * CONFIG.kv_heads * CONFIG.head_dim
+    results = [shape for k in kernels if not k.updates_in_place for _, shape in k.results]
+    assert max(map(math.prod, results)) < least
+    assert sum("cosine" in kernel.name for kernel in kernels) == 1  # for all the layers
+    print(f"{len(kernels)} kernels for {LAYERS} layers")
+
+
 @cases("setup, batch", (T4, 1), (T4, BATCH), (T4_BFLOAT16, 1), (T4_BFLOAT16, BATCH))
 def test_a_t4_reads_the_weights_once_as_stored(setup, batch):
     program = decode_loop(setup, bundled(setup), batch)
