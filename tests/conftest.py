@@ -1,12 +1,14 @@
-import importlib.metadata
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 # Most of the suite's time goes into compiling tiny programs, which optimising does not repay.
-FLAGS = ["--xla_backend_optimization_level=0"]
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones do not know this flag.
-    FLAGS.append("--xla_cpu_use_fusion_emitters=false")
-os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
+# Only jaxlib 0.10 knows the second flag.
+os.environ["XLA_FLAGS"] = " ".join(
+    ["--xla_backend_optimization_level=0"]
+    + ["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10.")
+    + [os.environ.get("XLA_FLAGS", "")]
+)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax

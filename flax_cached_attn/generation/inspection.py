@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from flax_cached_attn._explicit_axes import Specs
+from flax_cached_attn._jaxprs import equations
 from flax_cached_attn._trees import statics_in
 from flax_cached_attn.cache import allocation, stacks
 from flax_cached_attn.cache.entry import Cache, Entry
@@ -18,7 +19,6 @@ from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.generation import runner as running
 from flax_cached_attn.generation.runner import Runner
 from flax_cached_attn.model import AttentionLog, PassFlags
-from flax_cached_attn.rewriting.accelerate import equations
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -107,6 +107,9 @@ def layer_of(stack: Array, layer: Int[Array, ""] | None, shape: tuple[int, ...])
     """One of the arrays of this shape that lie end to end in `stack`; with `None`, the only one."""
     if layer is None:
         return stack.reshape(shape)
+    if shape and stack.ndim == len(shape) and stack.shape[1:] == shape[1:]:
+        first = layer * shape[0]
+        return lax.dynamic_slice_in_dim(stack, first, shape[0], allow_negative_indices=False)
     # Where the stack's own last axes hold a layer they are kept, and with them their sharding.
     tails = (stack.shape[axis:] for axis in range(1, stack.ndim + 1))
     stored = next((tail for tail in tails if math.prod(tail) == math.prod(shape)), shape)

@@ -23,6 +23,8 @@ from flax_cached_attn.kernels.sums import summed_product
 FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 # By a count of bytes and instructions, not a timing: with more rows, converting the weights wins.
 _MOST_SUMMED_ROWS = 40
+# Likewise. Up to here, a matmul reads its weights only once.
+_MOST_ROWS_OF_A_STEP = 128
 
 Layer = Int[Array, ""] | None
 
@@ -41,7 +43,7 @@ class Matmul:
         rows: How many rows the input has.
         stored: The type of the array that holds the weights.
         rounded: A narrower type that the weights are rounded to first.
-        operand: The type in which XLA is to multiply. The other kernels use float32.
+        operand: The type in which XLA is to multiply. The other kernels sum in 32 bits.
     """
 
     shape: tuple[int, ...]
@@ -67,6 +69,8 @@ class Matmul:
             Matmul._tied if is_step_before_ampere or self.stored == jnp.int8 else Matmul._in_xla
         )
         if target.platform == "cuda" and not target.partitioned and self._groups == 1:
+            if self._rounds_in_a_step and target.gpu is not None and not target.is_before_ampere:
+                kernel = Matmul._rounding_as_read
             if self.rows == 1 and not target.is_before_ampere:
                 kernel = functools.partial(_on_two_rows, kernel)
             return functools.partial(self._as_matrices, kernel)
@@ -87,6 +91,16 @@ class Matmul:
         x, weights = lax.optimization_barrier((x, weights))
         return self._in_xla(x, weights, layer)
 
+    def _rounding_as_read(
+        self, x: Float[Array, "rows depth"], weights: Float[Array, "_ _"], layer: Layer
+    ) -> Float[Array, "rows columns"]:
+        """Leaves the rounding of float32 weights to the matmul, or a GPU writes out a copy."""
+        wide, algorithm = jnp.dtype(jnp.float32), lax.DotAlgorithmPreset.BF16_BF16_F32
+        unrounded = dataclasses.replace(
+            self, rounded=None, operand=wide, result=wide, precision=algorithm
+        )
+        return unrounded._in_xla(x, weights, layer)
+
     def _as_matrices(
         self, kernel: Callable[..., Array], x: Array, weights: Array, layer: Layer
     ) -> Array:
@@ -97,12 +111,7 @@ class Matmul:
         axis = int(self._is_transposed)
         shape = (self._columns, self._depth) if axis else (self._depth, self._columns)
         flat = dataclasses.replace(self, shape=shape, batch=0, summed=range(axis, axis + 1))
-        weights = weights.reshape(-1, shape[1])
-        if layer is not None:
-            weights = lax.dynamic_slice_in_dim(
-                weights, layer * shape[0], shape[0], allow_negative_indices=False
-            )
-        y = kernel(flat, x.reshape(-1, self._depth), weights, None)
+        y = kernel(flat, x.reshape(-1, self._depth), weights.reshape(-1, shape[1]), layer)
         return self._as_result(y, x)
 
     def _native(self, x: Array, weights: Array, layer: Layer) -> Array:
@@ -115,6 +124,7 @@ class Matmul:
             columns=self._columns,
             transposed=self._is_transposed,
             rounded=self.rounded is not None,
+            narrow=self._may_round_inputs if self.stored == jnp.int8 else x.dtype == jnp.bfloat16,
         )
         if self._groups > batch:
             y = y.reshape(batch, -1, *y.shape[1:]).swapaxes(1, 2)
@@ -138,6 +148,18 @@ class Matmul:
     def _as_result(self, y: Array, x: Array) -> Array:
         free = self.shape[self.batch : self.summed.start] + self.shape[self.summed.stop :]
         return y.reshape(x.shape[: x.ndim - len(self.summed)] + free).astype(self.result)
+
+    @property
+    def _may_round_inputs(self) -> bool:
+        """Whether the precision is JAX's default, which leaves that to the device."""
+        each = self.precision if isinstance(self.precision, tuple) else (self.precision,)
+        return all(one in (None, "default", lax.Precision.DEFAULT) for one in each)
+
+    @property
+    def _rounds_in_a_step(self) -> bool:
+        """Whether it is mixed precision, on so few rows that reading the weights takes the time."""
+        is_mixed = self.stored == jnp.float32 and self.operand == jnp.bfloat16
+        return is_mixed and self.rows <= _MOST_ROWS_OF_A_STEP
 
     @property
     def _depth(self) -> int:

@@ -70,8 +70,9 @@ def compiled(setup, program, *args):
     return program.lower(*jax.tree.map(on_the_gpu, args)).compile()
 
 
-def job_and_cache(model, batch=BATCH, drafts=0, **sampling):
-    runner = Runner.of(adapt(model, llamas.weight_shapes(model)), batch, {})
+def job_and_cache(model, batch=BATCH, drafts=0, stored=None, **sampling):
+    weights = jax.tree.map(lambda x: x.update(dtype=stored or x.dtype), llamas.weight_shapes(model))
+    runner = Runner.of(adapt(model, weights), batch, {})
     job = LoopInputs(
         runner=runner,
         sampler=jax.tree.map(jnp.asarray, Sampler.of({"eos_id": 0, **sampling}, 0, batch)),
@@ -184,10 +185,13 @@ def test_a_beam_step_moves_only_blocks_of_what_was_generated(setup, window):
     assert not copies
 
 
-@pytest.mark.parametrize(("is_scanned", "batch"), [(False, 1), (True, 1), (True, 4)])
-def test_a_step_on_an_h100_writes_nothing_of_the_size_of_a_weight(is_scanned, batch):
+@pytest.mark.parametrize(
+    ("is_scanned", "batch", "stored"),
+    [(False, 1, "float32"), (True, 1, "bfloat16"), (True, 4, "float32")],
+)
+def test_a_step_on_an_h100_writes_nothing_of_the_size_of_a_weight(is_scanned, batch, stored):
     model = llamas.UserLlama(CONFIG, jnp.bfloat16, is_scanned)
-    (repeat,) = hlo.control_flow(decode_loop(H100_CUDA, model, batch))
+    (repeat,) = hlo.control_flow(decode_loop(H100_CUDA, model, batch, stored=stored))
     kernels = [kernel for part in repeat.called for kernel in hlo.kernels(part)]
     least = CONFIG.features * CONFIG.kv_heads * CONFIG.head_dim
     results = [shape for k in kernels if not k.updates_in_place for _, shape in k.results]

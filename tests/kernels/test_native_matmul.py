@@ -51,9 +51,52 @@ def test_native_matmul_for_every_height_of_tile(kind, transposed):
         close(np.asarray(result) / size, x.astype(float) @ values / size)
 
 
-def test_native_matmul_gives_a_row_the_same_bits_beside_any_neighbours():
-    weights, x = stored("int8", 300, 500)[0], noise(1, 8, 300)
-    run = functools.partial(matmul, weights=weights, layer=None, groups=1, columns=500)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("kind", ["float32", "rounded", "bfloat16", "int8"])
+def test_native_matmul_on_inputs_that_16_bits_hold_loses_nothing(kind, transposed):
+    """The last two sizes are those that the 16-bit kernels leave to the others."""
+    sides = [(32, 64), (1120, 192), (1568, 64), (96, 1088), (64, 70), (49, 64)]
+    random = np.random.default_rng(0)
+    options = {"groups": 1, "transposed": transposed, "rounded": kind == "rounded", "narrow": True}
+    for i, rows in enumerate((*range(1, 10), 13, 24, 31, 33, 70, 134, 270, 40, 50)):
+        depth, columns = sides[i % len(sides)]
+        x = (noise(1, rows, depth) / depth**0.5).astype(jnp.bfloat16).astype(np.float32)
+        if kind == "int8":
+            x = random.integers(-32767, 32768, x.shape).astype(np.float32)
+            x[..., 0] = 32767
+            x *= np.float32(2) ** random.integers(-30, -26, (1, rows, 1), np.int8)
+        weights, values = stored(kind, depth, columns)
+        weights = weights.T.copy() if transposed else weights
+        close(matmul(x, weights, None, columns=columns, **options), x.astype(float) @ values)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [1, 8, 40])
+def test_native_integer_sums_do_not_overflow(rows, transposed):
+    for depth in (512, 4096, 8192, 8224):
+        x = np.arange(1, rows + 1, dtype=np.float32)[None, :, None].repeat(depth, 2)
+        weights = np.full((depth, 64), -128, np.int8)
+        actual = matmul(x, weights, None, groups=1, columns=64, transposed=transposed, narrow=True)
+        close(actual, x.astype(float) @ weights)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_native_integers_keep_16_bits_of_each_row_and_what_is_not_finite(transposed):
+    x = noise(1, 7, 64) * np.array([1, 1e-20, 1e30, 0, 1, 1, 1], np.float32)[:, None]
+    x[0, 4:, 17] = [np.nan, np.inf, -np.inf]
+    identity = np.eye(64, dtype=np.int8)
+    y = matmul(x, identity, None, groups=1, columns=64, transposed=transposed, narrow=True)[0]
+    half_a_unit = np.abs(x[0, :4]).max(-1, keepdims=True) / 32767 / 2
+    assert (np.abs(y[:4] - x[0, :4]) <= 1.02 * half_a_unit).all()  # with float32's own rounding
+    assert not np.isfinite(y[4:]).any()
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+def test_native_matmul_gives_a_row_the_same_bits_beside_any_neighbours(narrow):
+    depth, columns = (320, 512) if narrow else (300, 500)
+    weights, x = stored("int8", depth, columns)[0], noise(1, 8, depth)
+    options = {"groups": 1, "columns": columns, "narrow": narrow}
+    run = functools.partial(matmul, weights=weights, layer=None, **options)
     others = x.copy()
     others[0, 1:] = np.array([np.nan, np.inf, 1e30, 0, 1, 2, 3])[:, None]
     for transposed in (False, True):

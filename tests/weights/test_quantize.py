@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flax_cached_attn as fca
+from flax_cached_attn._jaxprs import equations
 from flax_cached_attn._quantized import Quantized, is_quantized
-from flax_cached_attn.generation import inspection
 from tests.models.folders import CHECKPOINTS
 from tests.toys import close, ids, noise, random_variables, rows
 
@@ -197,8 +197,8 @@ def test_a_scanned_nnx_model_is_quantised_as_a_copy_and_takes_the_fast_path():
         traced = jax.jit(lambda s: fca.generate(nnx.merge(graph, s), prompt, 4).tokens).trace(
             weights
         )
-        found = [e for e in inspection.equations(traced.jaxpr) if e.primitive.name == "scan"]
-        names = {e.primitive.name for e in inspection.equations(traced.jaxpr)}
+        found = [e for e in equations(traced.jaxpr) if e.primitive.name == "scan"]
+        names = {e.primitive.name for e in equations(traced.jaxpr)}
         assert found and "dot_general" not in names
         # The keys are carried, and not scanned in and out.
         for scan in found:

@@ -1,6 +1,7 @@
 """`accelerate` gives what the function gives, and reads weights from where they are."""
 
 import re
+import types
 
 import flax.linen as nn
 import jax
@@ -12,8 +13,8 @@ from hypothesis import strategies as st
 from jax import lax
 
 import flax_cached_attn as fca
+from flax_cached_attn._jaxprs import equations
 from flax_cached_attn._quantized import dequantized
-from flax_cached_attn.generation import inspection
 from flax_cached_attn.kernels import lowering, native
 from tests.generation.test_unrolling import Groups
 from tests.toys import close, feed, ids, noise, random_variables, toy
@@ -29,7 +30,7 @@ def compare(function, weights, *args, tolerance=1e-4):
     expected = jax.jit(function)(dequantized(weights), *args)
     assert jax.tree.map(lambda x: x.dtype, actual) == jax.tree.map(lambda x: x.dtype, expected)
     jax.tree.map(lambda *pair: close(*pair, tolerance), actual, expected)
-    return [equation.primitive.name for equation in inspection.equations(traced.jaxpr)]
+    return [equation.primitive.name for equation in equations(traced.jaxpr)]
 
 
 @st.composite
@@ -189,6 +190,40 @@ def stepper(model):
         return logits, state["cache"]
 
     return step
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_matmuls_for_an_h100_read_each_layer_of_a_stack(monkeypatch, rows, dtype):
+    h100 = lowering.Target("cuda", gpu=types.SimpleNamespace(compute_capability="9.0"))
+    monkeypatch.setattr(lowering, "_target", lambda *_: h100)
+
+    def function(weights, x):
+        def layer(_, w):
+            w = w.astype(dtype)
+            forms = ("rd,dab->rab", "rd,bad->rab")
+            return None, [jnp.einsum(f, x, w, preferred_element_type=jnp.float32) for f in forms]
+
+        return lax.scan(layer, None, weights)[1]
+
+    # A CPU may skip the rounding that a dot's algorithm names, so these need none.
+    weights = noise(3, 16, 2, 16).astype(dtype).astype(np.float32)
+    compare(function, weights, noise(rows, 16, seed=1).astype(dtype))
+
+
+@needs_kernels
+def test_a_higher_precision_keeps_the_inputs_of_8_bit_weights_whole():
+    weights, x = fca.quantize({"w": noise(128, 64) / 8}, "int8"), noise(3, 128, seed=1)
+    x[:, 0] = 1e3
+    exact = x.astype(float) @ np.asarray(weights["w"].dequantized(), float)
+    quantisation = np.abs(exact - x.astype(float) @ (noise(128, 64) / 8)).max()
+
+    def product(precision):
+        with jax.default_matmul_precision(precision):
+            return np.asarray(fca.accelerate(lambda w, x: x @ w["w"])(weights, x))
+
+    close(product("highest"), exact, 1e-4)
+    assert np.abs(product(None) - exact).max() < quantisation / 10
 
 
 @pytest.fixture

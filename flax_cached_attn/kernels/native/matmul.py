@@ -15,13 +15,16 @@ def matmul(
     columns: int,
     transposed: bool,
     rounded: bool = False,
+    narrow: bool = False,
 ) -> Float[Array, "groups rows columns"]:
     """Multiplies by each matrix of one layer. Runs of `groups / batch` matrices share an input.
 
     Whatever its shape, `weights` is read as `[layers, groups, depth, columns]`, or with the last
-    two swapped if `transposed`. If `rounded`, float32 weights are rounded to bfloat16.
+    two swapped if `transposed`. If `rounded`, float32 weights are rounded to bfloat16. If
+    `narrow`, `x` may be rounded to 16 bits: to integers for int8 weights, or else to bfloat16.
     """
     output = jax.ShapeDtypeStruct((groups, x.shape[1], columns), jnp.float32)
+    options = {"transposed": transposed, "rounded": rounded, "narrow": narrow}
     return jax.ffi.ffi_call("fca_matmul", output)(
-        x, weights, np.int32(0) if layer is None else layer, transposed=transposed, rounded=rounded
+        x, weights, np.int32(0) if layer is None else layer, **options
     )

@@ -9,10 +9,28 @@ namespace {
 
 using Scalar = ffi::BufferR0<ffi::S32>;
 
+// Runs a product on 16-bit inputs, and says so, if this processor does that faster.
+template <class T>
+bool RunNarrow(const Matmul<T>& m, const Workers& workers, bool transposed) {
+  [[maybe_unused]] const auto in = [&](auto arithmetic) {
+    const Matmul<T, decltype(arithmetic)> narrow{m.x, m.weights, m.y, m.rows, m.depth, m.columns};
+    if (!arithmetic.Pays() || !narrow.Fits(transposed)) return false;
+    narrow.Run(workers, transposed);
+    return true;
+  };
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<T, int8_t>) return in(InIntegers{});
+#endif
+#ifdef __AVX512F__
+  if constexpr (std::is_class_v<T>) return in(InBFloat16{});
+#endif
+  return false;
+}
+
 // Multiplies by each matrix of one layer of a stack. The weights may have any shape.
 ffi::Error Product(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffer weights,
                    Scalar layer, ffi::Result<ffi::BufferR3<ffi::F32>> y, bool transposed,
-                   bool rounded) {
+                   bool rounded, bool narrow) {
   const Index batch = x.dimensions()[0], rows = x.dimensions()[1], depth = x.dimensions()[2];
   const Index groups = y->dimensions()[0], columns = y->dimensions()[2];
   const Index size = groups * depth * columns, stored = weights.element_count();
@@ -26,10 +44,11 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuff
     using T = decltype(element);
     const T* const matrices = static_cast<const T*>(weights.untyped_data()) + first;
     for (Index g = 0; g < groups && rows; ++g) {
-      Matmul<T>{x.typed_data() + g / (groups / batch) * rows * depth,
-                matrices + g * depth * columns, y->typed_data() + g * rows * columns, rows, depth,
-                columns}
-          .Run(Workers(pool), transposed);
+      const Matmul<T> product{x.typed_data() + g / (groups / batch) * rows * depth,
+                              matrices + g * depth * columns,
+                              y->typed_data() + g * rows * columns, rows, depth, columns};
+      const Workers workers(pool);
+      if (!narrow || !RunNarrow(product, workers, transposed)) product.Run(workers, transposed);
     }
     return ffi::Error::Success();
   };
@@ -98,7 +117,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
         .Arg<ffi::BufferR3<ffi::F32>>().Arg<ffi::AnyBuffer>().Arg<Scalar>()
         .Ret<ffi::BufferR3<ffi::F32>>()
-        .Attr<bool>("transposed").Attr<bool>("rounded"));
+        .Attr<bool>("transposed").Attr<bool>("rounded").Attr<bool>("narrow"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     fca_write, Write,

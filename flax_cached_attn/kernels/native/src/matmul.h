@@ -1,4 +1,4 @@
-// float32 rows times float32, bfloat16 or int8 weights, summed in float32.
+// float32 rows times float32, bfloat16 or int8 weights.
 #pragma once
 
 #include "distinct.h"
@@ -8,12 +8,21 @@
 
 namespace fca {
 
-template <class T>
+template <class T, class A = InFloat32>
 struct Matmul {
   const float* x;    // [rows, depth]
   const T* weights;  // [depth, columns], or [columns, depth] if transposed
   float* y;          // [rows, columns]
   Index rows, depth, columns;
+
+  // Whether this arithmetic can serve these sizes. Cells of two terms have no code for remainders.
+  bool Fits(bool transposed) const {
+    if (depth % (2 * kLanes)) return false;
+    if constexpr (A::kIntegers) {
+      if (transposed) return depth <= kTerms * kMostIntegerCells * kLanes;
+    }
+    return transposed || columns % (4 * kLanes) == 0;
+  }
 
   void Run(const Workers& workers, bool transposed) const {
     static thread_local DistinctRows distinct;
@@ -25,22 +34,53 @@ struct Matmul {
   }
 
  private:
+  static constexpr int kTerms = A::kTerms;
   static constexpr Index kFewRows = sizeof(T) < 4 ? 32 : 24;
 
   // The order of a sum follows from the shapes alone, so no row's rounding depends on another row.
   void RunAsFor(Index all_rows, const Workers& workers, bool transposed) const {
+    if constexpr (kTerms == 1) {
+      OnCells(all_rows, workers, transposed);
+    } else {
+      static thread_local Scratch scratch;
+      const Index cells = depth / kTerms;
+      float *const encoded = scratch.Take(rows * (cells + 1)), *const units = encoded + rows * cells;
+      EachRow(workers, depth, [&](Index r) {
+        units[r] = A::Encode(x + r * depth, depth, encoded + r * cells);
+      });
+      Matmul{encoded, weights, y, rows, depth, columns}.OnCells(all_rows, workers, transposed);
+      if (!A::kIntegers) return;
+      EachRow(workers, columns, [&](Index r) {
+        const float unit = units[r];
+        for (float *p = y + r * columns, *stop = p + columns; p < stop; ++p) *p *= unit;
+      });
+    }
+  }
+
+  template <class F>
+  void EachRow(const Workers& workers, Index width, const F& f) const {
+    const Index shares = workers.For(rows * width, 1 << 14);
+    workers.Run(shares, [&](Index i) {
+      for (Index r = rows * i / shares; r < rows * (i + 1) / shares; ++r) f(r);
+    });
+  }
+
+  // From here on, `x` holds cells.
+  Index Cells() const { return depth / kTerms; }
+
+  void OnCells(Index all_rows, const Workers& workers, bool transposed) const {
     const Index threads = workers.For(all_rows * depth * columns, 1 << 16);
     if (transposed) return ByDots(workers, threads);
     if (all_rows > kFewRows) return Packed(workers, threads);
-    Streamed<T>{x, weights, y, rows, depth, columns}.Run(workers, threads);
+    Streamed<T, A>{x, weights, y, rows, Cells(), columns}.Run(workers, threads);
   }
 
   // Many rows are bound by arithmetic. A block of weights is converted once and used for them all.
   void Packed(const Workers& workers, Index threads) const {
-    constexpr Index kBlock = 768;
-    const Index strips = CeilDiv(columns, kStrip), block = EvenTile(depth, kBlock);
+    constexpr Index kBlock = A::kIntegers ? kMostIntegerCells : 768;
+    const Index cells = Cells(), strips = CeilDiv(columns, kStrip), block = EvenTile(cells, kBlock);
     // A band of rows stays in the second-level cache.
-    const Index height = CeilDiv(EvenTile(rows, 132), kTileRows) * kTileRows;
+    const Index height = CeilDiv(EvenTile(rows, 132 * kTerms), kTileRows) * kTileRows;
 
     workers.Run(strips * CeilDiv(rows, height), [&](Index task) {
       static thread_local Scratch scratch;
@@ -48,18 +88,24 @@ struct Matmul {
       const Index m = task / strips * height, n = task % strips * kStrip;
       const Index width = std::min<Index>(kStrip, columns - n);
       const Index stop = std::min(rows, m + height), tile = EvenTile(stop - m, kTileRows);
-      const Index share = CeilDiv(block, CeilDiv(stop - m, tile));
-      for (Index k = 0; k < depth; k += block) {
-        const Index size = std::min(block, depth - k);
-        const auto packed = Pack<T>({weights + k * columns + n, columns}, copy, size, width);
+      const Index share = CeilDiv(kTerms * block, CeilDiv(stop - m, tile));
+      for (Index k = 0; k < cells; k += block) {
+        const Index size = std::min(block, cells - k);
+        const Rows<const T> from{weights + k * kTerms * columns + n, columns};
+        if constexpr (kTerms == 1) {
+          Pack(from, copy, size, width);
+        } else {
+          PackPairs<A>(from, copy, size, width);
+        }
         // The block that this thread is likely to pack next is fetched between the tiles.
-        Index next = k + size < depth ? (k + size) * columns + n : n + threads * kStrip;
+        Index next = k + size < cells ? (k + size) * kTerms * columns + n : n + threads * kStrip;
         for (Index r = m; r < stop; r += tile) {
           for (Index i = 0; i < share; ++i, next += columns) {
             Lookahead(weights, next * sizeof(T)).Advance<kStrip * sizeof(T), kToSecondLevel>();
           }
-          Multiply<float>({x + r * depth + k, depth}, packed, {y + r * columns + n, columns},
-                          std::min(tile, stop - r), size, width, k > 0);
+          Multiply<float, A>({x + r * cells + k, cells}, {copy.data, copy.stride},
+                             {y + r * columns + n, columns}, std::min(tile, stop - r), size, width,
+                             k > 0);
         }
       }
     });
@@ -98,26 +144,29 @@ struct Matmul {
 
   template <int M, int N>
   FCA_INLINE void DotTile(Index m, Index n) const {
-    const Rows<const float> inputs{x + m * depth, depth};
+    const Rows<const float> inputs{x + m * Cells(), Cells()};
     const Rows<const T> table{weights + n * depth, depth};
     Lookahead ahead(table.data, 8 * depth * sizeof(T));
     Vec sums[M][4] = {};
-    const Index whole = depth / kLanes * kLanes;
+    const Index whole = Cells() / kLanes * kLanes;
     for (Index k = 0; k < whole; k += kLanes) {
-      ahead.Advance<N * kLanes * sizeof(T)>();
+      ahead.Advance<N * kTerms * kLanes * sizeof(T)>();
       Vec row[N];
-      FCA_UNROLL for (int j = 0; j < N; ++j) row[j] = Load(table[j] + k);
+      FCA_UNROLL for (int j = 0; j < N; ++j) row[j] = LoadCells<A>(table[j] + kTerms * k);
       FCA_UNROLL for (int i = 0; i < M; ++i) {
         const Vec input = InRegister(Load(inputs[i] + k));
-        FCA_UNROLL for (int j = 0; j < N; ++j) sums[i][j] += input * row[j];
+        FCA_UNROLL for (int j = 0; j < N; ++j) {
+          sums[i][j] = A::MultiplyAdd(sums[i][j], input, row[j]);
+        }
       }
     }
     const Rows<float> results{y + m * columns + n, columns};
     FCA_UNROLL for (int i = 0; i < M; ++i) {
+      FCA_UNROLL for (Vec& sum : sums[i]) sum = AsFloats<A>(sum);
       const Vec four = Sums(sums[i]);
       std::memcpy(results[i], &four, N * sizeof(float));
     }
-    if (whole < depth) AddRemainder(m, M, n, N);
+    if (whole < Cells()) AddRemainder(m, M, n, N);
   }
 
   __attribute__((noinline)) void OneDot(Index m, Index n) const { DotTile<1, 1>(m, n); }

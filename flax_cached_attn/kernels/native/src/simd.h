@@ -36,6 +36,8 @@ using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 struct BFloat16 { uint16_t bits; };
 struct RoundedFloat { float value; };  // stored as float32, and read as the nearest bfloat16
 
+constexpr float kRound = 1.5f * (1 << 23);  // adding it leaves an integer in the low bits
+
 constexpr Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index Padded(Index n) { return CeilDiv(n, kLanes) * kLanes; }
 
@@ -134,8 +136,7 @@ struct Exponential {
   Vec power, rest;
 
   FCA_INLINE explicit Exponential(Vec x) {
-    constexpr float kRound = 1.5f * (1 << 23);  // adding it leaves an integer in the low bits
-    x = x < -88.f ? Splat(-88.f) : x;           // where `power` becomes exactly zero
+    x = x < -88.f ? Splat(-88.f) : x;  // where `power` becomes exactly zero
     const Vec shifted = x * 1.44269504f + kRound, n = shifted - kRound;
     const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
     power = (Vec)(((Bits)shifted + 127) << 23);

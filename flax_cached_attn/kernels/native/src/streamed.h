@@ -32,19 +32,19 @@ class Successors {
 };
 
 // Each thread takes a run of the weights' rows, and the threads' sums are added at the end.
-template <class T>
+template <class T, class A>
 struct Streamed {
-  const float* x;    // [rows, depth]
-  const T* weights;  // [depth, columns]
+  const float* x;    // [rows, depth], in cells
+  const T* weights;  // [depth * kTerms, columns]
   float* y;          // [rows, columns]
   Index rows, depth, columns;
 
   void Run(const Workers& workers, Index threads) const {
-    const Index run = CeilDiv(depth, std::min(threads, CeilDiv(depth, 64)));
+    const Index run = CeilDiv(depth, std::min(threads, CeilDiv(depth * kTerms, 64)));
     const Index runs = CeilDiv(depth, run), size = rows * Width();
     static thread_local Scratch scratch;
     float* const sums = scratch.Take(runs * size);
-    const auto next = Successors::After({Address(0), run * columns * sizeof(T)});
+    const auto next = Successors::After({Address(0), Address(run) - Address(0)});
 
     workers.Run(runs, [&](Index i) {
       const Index stop = std::min(depth, (i + 1) * run);
@@ -57,13 +57,14 @@ struct Streamed {
   }
 
  private:
+  static constexpr int kTerms = A::kTerms;
   // Columns are read two vectors at a time. A tile of rows keeps its sums together, in the order
   // in which it visits them: [pairs of vectors, rows, kPair].
   static constexpr Index kPair = 2 * kLanes, kWidest = 2 * kPair, kMostBlock = 36;
   static constexpr int kMostRows = kRegisters == 32 ? 8 : 6;
   // bfloat16 is quickest to split into its even and its odd columns, which `Finish` undoes.
   static constexpr bool kSplit =
-      std::is_same_v<T, BFloat16> && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
+      kTerms == 1 && std::is_same_v<T, BFloat16> && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
 
   // The next address to fetch, and how far it moves for each pair of vectors that is read.
   struct Prefetcher {
@@ -72,12 +73,12 @@ struct Streamed {
   };
 
   Index Width() const { return CeilDiv(columns, kWidest) * kWidest; }
-  uintptr_t Address(Index row) const { return uintptr_t(weights + row * columns); }
+  uintptr_t Address(Index row) const { return uintptr_t(weights + row * kTerms * columns); }
 
   // While one block of the weights' rows is multiplied, the next is fetched.
   void Accumulate(Index first, Index stop, float* sums, uintptr_t afterwards) const {
     // Sums are loaded and stored once a block, which more rows feel more.
-    const Index block = EvenTile(stop - first, rows <= 2 ? 16 : kMostBlock);
+    const Index block = EvenTile(stop - first, rows <= 2 ? 16 / kTerms : kMostBlock);
     const Index tile = EvenTile(rows, kMostRows), tiles = CeilDiv(rows, tile);
     const Index whole = columns / kWidest * kWidest;
     float inputs[kMostBlock * kMostRows];
@@ -85,7 +86,7 @@ struct Streamed {
 
     for (Index k = first; k < stop; k += block) {
       const Index count = std::min(block, stop - k);
-      const Rows<const T> rows_of_block{weights + k * columns, columns};
+      const Rows<const T> rows_of_block{weights + k * kTerms * columns, columns};
       if (whole < columns) {
         std::memset(last, 0, count * kWidest * sizeof(T));
         for (Index i = 0; i < count; ++i) {
@@ -94,7 +95,7 @@ struct Streamed {
       }
       // Each of the tiles that read this block fetches its share of the next.
       Prefetcher ahead{k + block < stop ? Address(k + block) : afterwards,
-                       CeilDiv(kPair * sizeof(T), tiles)};
+                       CeilDiv(kTerms * kPair * sizeof(T), tiles)};
       for (Index m = 0; m < rows; m += tile) {
         const Index height = std::min(tile, rows - m);
         for (Index r = 0; r < height; ++r) {
@@ -130,33 +131,37 @@ struct Streamed {
                               bool add, Prefetcher& ahead) {
     Vec tile[Pairs * M][2];
     FCA_UNROLL for (int i = 0; i < Pairs * M; ++i) {
-      tile[i][0] = add ? Load(sums + i * kPair) : Vec{};
-      tile[i][1] = add ? Load(sums + i * kPair + kLanes) : Vec{};
+      tile[i][0] = BeginSums<A>(sums + i * kPair, add);
+      tile[i][1] = BeginSums<A>(sums + i * kPair + kLanes, add);
     }
     const T* from = block.data;
     for (const float* const stop = inputs + count * M; inputs < stop; inputs += M) {
-      FCA_UNROLL for (size_t line = 0; line < Pairs * kPair * sizeof(T); line += 64) {
-        __builtin_prefetch(reinterpret_cast<void*>(ahead.next + line), 0, kToSecondLevel);
-        // With more rows, even a read from the second level would hold up the arithmetic.
-        if (M > 2) Lookahead(from, 128 + line).Advance<1>();
+      constexpr int kBytes = Pairs * kPair * sizeof(T);
+      Lookahead(nullptr, ahead.next).Advance<kTerms * kBytes, kToSecondLevel>();
+      // With more rows, even a read from the second level would hold up the arithmetic.
+      FCA_UNROLL for (int term = 0; term < (M > 2 ? kTerms : 0); ++term) {
+        Lookahead(from + term * block.stride, 128).Advance<kBytes>();
       }
       FCA_UNROLL for (int p = 0; p < Pairs; ++p) {
-        const auto [low, high] = LoadPair(from + p * kPair);
+        const auto [low, high] = LoadPair(from + p * kPair, block.stride);
         FCA_UNROLL for (int m = 0; m < M; ++m) {
-          tile[p * M + m][0] += inputs[m] * low, tile[p * M + m][1] += inputs[m] * high;
+          Vec(&to)[2] = tile[p * M + m];
+          const Vec input = Broadcast(inputs + m);
+          to[0] = A::MultiplyAdd(to[0], input, low), to[1] = A::MultiplyAdd(to[1], input, high);
         }
       }
-      from += block.stride, ahead.next += Pairs * ahead.step;
+      from += kTerms * block.stride, ahead.next += Pairs * ahead.step;
     }
     FCA_UNROLL for (int i = 0; i < Pairs * M; ++i) {
-      Store(sums + i * kPair, tile[i][0]), Store(sums + i * kPair + kLanes, tile[i][1]);
+      EndSums<A>(sums + i * kPair, add, tile[i][0]);
+      EndSums<A>(sums + i * kPair + kLanes, add, tile[i][1]);
     }
   }
 
-  struct Pair { Vec low, high; };
-
-  static FCA_INLINE Pair LoadPair(const T* from) {
-    if constexpr (kSplit) {
+  static FCA_INLINE Pair LoadPair(const T* from, Index stride) {
+    if constexpr (kTerms == 2) {
+      return LoadColumns<A>(from, stride);
+    } else if constexpr (kSplit) {
       const Bits both = Read<Bits>(from);
       return {(Vec)(both << 16), (Vec)(both & 0xffff0000)};
     } else {
@@ -179,9 +184,11 @@ struct Streamed {
           for (Index run = 0; run < runs; ++run) {
             low += Load(from + run * size), high += Load(from + run * size + kLanes);
           }
-          const Pair total = kSplit ? Pair{Shuffle<Interleaved<0>>(low, high),
-                                           Shuffle<Interleaved<1>>(low, high)}
-                                    : Pair{low, high};
+          Pair total{low, high};
+          if (kSplit) {
+            total = {Shuffle<Interleaved<0>>(low, high), Shuffle<Interleaved<1>>(low, high)};
+          }
+          if (kTerms == 2) total = InOrder(total);
           float* const to = y + (m + i) * columns + n;
           if (n + kPair <= columns) {
             Store(to, total.low), Store(to + kLanes, total.high);

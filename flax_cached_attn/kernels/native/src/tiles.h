@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "simd.h"
+#include "arithmetic.h"
 
 namespace fca {
 
@@ -50,30 +50,32 @@ FCA_INLINE void WithConstant(Index n, F&& f) {
 // The size of equal tiles, none above `most`: 8 rows are faster as 4 and 4 than as 6 and 2.
 constexpr Index EvenTile(Index n, Index most) { return n ? CeilDiv(n, CeilDiv(n, most)) : 1; }
 
-template <int M, int V, class T>
+template <int M, int V, class A, class T>
 void MultiplyTile(Rows<const float> a, Rows<const T> b, Rows<float> c, Index depth, bool add,
                   Lookahead* shared) {
   Lookahead ahead = shared ? *shared : Lookahead();  // a copy stays in a register
   Vec sums[M][V];
   FCA_UNROLL for (int m = 0; m < M; ++m) {
-    FCA_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = add ? Load(c[m] + v * kLanes) : Vec{};
+    FCA_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = BeginSums<A>(c[m] + v * kLanes, add);
   }
   for (Index k = 0; k < depth; ++k) {
     Vec row[V];
     FCA_UNROLL for (int v = 0; v < V; ++v) row[v] = Load(b[k] + v * kLanes);
     if (shared) ahead.Advance<V * kLanes * sizeof(T)>();
     FCA_UNROLL for (int m = 0; m < M; ++m) {
-      FCA_UNROLL for (int v = 0; v < V; ++v) sums[m][v] += a[m][k] * row[v];
+      const Vec input = Broadcast(a[m] + k);
+      FCA_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = A::MultiplyAdd(sums[m][v], input, row[v]);
     }
   }
   FCA_UNROLL for (int m = 0; m < M; ++m) {
-    FCA_UNROLL for (int v = 0; v < V; ++v) Store(c[m] + v * kLanes, sums[m][v]);
+    FCA_UNROLL for (int v = 0; v < V; ++v) EndSums<A>(c[m] + v * kLanes, add, sums[m][v]);
   }
   if (shared) *shared = ahead;
 }
 
-// c[rows, columns] = a[rows, depth] b[depth, columns], plus the old c if `add`.
-template <class T>
+// c[rows, columns] = a[rows, depth] b[depth, columns], plus the old c if `add`. With cells of two
+// terms, the columns must fill whole vectors.
+template <class T, class A = InFloat32>
 void Multiply(Rows<const float> a, Rows<const T> b, Rows<float> c, Index rows, Index depth,
               Index columns, bool add, Lookahead* ahead = nullptr) {
   const Index whole = columns / kLanes * kLanes, tile = EvenTile(rows, kTileRows);
@@ -81,7 +83,7 @@ void Multiply(Rows<const float> a, Rows<const T> b, Rows<float> c, Index rows, I
     for (Index m = 0; m < rows; m += tile) {
       WithConstant<kTileRows>(std::min(tile, rows - m), [&](auto M) {
         WithConstant<kTileVectors>((whole - n) / kLanes, [&](auto V) {
-          MultiplyTile<decltype(M)::value, decltype(V)::value>(
+          MultiplyTile<decltype(M)::value, decltype(V)::value, A>(
               a.From(m, 0), b.From(0, n), c.From(m, n), depth, add, m ? nullptr : ahead);
         });
       });
@@ -153,6 +155,18 @@ Rows<const float> Pack(Rows<const T> from, Rows<float> to, Index rows, Index col
     for (; n < columns; ++n) to[r][n] = ToFloat(from[r][n]);
   }
   return {to.data, to.stride};
+}
+
+// Likewise, as cells that each hold two of its rows.
+template <class A, class T>
+void PackPairs(Rows<const T> from, Rows<float> to, Index cells, Index columns) {
+  for (Index r = 0; r < cells; ++r) {
+    for (Index n = 0; n < columns; n += 2 * kLanes) {
+      for (Index ahead : {16, 17}) Lookahead(from[2 * r + ahead] + n, 0).Advance<1>();
+      const auto [low, high] = InOrder(LoadColumns<A>(from[2 * r] + n, from.stride));
+      Store(to[r] + n, low), Store(to[r] + n + kLanes, high);
+    }
+  }
 }
 
 template <class T>
