@@ -7,7 +7,7 @@ from benchmarks.harness import Report, Timing, size, speedup
 from benchmarks.peers import ctranslate2, llama_cpp, transformers
 
 TABLE = "SmolLM2-135M"
-EXACT, INT8 = "Ours, exact", "Ours, int8 weights"
+EXACT, BFLOAT16, INT8 = "Ours, exact", "Ours, bfloat16", "Ours, int8 weights"
 PROMPT, NEW, LONG_PROMPT = 4, size(64, 4), size(512, 16)
 # The name, the batch, the prompt's tokens and the new tokens of each work.
 DECODE = ("Decode", 1, PROMPT, NEW)
@@ -28,14 +28,16 @@ def _compare(report: Report, work: tuple[str, int, int, int], exact: float, int8
     prompts = random_prompts(batch, prompt)
     contenders = {
         EXACT: generating(load(SMOL), prompts, new),
+        BFLOAT16: generating(load(SMOL, dtype="bfloat16"), prompts, new),
         INT8: generating(load(SMOL, weights="int8"), prompts, new),
         **llama_cpp.contenders(SMOL, batch, prompt, new),
         **ctranslate2.contenders(SMOL, prompts, new),
         "transformers, float32": transformers.generating(SMOL, prompts, new),
+        "transformers, bfloat16": transformers.generating(SMOL, prompts, new, "bfloat16"),
     }
     timings = report.race(contenders, rounds=5, seconds=4.5)
     record(report, work, timings)
-    peers = [name for name in timings if name not in (EXACT, INT8)]
+    peers = [name for name in timings if name not in (EXACT, BFLOAT16, INT8)]
     eight_bit = [name for name in peers if name.endswith(("Q8_0", "int8"))]
     ratio = speedup(timings, EXACT, *(name for name in peers if name not in eight_bit))
     report.target(f"{column}: exact, over the best unquantised peer", ratio, at_least=exact)

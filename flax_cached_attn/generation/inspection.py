@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from flax_cached_attn._explicit_axes import Specs
 from flax_cached_attn._jaxprs import equations
+from flax_cached_attn._quantized import DEQUANTIZE
 from flax_cached_attn._trees import statics_in
 from flax_cached_attn.cache import allocation, stacks
 from flax_cached_attn.cache.entry import Cache, Entry
@@ -29,7 +30,7 @@ class ModelInfo:
         shapes: Its cache. A layer with no `max_length` has capacity 0 here.
         held_shapes: That cache as generation holds it, which on a GPU is unstacked.
         backend: Its attention layers', which also decides how their keys are copied.
-        rounds_coarsely: Whether it quantizes, or has floats narrower than float32.
+        rounds_coarsely: Whether it quantizes, or has int8 weights or floats narrower than float32.
         is_random: Whether it draws random numbers.
         flax_attention: By path, how many keys each of Flax's own attention layers was given.
         cache_specs: If it names explicit mesh axes, the layout of each leaf of its cache.
@@ -128,6 +129,8 @@ def _inspect(
 def rounds_coarsely(equation: Any) -> bool:
     """Whether the operation quantizes, or gives a float narrower than float32."""
     if equation.primitive.name in ("round", "reduce_precision"):
+        return True
+    if equation.params.get("name") == DEQUANTIZE:  # A matmul with 8-bit weights rounds its input.
         return True
     dtypes = (getattr(result.aval, "dtype", None) for result in equation.outvars)
     return any(
