@@ -66,22 +66,40 @@ def _generations(setup: Setup, prepare: Callable[[np.ndarray, int], Any]) -> Ite
         yield Work(name, functools.partial(prepare, prompts, new), tokens, "tokens/s")
 
 
-def ours(setup: Setup, backend: str = "auto", scanned: bool | None = None) -> Iterator[Work]:
-    """The bundled decoder, or a user's model if `scanned` is given."""
-    model: Any = Decoder(setup.config, jnp.dtype(setup.dtype))
-    if scanned is not None:
-        model = llamas.UserLlama(setup.config, model.dtype, scanned)
+def bundled(setup: Setup, backend: str) -> Iterator[Work]:
+    model = Decoder(setup.config, jnp.dtype(setup.dtype))
     variables = llamas.random_weights(model)
-    if scanned is None:
-        model = model.clone(backend=backend)
+    return _ours(setup, functools.partial(fca.generate, model.clone(backend=backend), variables))
 
+
+def user(setup: Setup, scanned: bool) -> Iterator[Work]:
+    model = llamas.UserLlama(setup.config, jnp.dtype(setup.dtype), scanned)
+    return _ours(setup, functools.partial(fca.generate, model, llamas.random_weights(model)))
+
+
+def user_in_nnx(setup: Setup) -> Iterator[Work]:
+    """Scanned, and in mixed precision: its weights are float32, as Flax makes them."""
+    model = llamas.random_nnx_llama(setup.config, jnp.dtype(setup.dtype), True, jnp.float32)
+    return _ours(setup, functools.partial(fca.generate, model))
+
+
+def user_under_jit(setup: Setup) -> Iterator[Work]:
+    """Like a compiled forward pass of torch, it checks no arguments on the host."""
+    model = llamas.UserLlama(setup.config, jnp.dtype(setup.dtype))
+    generate = jax.jit(functools.partial(fca.generate, model), static_argnums=2)
+    return _prefills(_ours(setup, functools.partial(generate, llamas.random_weights(model))))
+
+
+def _ours(setup: Setup, generate: Callable[[np.ndarray, int], fca.Generation]) -> Iterator[Work]:
     def run(prompts: np.ndarray, new: int) -> None:
-        tokens, lengths = jax.device_get(
-            [(out := fca.generate(model, variables, prompts, new)).tokens, out.lengths]
-        )
+        tokens, lengths = jax.device_get([(out := generate(prompts, new)).tokens, out.lengths])
         assert tokens.shape[1] == lengths.min() == new
 
     return _generations(setup, lambda *request: functools.partial(run, *request))
+
+
+def _prefills(works: Iterator[Work]) -> Iterator[Work]:
+    return (work for work in works if work.name.startswith("prefill"))
 
 
 def transformers(setup: Setup, compiles_prefill: bool) -> Iterator[Work]:
@@ -117,7 +135,7 @@ def transformers(setup: Setup, compiles_prefill: bool) -> Iterator[Work]:
         assert tokens.cpu().shape[1] == ids.shape[1] + new
 
     works = _generations(setup, lambda *request: functools.partial(run, *request))
-    return (work for work in works if not compiles_prefill or work.name.startswith("prefill"))
+    return _prefills(works) if compiles_prefill else works
 
 
 def _noise(dtype: Any, *shape: int) -> jax.Array:
@@ -211,12 +229,14 @@ def attention(setup: Setup, backend: str) -> Iterator[Work]:
 
 _PARTS = ("key", "value")
 CONTENDERS: dict[str, Callable[[Setup], Iterator[Work]]] = {
-    "bundled-xla": functools.partial(ours, backend="xla"),
+    "bundled-xla": functools.partial(bundled, backend="xla"),
     "transformers": functools.partial(transformers, compiles_prefill=False),
-    "user": functools.partial(ours, scanned=False),
-    "user-scanned": functools.partial(ours, scanned=True),
-    "bundled-cuda": functools.partial(ours, backend="cuda"),
-    "bundled-cudnn": functools.partial(ours, backend="cudnn"),
+    "user": functools.partial(user, scanned=False),
+    "user-scanned": functools.partial(user, scanned=True),
+    "user-nnx-float32": user_in_nnx,
+    "user-jit": user_under_jit,
+    "bundled-cuda": functools.partial(bundled, backend="cuda"),
+    "bundled-cudnn": functools.partial(bundled, backend="cudnn"),
     "transformers-compiled-prefill": functools.partial(transformers, compiles_prefill=True),
     "limits": limits,
     **{name: functools.partial(attention, backend=name) for name in ("cuda", "xla", "cudnn")},

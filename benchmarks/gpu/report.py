@@ -7,18 +7,15 @@ from typing import Any
 
 # A work of ours, what it is held against, and the least ratio wanted.
 _TARGETS = [
+    (("cuda", "attention, a step"), ("limits", "memory, read"), 0.8),
     *(
-        ((backend, "attention, a step"), ("limits", "memory, read"), 0.8)
-        for backend in ("xla", "cuda", "cudnn")
-    ),
-    *(
-        ((ours, work), ("transformers", work), least)
-        for ours in ("bundled-xla", "bundled-cuda", "bundled-cudnn", "user", "user-scanned")
-        for work, least in [
-            ("decode, batch 1", 1.2),
-            ("decode, batch 32", 1.2),
-            ("prefill 1 x 512", 1),
-            ("prefill 8 x 2,048", 1),
+        ((ours, work), (peer, work), least)
+        for ours in ("bundled-cuda", "user", "user-scanned", "user-jit")
+        for peer, work, least in [
+            ("transformers", "decode, batch 1", 1.2),
+            ("transformers", "decode, batch 32", 1.2),
+            ("transformers-compiled-prefill", "prefill 1 x 512", 1),
+            ("transformers-compiled-prefill", "prefill 8 x 2,048", 1),
         ]
     ),
 ]

@@ -121,7 +121,10 @@ def prefill(
     fed = fed + jnp.zeros_like(tokens[:, 0])
     unknown = jnp.full((len(tokens), vocabulary), jnp.nan, jnp.float32)
     first = Lockstep.of(cache), fed, unknown
-    held, _, logits = while_loop(lambda carry: (carry[1] < lengths).any(), feed, first)
+    if chunk >= tokens.shape[1]:  # For a loop, a GPU's host would wait instead of working ahead.
+        held, _, logits = feed(first)
+    else:
+        held, _, logits = while_loop(lambda carry: (carry[1] < lengths).any(), feed, first)
     # Traced ids could not be checked up front.
     valid = ((tokens >= 0) & (tokens < vocabulary)).all(-1, keepdims=True)
     return held.cache, jnp.where(valid, logits, jnp.nan)

@@ -260,7 +260,7 @@ class Prefiller:
     def _group_for(self, runner: Runner, prompts: Prompts) -> "_Group | None":
         """How to prefill a few rows at a time, if that saves enough padding and can be done."""
         batch, lengths = len(prompts.tokens), prompts.lengths
-        if is_traced(runner, prompts, self._cache, jax.device_put(0)):
+        if batch == 1 or is_traced(runner, prompts, self._cache, jax.device_put(0)):
             return None
         rows, chunk = sizes.group_shape(batch, float(np.median(lengths)))
         if rows >= batch or self._placement.mesh or self.info.is_random:

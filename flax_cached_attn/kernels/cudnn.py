@@ -11,7 +11,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from flax_cached_attn.kernels.backend import BASIC, MASKS, Backend
 from flax_cached_attn.kernels.call import Call
@@ -51,13 +51,14 @@ def attend(
         "key_value_seq_lengths": jnp.clip(call.offsets + call.lengths, 1, call.capacity),
     }
 
-    def cleaned() -> list[Array]:
-        live = (call.positions(slots) >= 0)[..., None, None]
-        return [jnp.where(live, stored.data, 0) for stored in (call.key, call.value)]
+    def cleaned(live: Bool[Array, "batch capacity"] | None = None) -> list[Array]:
+        live = call.positions(slots) >= 0 if live is None else live
+        return [jnp.where(live[..., None, None], x.data, 0) for x in (call.key, call.value)]
 
     def with_mask() -> Array:
         visible = call.visible(jnp.arange(time), slots)
-        output = attention(query, *cleaned(), mask=visible)
+        # cuDNN adds its mask to the scores, which does not hide a NaN.
+        output = attention(query, *cleaned(visible.any((1, 2))), mask=visible)
         return jnp.where(visible.any(-1).swapaxes(1, 2)[..., None], output, 0)
 
     def from_empty() -> Array:

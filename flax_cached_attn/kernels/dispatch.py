@@ -15,8 +15,6 @@ from flax_cached_attn.kernels.lowering import Target, by_target, why_unavailable
 
 # Each is a module of this package that declares a `BACKEND`.
 BACKENDS = ("reference", "xla", "native", "cuda", "cudnn", "pallas")
-# The compute capabilities on which the CUDA kernel has passed the conformance suite.
-_TESTED_GPUS: tuple[float, ...] = ()
 
 
 def check_backend(backend: str) -> None:
@@ -75,7 +73,7 @@ def describe_automatic() -> str:
         reason = status.reason
         best = f"native ({status.instruction_set}), because they are built and this CPU runs them"
     else:
-        reason = why_unavailable() or _why_not_cuda(target)
+        reason = why_unavailable() or cuda.why_not_automatic(target)
         best = "cuda, because NVRTC is installed and this GPU runs them"
     return best if reason is None else f"xla, because {reason}"
 
@@ -98,20 +96,7 @@ def _preferred(target: Target, able: tuple[str, ...]) -> str:
     """What `"auto"` runs on this target: one of the backends in `able`, or else `"xla"`."""
     if "native" in able and target.is_one_cpu and native.status().automatic:
         return "native"
-    return "cuda" if "cuda" in able and _why_not_cuda(target) is None else "xla"
-
-
-def _why_not_cuda(target: Target) -> str | None:
-    """Why `"auto"` does not choose the CUDA kernel for this target, if it does not."""
-    if not target.custom_calls:
-        return "the program is exported, partitioned or under `vmap`"
-    if (
-        target.gpu is not None
-        and not target.is_before_ampere
-        and target.capability not in _TESTED_GPUS
-    ):
-        return "the CUDA kernel is untested on this kind of GPU; backend='cuda' uses it anyway"
-    return cuda.why_not_on(target)
+    return "cuda" if "cuda" in able and cuda.why_not_automatic(target) is None else "xla"
 
 
 def _chosen(call: Call, backend: str) -> Callable[[Call], Array]:

@@ -22,7 +22,6 @@ from flax_cached_attn.generation.inspection import inspect_model
 from flax_cached_attn.generation.runner import Runner
 from flax_cached_attn.generation.sampling import Sampler
 from flax_cached_attn.generation.state import LoopInputs
-from flax_cached_attn.kernels import dispatch
 from flax_cached_attn.model import adapt
 from flax_cached_attn.models.decoder import Decoder
 from tests.devices import absent_gpus, hlo
@@ -42,7 +41,6 @@ device = functools.cache(absent_gpus.device)
 def as_if_the_gpu_were_here(monkeypatch):
     monkeypatch.setattr(sizes, "on_accelerator", lambda: True)
     monkeypatch.setattr("flax_cached_attn.generation.runner.unrolls_scans", lambda: True)
-    monkeypatch.setattr(dispatch, "_TESTED_GPUS", (9.0,))
 
 
 def backend(setup):

@@ -168,7 +168,7 @@ def test_the_loop_takes_weights_as_arguments_and_copies_no_cache():
     run.advance(0)
     traced = loop.decode.trace(run.inputs, run.state, *np.ones(3, np.int32))
     assert all(np.size(constant) < 16 for constant in traced.jaxpr.consts)
-    keys = run.state.cache["Block_0"]["MultiHeadAttention_0"]["cached_key"]
+    keys = run.state.cache.cache["Block_0"]["MultiHeadAttention_0"]["cached_key"]
     shape = f"f32[{','.join(map(str, keys.shape))}]"
     lines = [line for line in traced.lower().compile().as_text().splitlines() if shape in line]
     assert lines and not [line for line in lines if " copy(" in line]

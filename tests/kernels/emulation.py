@@ -1,4 +1,4 @@
-"""Runs the CUDA kernel on a CPU, through `emulated_gpu.h`."""
+"""Runs the CUDA kernels on a CPU, through `emulated_gpu.h`."""
 
 import ctypes
 import dataclasses
@@ -13,7 +13,7 @@ import numpy as np
 from flax_cached_attn.kernels import cuda
 from flax_cached_attn.kernels.cuda.plan import Plan
 
-_ENTRY = """
+_ATTEND = """
 extern "C" void run(int blocks, Query* query, Stored* keys, Stored* values, float* key_scales,
                     float* value_scales, int* offsets, int* lengths, Query* output) {
   std::vector<Partial> partials(BATCH * TIME * HEADS * SPLITS);
@@ -24,6 +24,11 @@ extern "C" void run(int blocks, Query* query, Stored* keys, Stored* values, floa
   if (SPLITS > 1) emulate(BATCH * TIME * HEADS, VALUE_DIM, 0, [&] { merge(&partials[0], output); });
 }
 """
+_MULTIPLY = """
+extern "C" void run(int blocks, int bytes, Operand* x, Stored* stack, int* layer, float* output) {
+  emulate(blocks, THREADS, bytes, [&] { multiply(x, stack, layer, output); });
+}
+"""
 
 
 def why_not(call):
@@ -32,16 +37,30 @@ def why_not(call):
     return cuda.BACKEND.why_not(call)
 
 
-def attend(call, plan=None):
-    plan = plan or Plan.of(dataclasses.replace(call, precision="highest"), multiprocessors=132)
-    source = plan.source(Path(__file__).with_name("emulated_gpu.h").read_text()) + _ENTRY
+def _built(plan, entry):
+    source = plan.source(Path(__file__).with_name("emulated_gpu.h").read_text()) + entry
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-std=c++17", "-Og", "-w", "-fno-strict-aliasing", "-shared", "-fPIC"]
         command = ["c++", *flags, "-xc++", "-", "-o", f"{folder}/kernel.so"]
         subprocess.run(command, input=source.encode(), check=True)
-        library = ctypes.CDLL(f"{folder}/kernel.so")
+        return ctypes.CDLL(f"{folder}/kernel.so")
+
+
+def _pointers(*arrays):
+    return [x if x is None else ctypes.c_void_p(x.ctypes.data) for x in arrays]
+
+
+def attend(call, plan=None):
+    plan = plan or Plan.of(dataclasses.replace(call, precision="highest"), multiprocessors=132)
     output = np.full(call.output_shape, np.nan, call.query.dtype)
     arrays = [call.query, call.key.data, call.value.data, call.key.scale, call.value.scale]
     arrays += [call.offsets.copy(), call.lengths.copy(), output]
-    library.run(plan.blocks, *(x if x is None else ctypes.c_void_p(x.ctypes.data) for x in arrays))
+    _built(plan, _ATTEND).run(plan.blocks, *_pointers(*arrays))
     return output
+
+
+def multiply(plan, x, stack, layer):
+    output = np.full((plan.splits, plan.rows, plan.columns), np.nan, np.float32)
+    arrays = x, stack, np.array([layer], np.int32), output
+    _built(plan, _MULTIPLY).run(plan.blocks, plan.shared_bytes, *_pointers(*arrays))
+    return output.sum(0)

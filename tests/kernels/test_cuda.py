@@ -1,9 +1,10 @@
-"""The CUDA kernel beyond the conformance cases: on a GPU if there is one, or else emulated."""
+"""The CUDA kernels beyond the conformance cases: on a GPU if there is one, or else emulated."""
 
 import dataclasses
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, seed, settings
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import flax_cached_attn as fca
 from flax_cached_attn.kernels import cuda
+from flax_cached_attn.kernels.cuda import matmul
 from flax_cached_attn.kernels.cuda.plan import Plan
 from flax_cached_attn.kernels.lowering import Target
 from tests.kernels import emulation
@@ -23,12 +25,17 @@ def on_a_gpu():
 
 
 @pytest.fixture(scope="module", params=["GPU", pytest.param("emulated", marks=pytest.mark.slow)])
-def run(request):
-    if request.param == "GPU":
-        if not on_a_gpu():
-            pytest.skip("needs an NVIDIA GPU")
-        return jax.jit(cuda.run, static_argnums=0)
-    return lambda plan, call: emulation.attend(call, plan)
+def is_emulated(request):
+    if request.param == "GPU" and not on_a_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+    return request.param == "emulated"
+
+
+@pytest.fixture(scope="module")
+def run(is_emulated):
+    if is_emulated:
+        return lambda plan, call: emulation.attend(call, plan)
+    return jax.jit(cuda.run, static_argnums=0)
 
 
 @st.composite
@@ -112,3 +119,56 @@ def test_generation_on_a_gpu_equals_that_with_the_reference_kernel(options):
     expected = rows(fca.generate(reference, variables, prompts, 24))
     assert rows(fca.generate(ours, variables, prompts, 24)) == expected
     assert rows(fca.generate(ours, variables, prompts, 24, draft=fca.PromptLookup())) == expected
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float16", "float32", "int8"])
+@pytest.mark.parametrize("operand", ["bfloat16", "float16", "float32"])
+def test_a_matmul_with_a_layer_of_a_stack(is_emulated, operand, stored):
+    multiply = emulation.multiply if is_emulated else jax.jit(matmul.run, static_argnums=0)
+    random = np.random.default_rng(0)
+    if {operand, stored} == {"bfloat16", "float16"}:
+        assert not matmul.serves(1, 16, 64, stored, operand)
+        return
+    # A layer out of range is clamped, as a slice is.
+    for count, depth, columns, layer in [(1, 2304, 128, 1), (19, 48, 192, 7), (64, 640, 64, -1)]:
+        assert matmul.serves(count, depth, columns, stored, operand)
+        x = random.normal(size=(count, depth)).astype(jnp.dtype(operand))
+        stack = random.uniform(-127, 127, (3, depth, columns)).astype(jnp.dtype(stored))
+        weights = stack[np.clip(layer, 0, 2)].astype(x.dtype)
+        expected = x.astype(np.float64) @ weights.astype(np.float64)
+        stack = stack.reshape(-1, columns)
+        found = multiply(matmul.MatmulPlan.of(x, stack, 132), x, stack, np.int32(layer))
+        close(found / expected.std(), expected / expected.std(), TOLERANCES["float32"])
+
+
+@pytest.mark.parametrize("weights", ["exact", "int8"])
+def test_a_scanned_model_on_a_gpu_generates_what_it_does_in_xla(weights):
+    if not on_a_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+    class Block(nn.Module):
+        backend: str
+
+        @nn.compact
+        def __call__(self, x, _):
+            fields = {"decode": True, "rope": fca.Rotary(), "backend": self.backend}
+            x += fca.SelfAttention(4, **fields)(nn.RMSNorm()(x))
+            return x + nn.Dense(64)(nn.gelu(nn.Dense(192)(nn.RMSNorm()(x)))), None
+
+    class Scanned(nn.Module):
+        backend: str
+
+        @nn.compact
+        def __call__(self, tokens):
+            stack = nn.scan(Block, {"params": 0, "cache": 0}, split_rngs={"params": True}, length=3)
+            x, _ = stack(self.backend)(nn.Embed(VOCABULARY, 64)(tokens), None)
+            return nn.Dense(VOCABULARY)(nn.RMSNorm()(x))
+
+    variables = random_variables(Scanned("auto"), ids(1, 1))
+    variables = variables if weights == "exact" else fca.quantize(variables, weights)
+    found, expected = (
+        fca.generate(Scanned(backend), variables, [ids(9).tolist(), [3]], 24)
+        for backend in ("auto", "xla")
+    )
+    assert rows(found) == rows(expected)
+    close(found.logprobs, expected.logprobs, 1e-4)

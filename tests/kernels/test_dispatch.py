@@ -57,6 +57,6 @@ def test_a_refusal_uses_the_names_of_a_layers_fields():
 def test_whose_cost_follows_the_filled_length(monkeypatch, platform, tested, following):
     gpu = types.SimpleNamespace(compute_capability="9.0") if platform == "cuda" else None
     monkeypatch.setattr(Target, "default", lambda: Target(platform, True, gpu))
-    monkeypatch.setattr(dispatch, "_TESTED_GPUS", tested)
+    monkeypatch.setattr(cuda, "_TESTED_GPUS", tested)
     monkeypatch.setattr(cuda, "why_not_on", lambda target: None if target.gpu else "no GPU")
     assert set(filter(dispatch.cost_follows_length, ["auto", *dispatch.BACKENDS])) == following

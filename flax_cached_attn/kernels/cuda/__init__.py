@@ -9,8 +9,12 @@ from jaxtyping import Array, Float
 from flax_cached_attn.kernels.backend import BASIC, INT8, Backend
 from flax_cached_attn.kernels.call import Call
 from flax_cached_attn.kernels.cuda import launch
-from flax_cached_attn.kernels.cuda.plan import TYPES, Plan
+from flax_cached_attn.kernels.cuda.plan import Plan
+from flax_cached_attn.kernels.cuda.source import TYPES
 from flax_cached_attn.kernels.lowering import Target, in_isolation
+
+# The compute capabilities on which the kernels have passed their tests.
+_TESTED_GPUS = (9.0,)
 
 
 def _check_arrays(call: Call) -> str | None:
@@ -41,6 +45,16 @@ def why_not_on(target: Target) -> str | None:
     except (OSError, RuntimeError) as error:
         return str(error).splitlines()[0]
     return None
+
+
+def why_not_automatic(target: Target) -> str | None:
+    """Why `"auto"` does not choose the CUDA kernels for this target, if it does not."""
+    if not target.custom_calls:
+        return "the program is exported, partitioned or under `vmap`"
+    is_able = target.gpu is not None and not target.is_before_ampere
+    if is_able and target.capability not in _TESTED_GPUS:
+        return "the CUDA kernel is untested on this kind of GPU; backend='cuda' uses it anyway"
+    return why_not_on(target)
 
 
 def attend(call: Call, target: Target | None = None) -> Float[Array, "batch time heads value_dim"]:

@@ -1,5 +1,5 @@
-// The GPU instructions that attention.cu uses. They need compute capability 8.0, and no header.
-// The tests put an emulation in this file's place, to run the kernel on a CPU.
+// The GPU instructions that the kernels use. They need compute capability 8.0, and no header.
+// The tests put an emulation in this file's place, to run the kernels on a CPU.
 
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
 #define DEVICE __device__ __forceinline__

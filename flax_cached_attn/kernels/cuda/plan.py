@@ -1,16 +1,14 @@
-"""Chooses how the CUDA kernel divides a call, and writes the source for that choice."""
+"""Chooses how the CUDA attention kernel divides a call."""
 
 import dataclasses
-import functools
 import math
-from importlib import resources
 
 import jax
 import jax.numpy as jnp
 
 from flax_cached_attn.kernels.call import SHORT_CHUNK, Call
+from flax_cached_attn.kernels.cuda.source import source_of
 
-TYPES = {"float32": "float", "bfloat16": "bfloat16", "float16": "float16", "int8": "signed char"}
 # What every GPU of compute capability 8 or more gives a block.
 _SHARED_LIMIT = 99 << 10
 _TF32_PRECISIONS = (None, jax.lax.Precision.DEFAULT, "default", "bfloat16", "tensorfloat32")
@@ -128,20 +126,5 @@ class Plan:
         return max(self.stages * stage, partials)
 
     def source(self, hardware: str | None = None) -> str:
-        """The kernel's whole source. `hardware` takes the place of `hardware.cuh`."""
-        names = [field.name for field in dataclasses.fields(self)]
-        lines = [hardware or _read("hardware.cuh")]
-        for name in (*names, "key_stride", "value_stride", "shared_bytes"):
-            value = getattr(self, name)
-            if isinstance(value, str):
-                lines.append(f"using {name.title()} = {TYPES[value]};")
-            elif isinstance(value, float):
-                lines.append(f"constexpr float {name.upper()} = {float(value)!r};")
-            else:
-                lines.append(f"constexpr int {name.upper()} = {int(value)};")
-        return "\n".join([*lines, _read("fragments.cuh"), _read("attention.cu")])
-
-
-@functools.cache
-def _read(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+        sizes = {n: getattr(self, n) for n in ("key_stride", "value_stride", "shared_bytes")}
+        return source_of("attention.cu", vars(self) | sizes, hardware)
