@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import flax_cached_attn as fca
+from flax_cached_attn.cache.lockstep import Lockstep
 from flax_cached_attn.generation import beam, loop, pacing, prefill, sizes
 from flax_cached_attn.generation.inspection import inspect_model
 from flax_cached_attn.generation.runner import Runner
@@ -89,7 +90,8 @@ def test_ctrl_c_finds_most_of_the_work_not_yet_begun(module, name, prompt, funct
     program, fed = getattr(module, name), []
 
     def interrupted(*args):
-        leaves = jax.tree.leaves_with_path(program(*args))
+        results = jax.tree.leaves(program(*args), is_leaf=lambda x: isinstance(x, Lockstep | dict))
+        leaves = jax.tree.leaves_with_path([getattr(x, "cache", x) for x in results])
         fed.extend(int(leaf[0]) for path, leaf in leaves if "cache_index" in str(path))
         signal.raise_signal(signal.SIGINT)
 
