@@ -1,19 +1,21 @@
-"""Rewrites the tables and the picture of `docs/benchmarks.md` from `results.json`."""
+"""Rewrites the tables and the picture of `docs/benchmarks.md` from the two `results.json`."""
 
 import re
 import sys
 from pathlib import Path
 
 from benchmarks import results
+from benchmarks.gpu import report
 
 PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
+_OF_A_GPU = Path(report.__file__).with_name("results.json")
 _PICTURED_TABLE = "SmolLM2-135M"
 _SLOT = re.compile(r"<!-- table: (.*?) -->\n(?:\|.*\n)*")
 
 
 def filled(page: str, data: results.Results) -> str:
     """`page` with each `<!-- table: TITLE -->` line followed by that table."""
-    tables = results.tables(data)
+    tables = results.tables(data) | report.tables(results.read(_OF_A_GPU))
     if unmatched := tables.keys() ^ set(_SLOT.findall(page)):
         raise ValueError(f"These tables are in only one of the page and the results: {unmatched}.")
     return _SLOT.sub(lambda slot: f"<!-- table: {slot[1]} -->\n{tables[slot[1]]}\n", page)

@@ -26,7 +26,7 @@ from benchmarks.gpu import report, worker
 from benchmarks.gpu.contenders import CONTENDERS, Setup
 
 ROOT = Path(__file__).parents[2]
-_BYTES_FOR_A_CONTENDER = 5 << 30
+_BYTES_FOR_A_CONTENDER = 7 << 30
 
 
 class Process:

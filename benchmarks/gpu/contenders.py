@@ -72,9 +72,10 @@ def bundled(setup: Setup, backend: str) -> Iterator[Work]:
     return _ours(setup, functools.partial(fca.generate, model.clone(backend=backend), variables))
 
 
-def user(setup: Setup, scanned: bool) -> Iterator[Work]:
+def user(setup: Setup, scanned: bool, backend: str = "auto") -> Iterator[Work]:
     model = llamas.UserLlama(setup.config, jnp.dtype(setup.dtype), scanned)
-    return _ours(setup, functools.partial(fca.generate, model, llamas.random_weights(model)))
+    variables, model = llamas.random_weights(model), model.clone(options=(("backend", backend),))
+    return _ours(setup, functools.partial(fca.generate, model, variables))
 
 
 def user_in_nnx(setup: Setup) -> Iterator[Work]:
@@ -233,6 +234,7 @@ CONTENDERS: dict[str, Callable[[Setup], Iterator[Work]]] = {
     "transformers": functools.partial(transformers, compiles_prefill=False),
     "user": functools.partial(user, scanned=False),
     "user-scanned": functools.partial(user, scanned=True),
+    "user-scanned-cuda": functools.partial(user, scanned=True, backend="cuda"),
     "user-nnx-float32": user_in_nnx,
     "user-jit": user_under_jit,
     "bundled-cuda": functools.partial(bundled, backend="cuda"),

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from benchmarks import results
+
 # A work of ours, what it is held against, and the least ratio wanted.
 _TARGETS = [
     (("cuda", "attention, a step"), ("limits", "memory, read"), 0.8),
@@ -35,24 +37,24 @@ def of(data: dict[str, Any]) -> str:
         if ours in found and peer in found and not data["tiny_shapes"]
     ]
     machine = ", ".join(f"{name} {value}" for name, value in data["machine"].items())
-    return "\n\n".join([*problems, machine, *tables(data), "\n".join(targets)]).strip()
+    return "\n\n".join([*problems, machine, *tables(data).values(), "\n".join(targets)]).strip()
 
 
-def tables(data: dict[str, Any]) -> list[str]:
+def tables(data: dict[str, Any]) -> dict[str, str]:
     """One for each kind of work, with a row for each contender."""
-    kinds: dict[tuple[bool, bool], dict[str, dict[str, str]]] = {}
+    kinds: dict[str, dict[str, dict[str, str]]] = {}
     for r in data["results"]:
         if "rate" in r:
-            rows = kinds.setdefault((r["unit"] == "tokens/s", r["contender"] == "limits"), {})
+            kind = "generation" if r["unit"] == "tokens/s" else "attention"
+            rows = kinds.setdefault("limits" if r["contender"] == "limits" else kind, {})
             rate, spread = float(f"{r['rate']:.3g}"), (r["highest"] - r["lowest"]) / r["rate"] / 2
-            cell = f"{rate:,.{0 if rate >= 100 else 1}f} ± {spread:.0%}"
+            cell = f"{rate:,.{0 if rate >= 100 else 1}f} ±{spread:.0%}"
             rows.setdefault(r["contender"], {})[f"{r['work']} ({r['unit']})"] = cell
-    made = []
-    for rows in kinds.values():
+    made = {}
+    for kind, rows in kinds.items():
         works = list(dict.fromkeys(work for row in rows.values() for work in row))
-        lines = [["", *works], ["---"] * (1 + len(works))]
-        lines += [[name, *(row.get(work, "") for work in works)] for name, row in rows.items()]
-        made.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+        lines = [[name, *(row.get(work, "") for work in works)] for name, row in rows.items()]
+        made[f"GPU {kind}"] = results.markdown(["", *works], lines)
     return made
 
 

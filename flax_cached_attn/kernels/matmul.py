@@ -74,7 +74,7 @@ class Matmul:
                 kernel = Matmul._rounding_as_read
             if self.rows == 1 and not target.is_before_ampere:
                 kernel = functools.partial(_on_two_rows, kernel)
-            if self._suits_cuda and cuda.why_not_automatic(target) is None:
+            if self._suits_cuda and target.custom_calls and cuda.why_not_on(target) is None:
                 kernel = functools.partial(_from_a_stack, kernel, target)
             return functools.partial(self._as_matrices, kernel)
         return functools.partial(kernel, self)
@@ -166,8 +166,9 @@ class Matmul:
 
     @property
     def _suits_cuda(self) -> bool:
+        """That kernel has not run on a GPU, so `"auto"` does not choose it."""
         return (
-            self.backend == "auto"
+            self.backend == "cuda"
             and not self._is_transposed
             and self.rounded in (None, self.operand)
             and cuda_matmul.serves(self.rows, self._depth, self._columns, self.stored, self.operand)

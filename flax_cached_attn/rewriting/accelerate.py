@@ -65,6 +65,8 @@ def _backend_for(closed: Any) -> str | None:
     if not all(_is_ordinary(v.aval) for equation in closed.eqns for v in equation.outvars):
         return None
     backends = {write.backend for write in map(chooser_of, found) if isinstance(write, Write)}
+    if backends == {"cuda"}:
+        return "cuda"
     if not backends or not backends <= {"xla", "reference"}:
         return "auto"
     # Without the rewriter, 8-bit weights would be expanded.

@@ -164,11 +164,11 @@ def test_a_scanned_model_on_a_gpu_generates_what_it_does_in_xla(weights):
             x, _ = stack(self.backend)(nn.Embed(VOCABULARY, 64)(tokens), None)
             return nn.Dense(VOCABULARY)(nn.RMSNorm()(x))
 
-    variables = random_variables(Scanned("auto"), ids(1, 1))
+    variables = random_variables(Scanned("xla"), ids(1, 1))
     variables = variables if weights == "exact" else fca.quantize(variables, weights)
     found, expected = (
         fca.generate(Scanned(backend), variables, [ids(9).tolist(), [3]], 24)
-        for backend in ("auto", "xla")
+        for backend in ("cuda", "xla")
     )
     assert rows(found) == rows(expected)
     close(found.logprobs, expected.logprobs, 1e-4)

@@ -13,7 +13,7 @@ from flax_cached_attn.kernels.cuda.plan import Plan
 from flax_cached_attn.kernels.cuda.source import TYPES
 from flax_cached_attn.kernels.lowering import Target, in_isolation
 
-# The compute capabilities on which the kernels have passed their tests.
+# The compute capabilities on which the attention kernel has passed the conformance suite.
 _TESTED_GPUS = (9.0,)
 
 
@@ -48,7 +48,7 @@ def why_not_on(target: Target) -> str | None:
 
 
 def why_not_automatic(target: Target) -> str | None:
-    """Why `"auto"` does not choose the CUDA kernels for this target, if it does not."""
+    """Why `"auto"` does not choose the attention kernel for this target, if it does not."""
     if not target.custom_calls:
         return "the program is exported, partitioned or under `vmap`"
     is_able = target.gpu is not None and not target.is_before_ampere
