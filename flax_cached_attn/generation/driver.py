@@ -76,7 +76,7 @@ class Driver:
 
         self._most_new, before = int(limits.max()), self.target.held + prompts.longest
         self._longest = before + self._most_new
-        stages = sizes.stage_widths(before, self._longest, self.target.info.backend)
+        stages = sizes.stage_widths(before, self._longest, self.target.info.step_backend)
         self._widths = [width] if width else stages
         self._prefilled: Prefilled
         self.state: LoopState

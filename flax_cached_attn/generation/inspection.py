@@ -19,7 +19,9 @@ from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.generation import runner as running
 from flax_cached_attn.generation.runner import Runner
+from flax_cached_attn.kernels.dispatch import Automatic
 from flax_cached_attn.model import AttentionLog, PassFlags
+from flax_cached_attn.rewriting.interpreter import chooser_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,6 +32,7 @@ class ModelInfo:
         shapes: Its cache. A layer with no `max_length` has capacity 0 here.
         held_shapes: That cache as generation holds it, which on a GPU is unstacked.
         backend: Its attention layers', which also decides how their keys are copied.
+        step_backend: That backend, or `"xla"` if a GPU would run some layer's `"auto"` on it.
         rounds_coarsely: Whether it quantizes, or has int8 weights or floats narrower than float32.
         is_random: Whether it draws random numbers.
         flax_attention: By path, how many keys each of Flax's own attention layers was given.
@@ -40,6 +43,7 @@ class ModelInfo:
     shapes: Cache
     held_shapes: Cache
     backend: str
+    step_backend: str
     vocabulary: int
     takes_logits_at: bool
     rounds_coarsely: bool
@@ -110,6 +114,7 @@ def _inspect(
         shapes=shapes,
         held_shapes=jax.eval_shape(stacks.unstacked, shapes) if unstack else shapes,
         backend=log.backend or "auto",
+        step_backend="xla" if any(map(_lacks_cuda, operations)) else log.backend or "auto",
         vocabulary=logits.shape[-1],
         takes_logits_at=runner.takes_logits_at,
         rounds_coarsely=any(map(rounds_coarsely, operations)),
@@ -124,6 +129,11 @@ def _inspect(
                 f"{batch} rows. Generation needs one row of cache for each row of tokens."
             )
     return info
+
+
+def _lacks_cuda(equation: Any) -> bool:
+    choose = chooser_of(equation)
+    return isinstance(choose, Automatic) and "cuda" not in choose.able
 
 
 def rounds_coarsely(equation: Any) -> bool:

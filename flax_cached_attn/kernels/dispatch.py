@@ -82,14 +82,20 @@ def _automatic(call: Call) -> Callable[[Call], Array]:
     if reason := xla.BACKEND.why_not(call):
         raise ValueError(f"backend='auto' cannot serve this call: {reason}.")
     able = tuple(name for name in ("native", "cuda") if declaration(name).why_not(call) is None)
+    return functools.partial(by_target, Automatic(able))
 
-    def choose(target: Target) -> Callable[[Call], Array]:
-        backend = _preferred(target, able)
+
+@dataclasses.dataclass(frozen=True)
+class Automatic:
+    """Chooses the kernel of `"auto"` when it is lowered. Those in `able` can serve the call."""
+
+    able: tuple[str, ...]
+
+    def __call__(self, target: Target) -> Callable[[Call], Array]:
+        backend = _preferred(target, self.able)
         if backend == "cuda":
             return functools.partial(cuda.attend, target=target)
         return native.attend if backend == "native" else xla.for_target(target)
-
-    return functools.partial(by_target, choose)
 
 
 def _preferred(target: Target, able: tuple[str, ...]) -> str:

@@ -116,6 +116,17 @@ def test_an_accelerator_compiles_few_loops(prompt, new, widths, monkeypatch):
     assert sizes.stage_widths(prompt, prompt + new) == widths
 
 
+@pytest.mark.parametrize(("head_dim", "widths"), [(16, [4096]), (8, [1024, 4096])])
+def test_an_h100_grows_the_cache_only_for_layers_that_its_kernel_cannot_serve(
+    head_dim, widths, monkeypatch
+):
+    monkeypatch.setattr(sizes, "cost_follows_length", lambda backend: backend != "xla")
+    attention = fca.SelfAttention(2, decode=True, rope=fca.Rotary())
+    model = nn.Sequential([nn.Embed(VOCABULARY, 2 * head_dim), attention, nn.Dense(VOCABULARY)])
+    variables = model.init(jax.random.key(0), ids(1, 1))
+    assert fca.stream(model, variables, [[1]], 2100)._driver._widths == widths
+
+
 def test_prompts_up_to_2048_need_few_shapes_and_little_padding(monkeypatch):
     monkeypatch.setattr(sizes, "on_accelerator", lambda: False)
     shapes = set()
