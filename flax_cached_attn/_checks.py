@@ -3,6 +3,7 @@
 import numbers
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,6 +18,11 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORKS:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, level)
+
+
+def is_list(value: Any) -> bool:
+    """Whether it is a sequence other than text."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
 def leaf_types(tree: Any) -> set[type]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt32
 
-from flax_cached_attn._checks import warn
+from flax_cached_attn._checks import is_list, warn
 from flax_cached_attn._extras import require
 from flax_cached_attn.text.vocabulary import Vocabulary
 
@@ -25,9 +25,9 @@ _KEPT_GRAMMARS = 64
 
 def is_one_for_each(kind: str, value: Any) -> bool:
     """Whether an option's value is a list with a grammar, or `None`, for each prompt."""
-    if not _is_list(value):
+    if not is_list(value):
         return False
-    return kind != "choices" or (bool(value) and all(x is None or _is_list(x) for x in value))
+    return kind != "choices" or (bool(value) and all(x is None or is_list(x) for x in value))
 
 
 def definition(options: Mapping[str, Any]) -> tuple[str, str] | None:
@@ -49,7 +49,7 @@ def definition(options: Mapping[str, Any]) -> tuple[str, str] | None:
     if kind == "json_schema":
         return kind, llguidance.LLMatcher.grammar_from_json_schema(_schema(value), _JSON_LAYOUT)
     if kind == "choices":
-        if not _is_list(value) or not value or not all(isinstance(x, str) for x in value):
+        if not is_list(value) or not value or not all(isinstance(x, str) for x in value):
             raise TypeError(f"`choices` must be a non-empty list of strings, got {value!r:.80}.")
         # As one expression, since the parser could not follow thousands of alternatives at once.
         value = f"({'|'.join(map(_escaped, value))})"
@@ -233,10 +233,6 @@ def _cause(message: str) -> str:
     """llguidance's message, without its dump of the parser's state."""
     message = message.partition("<state>")[0].strip()
     return "no tokens of this vocabulary can go on" if "NoExtension" in message else message
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
 def _llguidance() -> Any:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
-from flax_cached_attn._checks import warn
+from flax_cached_attn._checks import is_list, warn
 from flax_cached_attn.generation.drafts import Draft
 from flax_cached_attn.generation.prefix import PrefixCache
 from flax_cached_attn.generation.sizes import copies_of_each
@@ -156,7 +156,7 @@ class TextModel:
 
         With `num_samples` the result is always a list.
         """
-        single = not (isinstance(messages, Sequence) and messages and _is_list(messages[0]))
+        single = not (is_list(messages) and messages and is_list(messages[0]))
         conversations: Any = [messages] if single else messages
         if any(isinstance(conversation, str) for conversation in conversations):
             raise TypeError("`chat` takes messages, such as [{'role': 'user', 'content': 'Hi'}].")
@@ -366,7 +366,3 @@ def _naming_prompt(number: int, prompts: int) -> Iterator[None]:
         if prompts > 1:
             error.add_note(f"This is prompt {number} of the list, counting from 0.")
         raise
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str)
