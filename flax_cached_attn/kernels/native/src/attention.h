@@ -139,9 +139,11 @@ struct Attention {
     }
 
     // With few rows, a block is also how far ahead memory is asked for: about 32 KB is best.
-    // Wide tokens are read a fifth faster in fours, if there are too few rows to feel the softmax.
+    // With AVX-512, wide tokens are read a fifth faster in fours, if there are too few rows to feel
+    // the softmax. With AVX2 they are read a quarter slower that way.
+    const Index fewest = kLanes == 16 && rows <= 2 ? 4 : 16;
     const Index token_bytes = std::max<Index>(kv_heads * key_dim * sizeof(T), 1);
-    const Index streamed = std::clamp<Index>(2048 / token_bytes * 16, rows <= 2 ? 4 : 16, kBlock);
+    const Index streamed = std::clamp<Index>(2048 / token_bytes * 16, fewest, kBlock);
     const Index block = rows > kFewRows ? kBlock : streamed;
     for (Index position = span.first_key, keys; position < span.stop_key; position += keys) {
       const Index slot = position % capacity;
