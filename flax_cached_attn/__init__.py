@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         select_rows,
         with_lengths,
     )
-    from flax_cached_attn.empty_cache import init_cache
+    from flax_cached_attn.decoding.result import Beams, FinishReason, Generation, Scores
     from flax_cached_attn.errors import (
         CacheError,
         CacheOverflowError,
@@ -34,8 +34,6 @@ if TYPE_CHECKING:
     from flax_cached_attn.generation.drafts import Draft, PromptLookup
     from flax_cached_attn.generation.engine import Engine
     from flax_cached_attn.generation.generate import generate, stream
-    from flax_cached_attn.generation.prefix import PrefixCache
-    from flax_cached_attn.generation.result import Beams, FinishReason, Generation, Scores
     from flax_cached_attn.generation.scoring import score
     from flax_cached_attn.linen.attention import CachedAttention
     from flax_cached_attn.linen.dense import Dense
@@ -46,6 +44,8 @@ if TYPE_CHECKING:
     )
     from flax_cached_attn.linen.positions import Positions
     from flax_cached_attn.linen.recurrent import Recurrent
+    from flax_cached_attn.model.empty_cache import init_cache
+    from flax_cached_attn.prefix.store import PrefixCache
     from flax_cached_attn.quantization import quantize
     from flax_cached_attn.rewriting.accelerate import accelerate
     from flax_cached_attn.text.model import TextModel as TextModel
@@ -96,7 +96,7 @@ __all__ = [
 
 # Where the names of `__all__` are defined.
 _MODULES = (
-    "empty_cache",
+    "model.empty_cache",
     "cache.files",
     "cache.operations",
     "errors",
@@ -104,8 +104,8 @@ _MODULES = (
     "generation.drafts",
     "generation.engine",
     "generation.generate",
-    "generation.prefix",
-    "generation.result",
+    "prefix.store",
+    "decoding.result",
     "generation.scoring",
     "linen.attention",
     "linen.dense",

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from flax_cached_attn import _text_files
+from flax_cached_attn.core import text_files
 
 # How long a pipe may stay silent before a prompt is answered without it.
 _PIPE_SECONDS = 1.0
@@ -52,7 +52,7 @@ def read_text(file: os.PathLike[str] | None, most_characters: int) -> str:
     with open(file, "rb") if file else contextlib.nullcontext(sys.stdin.buffer) as opened:
         data = opened.read(most_bytes + 1)
     try:
-        if len(data) <= most_bytes and len(text := _text_files.decode(data)) <= most_characters:
+        if len(data) <= most_bytes and len(text := text_files.decode(data)) <= most_characters:
             return text
     except UnicodeError as error:
         raise ValueError(f"{file or 'stdin'} is not UTF-8 text: {error}.") from None

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from flax_cached_attn._checks import is_traced
-from flax_cached_attn._quantized import Quantized, is_quantized
+from flax_cached_attn.core.checks import is_traced
+from flax_cached_attn.core.quantized import Quantized, is_quantized
 from flax_cached_attn.kernels.matmul import FLOATS
-from flax_cached_attn.model import framework_of
+from flax_cached_attn.model.protocol import framework_of
 
 Weights = TypeVar("Weights")
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.cache.operations import check_cache, resize_cache, with_lengths
-from flax_cached_attn.empty_cache import empty_cache
+from flax_cached_attn.decoding import model_check
 from flax_cached_attn.errors import CacheError, ModelContractError
-from flax_cached_attn.generation import model_check
-from flax_cached_attn.model import AttentionLog, Method, PassFlags, adapt, framework_of
+from flax_cached_attn.model.empty_cache import empty_cache
+from flax_cached_attn.model.protocol import AttentionLog, Method, PassFlags, adapt, framework_of
 
 __all__ = ["assert_cache_consistent"]
 

@@ -1,6 +1,5 @@
 import os
 from importlib.metadata import version
-from pathlib import Path
 
 # Most of the suite's time goes into compiling tiny programs, which optimising does not repay.
 # Only jaxlib 0.10 knows the second flag.
@@ -34,18 +33,9 @@ def pytest_addoption(parser):
     )
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Marks the cases in `slow.txt`, which keeps the default suite quick."""
-    slow = set(Path(__file__).with_name("slow.txt").read_text("utf-8").splitlines())
-    for item in items:
-        if item.nodeid in slow:
-            item.add_marker(pytest.mark.slow)
-
-
 def pytest_configure(config):
     if config.getoption("--as-on-a-gpu"):
-        from flax_cached_attn.generation import runner
+        from flax_cached_attn.decoding import runner
         from flax_cached_attn.kernels import lowering
 
         lowering._target = lambda platform, module: lowering.Target("cuda")

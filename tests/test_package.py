@@ -15,13 +15,13 @@ import pytest
 import flax_cached_attn as fca
 
 ROOT, SOURCE = Path(__file__).parent.parent, Path(fca.__file__).parent
-LEVELS = ["kernels", "rewriting", "cache", "model", "empty_cache", "attention", "linen", "nnx"]
-LEVELS += ["generation", "testing", "quantization", "models", "text", "cli"]
+LEVELS = ["core", "kernels", "rewriting", "cache", "model", "attention", "linen", "nnx", "sampling"]
+LEVELS += ["decoding", "prefix", "generation", "testing", "quantization", "models", "text", "cli"]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def level(part):
-    return -1 if part.startswith("_") or part == "errors" else LEVELS.index(part)
+    return 0 if part.startswith("_") or part == "errors" else LEVELS.index(part)
 
 
 def test_imports_go_downward_only():
@@ -46,6 +46,7 @@ def test_imports_go_downward_only():
     }
 
 
+@pytest.mark.slow
 def test_importing_needs_no_extra_and_starts_no_backend():
     program = """
 import sys
@@ -93,6 +94,7 @@ def examples():
             yield pytest.param(code, id=name, marks=marks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", list(examples()))
 def test_the_examples_of_this_manual_and_of_the_released_one_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -104,6 +106,7 @@ def test_the_examples_of_this_manual_and_of_the_released_one_run(code, tmp_path,
             exec(code, {"__name__": __name__})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

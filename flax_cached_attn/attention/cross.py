@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from flax_cached_attn._checks import is_traced, to_host
-from flax_cached_attn._sharding import Split
 from flax_cached_attn.attention import masked
 from flax_cached_attn.attention.layer_cache import LayerCache
 from flax_cached_attn.attention.options import Heads, Options
 from flax_cached_attn.attention.step import StepOptions
 from flax_cached_attn.cache import counters, storage
 from flax_cached_attn.cache.entry import NO_SOURCE, StaticKeys, flagged
+from flax_cached_attn.core.checks import is_traced, to_host
+from flax_cached_attn.core.sharding import Split
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels import dispatch
 from flax_cached_attn.kernels.call import Call, Stored

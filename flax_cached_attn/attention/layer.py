@@ -13,13 +13,13 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from flax_cached_attn._checks import integers, is_traced, per_row
 from flax_cached_attn.attention import cross, masked, segments
 from flax_cached_attn.attention.layer_cache import LayerCache, Mode, call_lengths
 from flax_cached_attn.attention.options import Heads, Options
 from flax_cached_attn.attention.step import ScoreTerms, StepOptions, Tokens, step
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import StaticKeys
+from flax_cached_attn.core.checks import integers, is_traced, per_row
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels.call import bias_distances
 

@@ -6,13 +6,13 @@ from typing import Any, Literal, TypeVar, cast
 
 from jaxtyping import Array, Int
 
-from flax_cached_attn._checks import integers, per_row
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import Entry
 from flax_cached_attn.cache.leaves import leaves_of, read_entry
 from flax_cached_attn.cache.operations import check_kind
+from flax_cached_attn.core.checks import integers, per_row
 from flax_cached_attn.errors import CacheError, ModelContractError
-from flax_cached_attn.model import PassFlags
+from flax_cached_attn.model.protocol import PassFlags
 
 Mode = Literal["full", "prefill", "decode"] | None
 AnyEntry = TypeVar("AnyEntry", bound=Entry)

@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from flax_cached_attn._checks import count
 from flax_cached_attn.attention.layer_cache import LayerCache
 from flax_cached_attn.attention.rotary import Rotary
 from flax_cached_attn.cache import storage
 from flax_cached_attn.cache.entry import Keys, Linear, Ring, StaticKeys
+from flax_cached_attn.core.checks import count
 from flax_cached_attn.kernels import dispatch
 
 Heads = Float[Array, "*batch time kv_heads dim"]

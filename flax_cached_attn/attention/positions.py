@@ -5,11 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
-from flax_cached_attn._checks import count, is_traced
 from flax_cached_attn.attention import segments
 from flax_cached_attn.attention.layer_cache import LayerCache, Mode, call_lengths
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import Counter
+from flax_cached_attn.core.checks import count, is_traced
 
 
 def token_shape(x: Shaped[Array, "..."]) -> tuple[int, ...]:

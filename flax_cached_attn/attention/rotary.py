@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from flax_cached_attn._checks import count
+from flax_cached_attn.core.checks import count
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

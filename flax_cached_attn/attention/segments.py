@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from flax_cached_attn._checks import integers
+from flax_cached_attn.core.checks import integers
 
 
 def checked(

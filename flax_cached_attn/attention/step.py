@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from flax_cached_attn._sharding import Split
 from flax_cached_attn.attention.rotary import Rotary
 from flax_cached_attn.cache import counters, storage
 from flax_cached_attn.cache.entry import Linear, Ring
+from flax_cached_attn.core.sharding import Split
 from flax_cached_attn.kernels import dispatch
 from flax_cached_attn.kernels.call import Call, Stored
 

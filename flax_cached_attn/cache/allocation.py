@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from flax_cached_attn._sharding import Split
 from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import map_entries
+from flax_cached_attn.core.sharding import Split
 from flax_cached_attn.errors import ModelContractError
 
 

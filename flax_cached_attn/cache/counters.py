@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from flax_cached_attn._checks import is_traced, to_host
 from flax_cached_attn.cache.entry import (
     BAD_ARGUMENT,
     LEFT_BEHIND,
@@ -19,6 +18,7 @@ from flax_cached_attn.cache.entry import (
     Entry,
     flagged,
 )
+from flax_cached_attn.core.checks import is_traced, to_host
 from flax_cached_attn.errors import CacheError, CacheOverflowError
 
 AnyEntry = TypeVar("AnyEntry", bound=Entry)

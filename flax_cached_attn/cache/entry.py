@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Int8, Shaped
 
-from flax_cached_attn._sharding import layout_for
+from flax_cached_attn.core.sharding import layout_for
 from flax_cached_attn.kernels.call import Stored
 
 Cache = Mapping[Any, Any]

@@ -16,11 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_cached_attn._checks import is_traced, to_host
 from flax_cached_attn.cache import storage
 from flax_cached_attn.cache.atomic_write import replacing
 from flax_cached_attn.cache.entry import Cache, Counter, Entry, Keys, Linear, Ring
 from flax_cached_attn.cache.leaves import entries, map_entries
+from flax_cached_attn.core.checks import is_traced, to_host
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels.call import Stored
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from flax_cached_attn._checks import as_array, count, integers, is_traced, per_row, to_host
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import BAD_ARGUMENT, Cache, Entry
 from flax_cached_attn.cache.leaves import entries, map_entries
+from flax_cached_attn.core.checks import as_array, count, integers, is_traced, per_row, to_host
 from flax_cached_attn.errors import CacheError
 
 

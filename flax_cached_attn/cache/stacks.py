@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from flax_cached_attn._unrolling import stack_layers, unstack_layers, without_stacking
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import leaves_of, read_entry
+from flax_cached_attn.rewriting.unrolling import stack_layers, unstack_layers, without_stacking
 
 
 def unstacked(cache: Cache) -> dict[str, Any]:

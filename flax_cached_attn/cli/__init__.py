@@ -17,9 +17,9 @@ from flax_cached_attn import _console
 from flax_cached_attn._console import say
 from flax_cached_attn._version import __version__
 from flax_cached_attn.cli import arguments, conversation, json_lines, prompts
-from flax_cached_attn.generation import row_options
 from flax_cached_attn.generation.drafts import PromptLookup
 from flax_cached_attn.kernels import dispatch
+from flax_cached_attn.sampling import row_options
 from flax_cached_attn.text import grammars
 from flax_cached_attn.text.limits import MAX_PROMPT_CHARACTERS
 from flax_cached_attn.text.model import TextModel

@@ -10,8 +10,8 @@ import jax
 
 from flax_cached_attn import _console
 from flax_cached_attn._console import say
+from flax_cached_attn.decoding.result import FinishReason
 from flax_cached_attn.errors import CacheOverflowError
-from flax_cached_attn.generation.result import FinishReason
 from flax_cached_attn.text.answers import Completion
 from flax_cached_attn.text.chat import Messages
 from flax_cached_attn.text.limits import DEFAULT_NEW_TOKENS, MAX_PROMPT_CHARACTERS

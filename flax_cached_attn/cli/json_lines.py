@@ -15,11 +15,11 @@ from typing import Any
 
 import jax
 
-from flax_cached_attn import _text_files
 from flax_cached_attn._console import say
 from flax_cached_attn.cli.conversation import COMPILING, counted
-from flax_cached_attn.generation.result import FinishReason
-from flax_cached_attn.generation.row_options import NUMBERS
+from flax_cached_attn.core import text_files
+from flax_cached_attn.decoding.result import FinishReason
+from flax_cached_attn.sampling.row_options import NUMBERS
 from flax_cached_attn.text import grammars
 from flax_cached_attn.text.answers import Completion
 from flax_cached_attn.text.chat import Messages
@@ -63,7 +63,7 @@ class Reader:
     def _read(self, file: io.BufferedIOBase) -> None:
         try:
             with file:
-                for number, line in enumerate(_text_files.lines(file, MAX_PROMPT_CHARACTERS), 1):
+                for number, line in enumerate(text_files.lines(file, MAX_PROMPT_CHARACTERS), 1):
                     if not isinstance(line, str) or line.strip():
                         self._queue.put((number, line))
         except Exception as error:

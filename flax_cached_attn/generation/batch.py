@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from flax_cached_attn._explicit_axes import ExplicitAxes
-from flax_cached_attn._sharding import Placement, under_automatic_axes
-from flax_cached_attn.generation import row_options
+from flax_cached_attn.core.explicit_axes import ExplicitAxes
+from flax_cached_attn.core.sharding import Placement, under_automatic_axes
+from flax_cached_attn.decoding.prompts import Prompts
+from flax_cached_attn.decoding.runner import Runner
+from flax_cached_attn.decoding.sizes import MAX_BEAMS, copies_of_each
 from flax_cached_attn.generation.drafts import Draft, PromptLookup
-from flax_cached_attn.generation.prompts import Prompts
-from flax_cached_attn.generation.runner import Runner
-from flax_cached_attn.generation.sampling import Sampler
-from flax_cached_attn.generation.sizes import MAX_BEAMS, copies_of_each
-from flax_cached_attn.model import Variables, adapt
+from flax_cached_attn.model.protocol import Variables, adapt
+from flax_cached_attn.sampling import row_options
+from flax_cached_attn.sampling.sampler import Sampler
 
 Result = TypeVar("Result")
 

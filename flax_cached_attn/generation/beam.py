@@ -9,23 +9,23 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from flax_cached_attn._checks import as_array, count, is_traced, to_host
-from flax_cached_attn._sharding import keeping_layout, while_loop
 from flax_cached_attn.cache.lockstep import Lockstep
 from flax_cached_attn.cache.operations import cache_lengths
+from flax_cached_attn.core.checks import as_array, count, is_traced, to_host
+from flax_cached_attn.core.sharding import keeping_layout, while_loop
+from flax_cached_attn.decoding.beam_cache import follow_parents
+from flax_cached_attn.decoding.columns import read_columns, write_columns
+from flax_cached_attn.decoding.loop import resized
+from flax_cached_attn.decoding.pacing import Pace
+from flax_cached_attn.decoding.result import Beams
+from flax_cached_attn.decoding.runner import Runner
+from flax_cached_attn.decoding.sizes import bucket
 from flax_cached_attn.generation.batch import Batch, with_batch
-from flax_cached_attn.generation.beam_cache import follow_parents
-from flax_cached_attn.generation.columns import read_columns, write_columns
 from flax_cached_attn.generation.driver import Driver
-from flax_cached_attn.generation.loop import resized
 from flax_cached_attn.generation.options import BeamOptions, Integers, TokenIds, with_options
-from flax_cached_attn.generation.pacing import Pace
-from flax_cached_attn.generation.programs import program
-from flax_cached_attn.generation.result import Beams
-from flax_cached_attn.generation.runner import Runner
-from flax_cached_attn.generation.sampling import Sampler
-from flax_cached_attn.generation.sizes import bucket
-from flax_cached_attn.model import Variables
+from flax_cached_attn.model.programs import program
+from flax_cached_attn.model.protocol import Variables
+from flax_cached_attn.sampling.sampler import Sampler
 
 
 @overload

@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 
-from flax_cached_attn._checks import is_traced
-from flax_cached_attn.generation import sizes
+from flax_cached_attn.core.checks import is_traced
+from flax_cached_attn.decoding import sizes
+from flax_cached_attn.decoding.result import Generation
 from flax_cached_attn.generation.batch import Batch
 from flax_cached_attn.generation.prefiller import Prefiller
-from flax_cached_attn.generation.result import Generation
 from flax_cached_attn.generation.scheduler import Scheduler
 
 

@@ -10,11 +10,11 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import UInt32
 
-from flax_cached_attn._checks import to_host
-from flax_cached_attn.generation import loop
+from flax_cached_attn.core.checks import to_host
+from flax_cached_attn.decoding import loop
+from flax_cached_attn.decoding.proposals import Proposal
 from flax_cached_attn.generation.driver import Driver
-from flax_cached_attn.generation.proposals import Proposal
-from flax_cached_attn.generation.sampling import ALL_ALLOWED
+from flax_cached_attn.sampling.sampler import ALL_ALLOWED
 
 # A pass of one more token than this costs a CPU little more than a step.
 _MOST_FORCED = 7

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from flax_cached_attn._checks import count
-from flax_cached_attn.generation.inspection import ModelInfo
-from flax_cached_attn.model import Method, Variables, framework_of
+from flax_cached_attn.core.checks import count
+from flax_cached_attn.decoding.inspection import ModelInfo
+from flax_cached_attn.model.protocol import Method, Variables, framework_of
 
 MAX_DRAFT_TOKENS = 1024
 # Embedding tables are padded to a round size. Two that differ by more have other tokenizers.

@@ -16,17 +16,17 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
-from flax_cached_attn._checks import is_traced, to_host
-from flax_cached_attn._sharding import keeping_layout
-from flax_cached_attn.generation import loop, sizes
+from flax_cached_attn.core.checks import is_traced, to_host
+from flax_cached_attn.core.sharding import keeping_layout
+from flax_cached_attn.decoding import loop, sizes
+from flax_cached_attn.decoding.pacing import Pace
+from flax_cached_attn.decoding.prompts import Prompts, real_tokens
+from flax_cached_attn.decoding.result import Generation
+from flax_cached_attn.decoding.state import LoopInputs, LoopState
 from flax_cached_attn.generation.batch import Batch
 from flax_cached_attn.generation.drafts import check_pair
-from flax_cached_attn.generation.pacing import Pace
 from flax_cached_attn.generation.prefiller import Prefilled, Prefiller
-from flax_cached_attn.generation.prompts import Prompts, real_tokens
-from flax_cached_attn.generation.result import Generation
-from flax_cached_attn.generation.sampling import Sampler
-from flax_cached_attn.generation.state import LoopInputs, LoopState
+from flax_cached_attn.sampling.sampler import Sampler
 
 _UNBOUNDED = np.iinfo(np.int32).max
 

@@ -7,15 +7,15 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
-from flax_cached_attn._checks import count
+from flax_cached_attn.core.checks import count
 from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.drafts import Draft, PromptLookup
 from flax_cached_attn.generation.options import RequestOptions, with_options
-from flax_cached_attn.generation.prefix import PrefixCache
-from flax_cached_attn.generation.processors import Processor
 from flax_cached_attn.generation.requests import Request, Update
 from flax_cached_attn.generation.scheduler import Scheduler
-from flax_cached_attn.model import Method, Variables, adapt
+from flax_cached_attn.model.protocol import Method, Variables, adapt
+from flax_cached_attn.prefix.store import PrefixCache
+from flax_cached_attn.sampling.processors import Processor
 
 
 class Engine:

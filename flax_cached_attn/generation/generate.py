@@ -2,15 +2,15 @@
 
 from typing import Any, Unpack, overload
 
-from flax_cached_attn._checks import count, is_traced
+from flax_cached_attn.core.checks import count, is_traced
+from flax_cached_attn.decoding.pacing import Pace
+from flax_cached_attn.decoding.result import Generation
 from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.bulk import generate_in_rows
 from flax_cached_attn.generation.driver import Driver
 from flax_cached_attn.generation.options import GenerateOptions, Integers, TokenIds, with_options
-from flax_cached_attn.generation.pacing import Pace
-from flax_cached_attn.generation.result import Generation
 from flax_cached_attn.generation.streaming import Stream
-from flax_cached_attn.model import Variables
+from flax_cached_attn.model.protocol import Variables
 
 
 @overload

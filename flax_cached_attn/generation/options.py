@@ -15,9 +15,9 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.generation.drafts import Draft, PromptLookup
-from flax_cached_attn.generation.prefix import PrefixCache
-from flax_cached_attn.generation.processors import Processor
-from flax_cached_attn.model import Method, framework_of
+from flax_cached_attn.model.protocol import Method, framework_of
+from flax_cached_attn.prefix.store import PrefixCache
+from flax_cached_attn.sampling.processors import Processor
 
 TokenIds: TypeAlias = Sequence[Sequence[int]] | Int[Array, "batch time"] | np.ndarray
 Integers: TypeAlias = int | Sequence[int] | Int[ArrayLike, "..."]

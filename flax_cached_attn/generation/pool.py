@@ -9,22 +9,24 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from flax_cached_attn._checks import to_host
-from flax_cached_attn._sharding import keeping_layout
 from flax_cached_attn.cache.entry import Ring
 from flax_cached_attn.cache.lockstep import Lockstep
-from flax_cached_attn.generation import constraints, prefill, row_options, sizes
+from flax_cached_attn.core.checks import to_host
+from flax_cached_attn.core.sharding import keeping_layout
+from flax_cached_attn.decoding import prefill, sizes
+from flax_cached_attn.decoding.loop import Progress, resized
+from flax_cached_attn.decoding.pacing import Pace
+from flax_cached_attn.decoding.prefill import Paused
+from flax_cached_attn.decoding.prompts import Prompts
+from flax_cached_attn.decoding.result import FinishReason
+from flax_cached_attn.decoding.runner import Runner
+from flax_cached_attn.generation import constraints
 from flax_cached_attn.generation.batch import Batch
 from flax_cached_attn.generation.driver import Driver
-from flax_cached_attn.generation.loop import Progress, resized
-from flax_cached_attn.generation.pacing import Pace
-from flax_cached_attn.generation.prefill import Paused
-from flax_cached_attn.generation.prefix_index import common_length
-from flax_cached_attn.generation.programs import program
-from flax_cached_attn.generation.prompts import Prompts
 from flax_cached_attn.generation.requests import Request, Updates, joined
-from flax_cached_attn.generation.result import FinishReason
-from flax_cached_attn.generation.runner import Runner
+from flax_cached_attn.model.programs import program
+from flax_cached_attn.prefix.index import common_length
+from flax_cached_attn.sampling import row_options
 
 # A prefill pauses after this many passes, so that the other rows can decode.
 _PASSES_IN_A_RUN = 4

@@ -9,21 +9,21 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from flax_cached_attn._checks import as_array, count, is_traced, warn
-from flax_cached_attn._sharding import Placement, Split
 from flax_cached_attn.cache import operations, stacks
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries
+from flax_cached_attn.core.checks import as_array, count, is_traced, warn
+from flax_cached_attn.core.sharding import Placement, Split
+from flax_cached_attn.decoding import prefill, sizes
+from flax_cached_attn.decoding.inspection import ModelInfo, inspect_model
+from flax_cached_attn.decoding.model_check import ModelCheck
+from flax_cached_attn.decoding.pacing import Pace
+from flax_cached_attn.decoding.prefill import Logits, Paused
+from flax_cached_attn.decoding.prompts import Prompts, real_tokens
+from flax_cached_attn.decoding.runner import Runner
 from flax_cached_attn.errors import CacheError, CacheOverflowError
-from flax_cached_attn.generation import prefill, sizes
-from flax_cached_attn.generation.inspection import ModelInfo, inspect_model
-from flax_cached_attn.generation.model_check import ModelCheck
-from flax_cached_attn.generation.pacing import Pace
-from flax_cached_attn.generation.prefill import Logits, Paused
-from flax_cached_attn.generation.prefix import Context, PrefixCache
-from flax_cached_attn.generation.prompts import Prompts, real_tokens
-from flax_cached_attn.generation.row_options import MAX_NEW_TOKENS
-from flax_cached_attn.generation.runner import Runner
+from flax_cached_attn.prefix.store import Context, PrefixCache
+from flax_cached_attn.sampling.row_options import MAX_NEW_TOKENS
 
 
 class Prefilled(NamedTuple):

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from flax_cached_attn.decoding.result import FinishReason
+from flax_cached_attn.decoding.state import RUNNING, LoopState
 from flax_cached_attn.generation.batch import Batch
 from flax_cached_attn.generation.constraints import Constraint
-from flax_cached_attn.generation.prefix import Context
-from flax_cached_attn.generation.result import FinishReason
-from flax_cached_attn.generation.state import RUNNING, LoopState
+from flax_cached_attn.prefix.store import Context
 
 
 class Request:

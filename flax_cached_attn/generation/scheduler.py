@@ -5,16 +5,16 @@ import dataclasses
 
 import jax
 
-from flax_cached_attn._checks import count, is_traced
-from flax_cached_attn.generation import sizes
+from flax_cached_attn.core.checks import count, is_traced
+from flax_cached_attn.decoding import sizes
+from flax_cached_attn.decoding.prefill import Paused
 from flax_cached_attn.generation.batch import Batch
 from flax_cached_attn.generation.constraints import Constraint
 from flax_cached_attn.generation.pool import Pool, key_of
-from flax_cached_attn.generation.prefill import Paused
 from flax_cached_attn.generation.prefiller import check_length
-from flax_cached_attn.generation.prefix_index import common_length
 from flax_cached_attn.generation.requests import Request, Update, Updates
-from flax_cached_attn.generation.row_options import MAX_NEW_TOKENS
+from flax_cached_attn.prefix.index import common_length
+from flax_cached_attn.sampling.row_options import MAX_NEW_TOKENS
 
 # No clock decides these, since every process of a mesh must make the same calls.
 _STEPS_ON_CPU = 8

@@ -8,21 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from flax_cached_attn._checks import integers, is_traced, per_row, to_host
-from flax_cached_attn._sharding import keeping_layout
-from flax_cached_attn.generation import prefill, sizes
+from flax_cached_attn.core.checks import integers, is_traced, per_row, to_host
+from flax_cached_attn.core.sharding import keeping_layout
+from flax_cached_attn.decoding import prefill, sizes
+from flax_cached_attn.decoding.chunked_gradients import scan_chunks
+from flax_cached_attn.decoding.columns import read_columns
+from flax_cached_attn.decoding.prompts import Prompts, with_width
+from flax_cached_attn.decoding.result import Scores
+from flax_cached_attn.decoding.runner import Runner
 from flax_cached_attn.generation.batch import Batch, with_batch
-from flax_cached_attn.generation.chunked_gradients import scan_chunks
-from flax_cached_attn.generation.columns import read_columns
-from flax_cached_attn.generation.draws import greedy
 from flax_cached_attn.generation.options import ScoreOptions, TokenIds, with_options
 from flax_cached_attn.generation.prefiller import Prefiller
-from flax_cached_attn.generation.programs import program
-from flax_cached_attn.generation.prompts import Prompts, with_width
-from flax_cached_attn.generation.result import Scores
-from flax_cached_attn.generation.row_options import stack_padded
-from flax_cached_attn.generation.runner import Runner
-from flax_cached_attn.model import Variables
+from flax_cached_attn.model.programs import program
+from flax_cached_attn.model.protocol import Variables
+from flax_cached_attn.sampling.draws import greedy
+from flax_cached_attn.sampling.row_options import stack_padded
 
 # A token's log-probability, and whether it is the likeliest.
 Rated = tuple[Float[Array, "batch time"], Bool[Array, "batch time"]]

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from flax_cached_attn._checks import to_host
+from flax_cached_attn.core.checks import to_host
+from flax_cached_attn.decoding.pacing import Pace
+from flax_cached_attn.decoding.result import FinishReason, Generation
+from flax_cached_attn.decoding.state import RUNNING
 from flax_cached_attn.generation.driver import Driver
-from flax_cached_attn.generation.pacing import Pace
-from flax_cached_attn.generation.result import FinishReason, Generation
-from flax_cached_attn.generation.state import RUNNING
 
 # A visit to the host costs a fast model a good part of a step, so one visit covers as many steps
 # as take about this many seconds, which a reader does not notice.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from flax_cached_attn._sharding import dot_general
+from flax_cached_attn.core.sharding import dot_general
 from flax_cached_attn.kernels import cuda, native
 from flax_cached_attn.kernels.call import resolved_precision
 from flax_cached_attn.kernels.copies import layer_of

@@ -12,12 +12,12 @@ import jax
 from flax import traverse_util
 from flax.core import unfreeze
 
-from flax_cached_attn._trees import Mixed, Static
 from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.core.trees import Mixed, Static
 from flax_cached_attn.linen import scopes
 from flax_cached_attn.linen.attention import AttentionBase
 from flax_cached_attn.linen.layer_cache import path_of
-from flax_cached_attn.model import AttentionLog, Method, Model, PassFlags, Variables
+from flax_cached_attn.model.protocol import AttentionLog, Method, Model, PassFlags, Variables
 
 Interceptor = Callable[..., Any]
 

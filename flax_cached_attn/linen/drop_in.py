@@ -8,13 +8,13 @@ from typing import Any
 import flax.linen as nn
 from jaxtyping import Array, Float, Int, Shaped
 
-from flax_cached_attn._checks import count
-from flax_cached_attn._sharding import dot_general
 from flax_cached_attn.attention import masked
 from flax_cached_attn.attention.inputs import three_inputs
 from flax_cached_attn.attention.layer import Arguments, AttentionCall, Bias
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.options import Options
+from flax_cached_attn.core.checks import count
+from flax_cached_attn.core.sharding import dot_general
 from flax_cached_attn.kernels.matmul import stored_dot_general
 from flax_cached_attn.linen.attention import AttentionBase
 from flax_cached_attn.linen.dense import promote_all_but_kernel

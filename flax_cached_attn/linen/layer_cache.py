@@ -7,10 +7,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from flax_cached_attn._checks import is_traced, to_host
 from flax_cached_attn.attention.layer_cache import AnyEntry, LayerCache
 from flax_cached_attn.cache.entry import LEFT_BEHIND, Entry
 from flax_cached_attn.cache.leaves import attention_indices
+from flax_cached_attn.core.checks import is_traced, to_host
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.linen import own_counters
 from flax_cached_attn.linen.scopes import flags_of

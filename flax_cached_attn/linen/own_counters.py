@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from flax_cached_attn._checks import is_traced, to_host, warn
 from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import attention_indices, foreign_leaves
+from flax_cached_attn.core.checks import is_traced, to_host, warn
 
 _NAME_OF_A_COUNTER = re.compile("index|idx|pos|offset|step|count", re.IGNORECASE)
 

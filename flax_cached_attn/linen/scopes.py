@@ -16,7 +16,7 @@ import flax.core
 import flax.linen as nn
 
 from flax_cached_attn.errors import CacheError, ModelContractError
-from flax_cached_attn.model import Method, PassFlags
+from flax_cached_attn.model.protocol import Method, PassFlags
 
 _FLAG = "flax_cached_attn"
 

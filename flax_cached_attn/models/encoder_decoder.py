@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from flax_cached_attn._checks import count, integers, is_traced
 from flax_cached_attn.attention.layer_cache import Mode
-from flax_cached_attn.generation.programs import program
+from flax_cached_attn.core.checks import count, integers, is_traced
 from flax_cached_attn.kernels.matmul import matmul
 from flax_cached_attn.linen.attention import CachedAttention
+from flax_cached_attn.model.programs import program
 from flax_cached_attn.models.parts import ACTIVATIONS, RMSNorm, dense_layer, table_rows
 from flax_cached_attn.rewriting.accelerate import accelerate
 

@@ -11,7 +11,7 @@ from flax import traverse_util
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from flax_cached_attn._quantized import Quantized
+from flax_cached_attn.core.quantized import Quantized
 from flax_cached_attn.kernels import native
 from flax_cached_attn.models.decoder import Decoder
 from flax_cached_attn.models.encoder_decoder import EncoderDecoder

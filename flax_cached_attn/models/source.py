@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from flax_cached_attn import _text_files
-from flax_cached_attn._extras import require
+from flax_cached_attn.core import text_files
+from flax_cached_attn.core.extras import require
 from flax_cached_attn.errors import CheckpointError
 
 
@@ -91,7 +91,7 @@ class Source:
 
     def text(self, file: str) -> str:
         try:
-            return _text_files.decode(self.path(file).read_bytes())
+            return text_files.decode(self.path(file).read_bytes())
         except UnicodeError as error:
             raise CheckpointError(f"{file} of '{self.name}' is not UTF-8 text: {error}.") from None
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from flax_cached_attn._extras import require
+from flax_cached_attn.core.extras import require
 from flax_cached_attn.errors import CheckpointError
 from flax_cached_attn.models.formats import adapter_refusal
 from flax_cached_attn.models.source import Source

@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
 
-from flax_cached_attn._fingerprint import Summarized
-from flax_cached_attn._trees import Mixed, Static
 from flax_cached_attn.cache.counters import place
 from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.core.fingerprint import Summarized
+from flax_cached_attn.core.trees import Mixed, Static
 from flax_cached_attn.errors import CacheError, ModelContractError
-from flax_cached_attn.model import AttentionLog, Method, Model, PassFlags, Variables
+from flax_cached_attn.model.protocol import AttentionLog, Method, Model, PassFlags, Variables
 from flax_cached_attn.nnx.attention import AttentionBase
 from flax_cached_attn.nnx.dataflow import depends_on_argument
 from flax_cached_attn.nnx.layer_cache import CachedLayer, Orders, Output, Survey

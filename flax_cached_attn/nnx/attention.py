@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from flax.nnx.nn.attention import dot_product_attention_weights
 from jaxtyping import Array, Float, Int, Shaped
 
-from flax_cached_attn._checks import count
 from flax_cached_attn.attention import inputs, masked
 from flax_cached_attn.attention.cross import Projection
 from flax_cached_attn.attention.layer import Arguments, AttentionCall, Bias
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.options import Options
 from flax_cached_attn.attention.rotary import Rotary
+from flax_cached_attn.core.checks import count
 from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache
 
 

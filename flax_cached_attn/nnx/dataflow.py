@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
-from flax_cached_attn._jaxprs import scan_counts
+from flax_cached_attn.core.jaxprs import scan_counts
 
 
 def depends_on_argument(function: Callable[[Any], Any], argument: Any) -> Any:

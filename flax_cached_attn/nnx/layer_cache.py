@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from flax import errors, nnx
 from jaxtyping import Array
 
-from flax_cached_attn._checks import count
 from flax_cached_attn.attention.layer_cache import LayerCache, Mode
 from flax_cached_attn.cache.entry import Entry
 from flax_cached_attn.cache.leaves import is_entry_leaf, leaves_of
-from flax_cached_attn.model import PassFlags
+from flax_cached_attn.core.checks import count
+from flax_cached_attn.model.protocol import PassFlags
 
 
 class Output(nnx.Cache):

@@ -5,10 +5,10 @@ from typing import Any
 
 from jaxtyping import Array, Int, Shaped
 
-from flax_cached_attn._checks import count
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.positions import positions_of, token_shape
 from flax_cached_attn.cache.entry import Counter
+from flax_cached_attn.core.checks import count
 from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
-from flax_cached_attn._jaxprs import equations
-from flax_cached_attn._quantized import dequantized
+from flax_cached_attn.core.jaxprs import equations
+from flax_cached_attn.core.quantized import dequantized
 from flax_cached_attn.kernels.copies import Write
 from flax_cached_attn.kernels.matmul import FLOATS
 from flax_cached_attn.rewriting.interpreter import chooser_of, evaluate, is_dequantization

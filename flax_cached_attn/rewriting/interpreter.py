@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from flax_cached_attn._jaxprs import Values, as_written, equations, interpret, scan_counts
-from flax_cached_attn._quantized import DEQUANTIZE
+from flax_cached_attn.core.jaxprs import Values, as_written, equations, interpret, scan_counts
+from flax_cached_attn.core.quantized import DEQUANTIZE
 from flax_cached_attn.kernels.copies import Take, Write
 from flax_cached_attn.kernels.lowering import Chooser, Target, by_target
 from flax_cached_attn.kernels.matmul import FLOATS, Matmul

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from flax_cached_attn.generation.result import FinishReason
+from flax_cached_attn.decoding.result import FinishReason
 from flax_cached_attn.text.grammars import Matcher
 from flax_cached_attn.text.pieces import Pieces
 

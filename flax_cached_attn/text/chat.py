@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from flax_cached_attn._extras import require
+from flax_cached_attn.core.extras import require
 from flax_cached_attn.errors import CheckpointError
 from flax_cached_attn.models.source import Source
 from flax_cached_attn.text import limits

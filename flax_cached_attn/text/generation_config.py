@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flax_cached_attn._checks import warn
+from flax_cached_attn.core.checks import warn
 from flax_cached_attn.models.settings import Settings
 from flax_cached_attn.models.source import Source
 

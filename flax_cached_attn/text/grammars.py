@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt32
 
-from flax_cached_attn._checks import is_list, warn
-from flax_cached_attn._extras import require
+from flax_cached_attn.core.checks import is_list, warn
+from flax_cached_attn.core.extras import require
 from flax_cached_attn.text.vocabulary import Vocabulary
 
 KINDS = ("json_schema", "regex", "choices", "grammar")

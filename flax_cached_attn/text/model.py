@@ -6,15 +6,15 @@ import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
-from flax_cached_attn._checks import is_list, warn
+from flax_cached_attn.core.checks import is_list, warn
+from flax_cached_attn.decoding.sizes import copies_of_each
 from flax_cached_attn.generation.drafts import Draft
-from flax_cached_attn.generation.prefix import PrefixCache
-from flax_cached_attn.generation.sizes import copies_of_each
-from flax_cached_attn.model import Variables, adapt
+from flax_cached_attn.model.protocol import Variables, adapt
 from flax_cached_attn.models.encoder_decoder import EncoderDecoder
 from flax_cached_attn.models.formats import read_config
 from flax_cached_attn.models.loading import load_from
 from flax_cached_attn.models.source import Source
+from flax_cached_attn.prefix.store import PrefixCache
 from flax_cached_attn.text import grammars, limits, scheduling
 from flax_cached_attn.text import options as text_options
 from flax_cached_attn.text.answers import Answer, Completion

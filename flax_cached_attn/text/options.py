@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from jaxtyping import Int
 
-from flax_cached_attn._checks import to_host
 from flax_cached_attn.cache.operations import cache_lengths
+from flax_cached_attn.core.checks import to_host
 from flax_cached_attn.errors import CacheError
-from flax_cached_attn.generation import row_options
 from flax_cached_attn.generation.drafts import Draft, PromptLookup
 from flax_cached_attn.generation.options import (
     ContinuationOptions,
@@ -17,6 +16,7 @@ from flax_cached_attn.generation.options import (
     Integers,
     SamplingOptions,
 )
+from flax_cached_attn.sampling import row_options
 from flax_cached_attn.text import grammars
 
 if TYPE_CHECKING:

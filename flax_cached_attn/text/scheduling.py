@@ -5,16 +5,16 @@ import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from flax_cached_attn._checks import count, to_host
-from flax_cached_attn._extras import require
+from flax_cached_attn.core.checks import count, to_host
+from flax_cached_attn.core.extras import require
+from flax_cached_attn.decoding.pacing import Pace
+from flax_cached_attn.decoding.result import FinishReason
+from flax_cached_attn.decoding.sizes import bucket, on_accelerator
 from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.generate import stream
 from flax_cached_attn.generation.options import DEFAULTS, GenerateOptions
-from flax_cached_attn.generation.pacing import Pace
 from flax_cached_attn.generation.requests import Request
-from flax_cached_attn.generation.result import FinishReason
 from flax_cached_attn.generation.scheduler import Scheduler
-from flax_cached_attn.generation.sizes import bucket, on_accelerator
 from flax_cached_attn.models.encoder_decoder import source_width
 from flax_cached_attn.text.answers import Completion
 

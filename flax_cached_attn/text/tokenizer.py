@@ -7,8 +7,8 @@ import secrets
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from flax_cached_attn._checks import warn
-from flax_cached_attn._extras import require
+from flax_cached_attn.core.checks import warn
+from flax_cached_attn.core.extras import require
 from flax_cached_attn.errors import CheckpointError
 from flax_cached_attn.models.source import Source
 from flax_cached_attn.text.tokenizer_files import Spec, TokenizerFiles

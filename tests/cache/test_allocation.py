@@ -37,6 +37,7 @@ class Reversing(Toy):
         return super().apply(variables, self.vocabulary - 1 - tokens, **options)
 
 
+@pytest.mark.slow
 def test_a_model_that_applies_an_inner_one():
     inner, variables = toy(limit=None)
     assert capacities(fca.init_cache(Outer(), variables, ids(1, 2), max_length=64)) == {64}

@@ -85,6 +85,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_a_killed_save_leaves_the_old_file_and_the_next_clears_up(tmp_path):
     (path := tmp_path / "cache").write_bytes(b"old")
     program = """

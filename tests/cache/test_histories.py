@@ -91,6 +91,7 @@ class History(RuleBasedStateMachine):
 
 # Every pair of choices occurs. A stack has as many layers as there are rows, so that confusing
 # their axes cannot go unseen.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kv_heads", "windows", "cache_dtype", "scanned"),
     [

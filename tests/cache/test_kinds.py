@@ -174,7 +174,7 @@ def test_a_row_with_nan_in_its_state_is_not_stored():
     store = fca.PrefixCache(2**20)
     cache = fca.load_cache(FIXTURE)["models"][0]["stack"]["Recurrent_0"]
     cache["state_1"] = cache["state_1"].at[1, 0, 0].set(jnp.nan).at[0, 1].set(-jnp.inf)
-    context = fca.generation.prefix.Context(bytes(32), (), "auto")
+    context = fca.prefix.store.Context(bytes(32), (), "auto")
     prompts = [TOKENS[0, :6], TOKENS[1, :4]]
     store._store(cache, [context, context], [prompt[:-1] for prompt in prompts])
     assert store._restore(fca.reset(cache, True), [context] * 2, prompts)[1].tolist() == [0, 3]

@@ -61,6 +61,7 @@ def test_devices_that_share_a_row_agree_on_its_fault():
     assert jax.jit(fault)(x).tolist() != [0]
 
 
+@pytest.mark.slow
 def test_a_file_with_values_that_are_not_finite_is_migrated(tmp_path):
     layer, x = fca.CachedAttention(decode=True), noise(3, 1, 3, 2, 4)
     expected, cache = attend(layer, None, *x)

@@ -17,13 +17,14 @@ import pytest
 import flax_cached_attn as fca
 from benchmarks import llamas
 from flax_cached_attn.cache.lockstep import Lockstep
-from flax_cached_attn.generation import beam, loop, prefill, sizes
-from flax_cached_attn.generation.inspection import inspect_model
-from flax_cached_attn.generation.runner import Runner
-from flax_cached_attn.generation.sampling import Sampler
-from flax_cached_attn.generation.state import LoopInputs
-from flax_cached_attn.model import adapt
+from flax_cached_attn.decoding import loop, prefill, sizes
+from flax_cached_attn.decoding.inspection import inspect_model
+from flax_cached_attn.decoding.runner import Runner
+from flax_cached_attn.decoding.state import LoopInputs
+from flax_cached_attn.generation import beam
+from flax_cached_attn.model.protocol import adapt
 from flax_cached_attn.models.decoder import Decoder
+from flax_cached_attn.sampling.sampler import Sampler
 from tests.devices import absent_gpus, hlo
 
 BATCH, CAPACITY, LAYERS = 8, 8192, 3
@@ -40,7 +41,7 @@ device = functools.cache(absent_gpus.device)
 @pytest.fixture(autouse=True)
 def as_if_the_gpu_were_here(monkeypatch):
     monkeypatch.setattr(sizes, "on_accelerator", lambda: True)
-    monkeypatch.setattr("flax_cached_attn.generation.runner.unrolls_scans", lambda: True)
+    monkeypatch.setattr("flax_cached_attn.decoding.runner.unrolls_scans", lambda: True)
 
 
 def backend(setup):

@@ -17,14 +17,14 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks.llamas import LLAMA_1B, UserLlama
-from flax_cached_attn._sharding import Split
-from flax_cached_attn.generation import loop, prefill
-from flax_cached_attn.generation.inspection import inspect_model
-from flax_cached_attn.generation.runner import Runner
-from flax_cached_attn.generation.sampling import Sampler
-from flax_cached_attn.generation.state import LoopInputs
-from flax_cached_attn.model import adapt
+from flax_cached_attn.core.sharding import Split
+from flax_cached_attn.decoding import loop, prefill
+from flax_cached_attn.decoding.inspection import inspect_model
+from flax_cached_attn.decoding.runner import Runner
+from flax_cached_attn.decoding.state import LoopInputs
+from flax_cached_attn.model.protocol import adapt
 from flax_cached_attn.models.decoder import Decoder
+from flax_cached_attn.sampling.sampler import Sampler
 
 BATCH, CAPACITY = 8, 8192
 LLAMA = dataclasses.replace(

@@ -12,8 +12,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import flax_cached_attn as fca
-from flax_cached_attn._checks import to_host
-from flax_cached_attn.generation import loop
+from flax_cached_attn.core.checks import to_host
+from flax_cached_attn.decoding import loop
 from tests.models.folders import CHECKPOINTS, TOKENS, logits_of
 from tests.toys import close, compilations, feed, greedy, ids, noise, random_variables, rows, toy
 

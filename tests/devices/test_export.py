@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import flax_cached_attn as fca
-from flax_cached_attn.generation import sizes
+from flax_cached_attn.decoding import sizes
 from tests.toys import close, feed, ids, rows, toy
 
 MODEL, VARIABLES = toy(limit=None, windows=(None, 4), cache_dtype="int8")
@@ -31,6 +31,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_export_for_cuda_and_tpu(name, monkeypatch):
     monkeypatch.setattr(sizes, "on_accelerator", lambda: True)
@@ -44,6 +45,7 @@ def test_export_for_cuda_and_tpu(name, monkeypatch):
     assert ("stablehlo.while" in text) == (name != "decode")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("time", [1, 600])
 def test_pallas_lowers_for_tpu(time):
     program = jax.jit(lambda v, tokens: one_pass(v, tokens, MODEL.clone(backend="pallas")))
@@ -51,6 +53,7 @@ def test_pallas_lowers_for_tpu(time):
     assert "tpu_custom_call" in exported.mlir_module()
 
 
+@pytest.mark.slow
 def test_an_exported_generation_runs():
     model, variables = toy()
     exported = jax.export.export(

@@ -32,6 +32,7 @@ def finish(*processes):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
     [

@@ -28,7 +28,7 @@ def search_without_cache(model, variables, prompt, new, beams, eos, penalty):
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that a few tokens fill several blocks, in a ring too."""
-    monkeypatch.setattr("flax_cached_attn.generation.beam_cache._BLOCK", 3)
+    monkeypatch.setattr("flax_cached_attn.decoding.beam_cache._BLOCK", 3)
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,7 @@ def rotary_engine(**options):
     return fca.Engine(*toy(**ROTARY), **{"max_rows": 3, "max_length": 48} | options)
 
 
+@pytest.mark.slow
 def test_max_rows_gives_what_one_batch_gives():
     prompts = [ids(n, seed=n).tolist() for n in (5, 1, 9, 3)]
     options = {
@@ -171,6 +172,7 @@ def test_nothing_compiles_after_the_first_requests():
     assert not [name for name in names if name in ("jit(prefill)", "jit(decode)", "jit(copy_rows)")]
 
 
+@pytest.mark.slow
 def test_a_long_prompt_goes_in_while_others_decode_and_is_then_shared():
     model, variables = toy(limit=None)
     engine, long = fca.Engine(model, variables, max_rows=3, max_length=640), ids(600).tolist()
@@ -186,6 +188,7 @@ def test_a_long_prompt_goes_in_while_others_decode_and_is_then_shared():
         assert answers[request][0][:4] == greedy(model, variables, prompt, 4)
 
 
+@pytest.mark.slow
 def test_a_request_that_fails_or_does_not_fit_harms_no_other():
     table = np.eye(4, dtype=np.float32)[[0, 2, 3, 3]]
     table[3, 0] = np.nan
@@ -255,6 +258,7 @@ def conditioned_greedy(prompt, style, image, new):
     return tokens[len(prompt) :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_rows", [None, 2])
 def test_arguments_follow_their_rows_and_tokens_through_a_ragged_prefill(max_rows):
     lengths = np.array([200, 3, 70, 3])
@@ -312,6 +316,7 @@ class Pattern:
         self.tokens += tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "draft",
     [None, pytest.param(fca.Draft(*toy(1, **ROTARY), 3), marks=pytest.mark.slow)],

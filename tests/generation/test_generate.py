@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flax_cached_attn as fca
-from flax_cached_attn.generation import loop, sizes
+from flax_cached_attn.decoding import loop, sizes
 from tests.toys import (
     VOCABULARY,
     Toy,
@@ -84,6 +84,7 @@ def test_no_gradient_flows_through_it():
     assert sum(np.abs(leaf).sum() for leaf in jax.tree.leaves(gradient)) == VOCABULARY
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staged", [False, True])
 def test_long_prompts_in_chunks_and_capacity_in_stages(staged, monkeypatch):
     monkeypatch.setattr(sizes, "on_accelerator", lambda: staged)
@@ -136,6 +137,7 @@ def test_prompts_up_to_2048_need_few_shapes_and_little_padding(monkeypatch):
     assert len(shapes) <= 8
 
 
+@pytest.mark.slow
 def test_a_cache_is_continued_and_stays_usable():
     model, variables = toy()
     first = fca.generate(model, variables, PROMPTS, 8, return_cache=True, eos_id=[1, 2])
@@ -152,6 +154,7 @@ def test_a_cache_is_continued_and_stays_usable():
     assert rows(traced(small)) == rows(out)
 
 
+@pytest.mark.slow
 def test_samples_are_forked_from_one_prefill():
     model, variables = toy()
     options = {"num_samples": 2, "key": jax.random.key(0), "temperature": [0, 5.0]}
@@ -159,6 +162,7 @@ def test_samples_are_forked_from_one_prefill():
     assert out[0] == out[1] == greedy(model, variables, PROMPTS[0], 8) and out[2] != out[3]
 
 
+@pytest.mark.slow
 def test_one_compilation_for_like_requests():
     _, variables = toy()
     options = {"key": jax.random.key(0), "top_p": 0.9}
@@ -172,6 +176,7 @@ def test_one_compilation_for_like_requests():
         assert len(names) == 1
 
 
+@pytest.mark.slow
 def test_the_loop_takes_weights_as_arguments_and_copies_no_cache():
     model, variables = toy(limit=None, windows=(None, None))
     run = fca.stream(model, variables, PROMPTS, 30_000, draft=fca.PromptLookup())._driver
@@ -185,6 +190,7 @@ def test_the_loop_takes_weights_as_arguments_and_copies_no_cache():
     assert lines and not [line for line in lines if " copy(" in line]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fields", [{"limit": 8}, {"limit": None, "max_length": 8}])
 def test_the_models_limit(fields):
     model, variables = toy(**fields)
@@ -196,6 +202,7 @@ def test_the_models_limit(fields):
     fca.check_cache(out.cache)
 
 
+@pytest.mark.slow
 def test_bucket_padding_never_breaks_a_block_size():
     class Strict(Toy):
         def __call__(self, tokens):

@@ -15,15 +15,17 @@ import pytest
 
 import flax_cached_attn as fca
 from flax_cached_attn.cache.lockstep import Lockstep
-from flax_cached_attn.generation import beam, loop, pacing, prefill, sizes
-from flax_cached_attn.generation.inspection import inspect_model
-from flax_cached_attn.generation.runner import Runner
-from flax_cached_attn.model import adapt
+from flax_cached_attn.decoding import loop, pacing, prefill, sizes
+from flax_cached_attn.decoding.inspection import inspect_model
+from flax_cached_attn.decoding.runner import Runner
+from flax_cached_attn.generation import beam
+from flax_cached_attn.model.protocol import adapt
 from tests.toys import Constant, constant, greedy, ids, rows, toy
 
 COUNTING = constant(np.roll(np.eye(7), 1, axis=1))
 
 
+@pytest.mark.slow
 def test_max_length_keeps_the_capacity_of_a_scanned_chat_and_flags_an_overflow():
     model, variables = toy(limit=None)
     empty = fca.init_cache(model, variables, ids(2, 1), max_length=16)
@@ -62,6 +64,7 @@ def test_top_k_without_jit():
     assert rows(out) == [[2]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -77,6 +80,7 @@ def test_under_strict_dtype_promotion(options):
     assert rows(out) == [[2, 3, 4]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "name", "prompt", "function"),
     [
@@ -152,6 +156,7 @@ def test_a_models_own_error_comes_from_one_trace():
     assert widths == [16]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
 def test_too_many_beams_samples_or_drafts_are_refused_within_4_gb():
     program = """

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flax_cached_attn as fca
-from flax_cached_attn.generation import sizes
+from flax_cached_attn.decoding import sizes
 from tests.toys import VOCABULARY, Toy, close, greedy, ids, toy, uncached
 
 FIELDS = {"windows": (None, 5)}
@@ -21,6 +21,7 @@ def expected(prompt, continuation, pair=None):
     return logprobs[range(len(continuation)), continuation]
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.lists(st.lists(token, min_size=1, max_size=9), min_size=2, max_size=2),
@@ -37,6 +38,7 @@ def test_scores_equal_an_uncached_pass(two, continuations):
         assert scores.is_greedy[row] == is_greedy
 
 
+@pytest.mark.slow
 def test_equal_prompts_are_fed_once_and_many_pairs_go_in_slices(monkeypatch):
     monkeypatch.setattr(sizes, "rows_to_score", lambda length: 4)
     passes = []

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flax_cached_attn as fca
-from flax_cached_attn.generation import speculative
+from flax_cached_attn.decoding import speculative
 from tests.toys import VOCABULARY, Constant, close, constant, feed, greedy, rows, toy, uncached
 
 token = st.integers(0, VOCABULARY - 1)

@@ -135,6 +135,7 @@ def test_an_accelerator_keeps_half_precision_operands_in_the_backward_pass():
     assert operands and all(types.count("xbf16") == 2 for types in operands)
 
 
+@pytest.mark.slow
 def test_a_long_sequence_never_holds_its_scores():
     layer, x = fca.SelfAttention(8, causal=True), jax.ShapeDtypeStruct((1, 8192, 512), jnp.float32)
     variables = jax.eval_shape(layer.init, jax.random.key(0), x)

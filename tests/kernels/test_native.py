@@ -117,6 +117,7 @@ def test_many_python_threads():
         list(pool.map(work, range(120)))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_one_core():
     program = """

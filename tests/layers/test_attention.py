@@ -223,6 +223,7 @@ def test_an_8_bit_float_cache():
     close(output, nn.dot_product_attention(X, stored, stored, mask=np.tri(8)[None, None]))
 
 
+@pytest.mark.slow
 def test_a_cache_that_lacks_a_layer_is_refused():
     tokens = ids(1, 2)
     _, cache = feed(*toy(), fca.init_cache(*toy(), tokens, max_length=8), tokens)

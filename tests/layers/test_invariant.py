@@ -140,6 +140,7 @@ def test_cache_is_a_scan_carry(dtype, stored, x64):
         close(outputs[:, :, 0].swapaxes(0, 1), stock(variables["params"], x, 2, None), 3e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"window": 3, "rewind_slack": 0}, {"backend": "xla"}])
 def test_gradients_equal_flaxs_with_nan_in_padding_and_stale_slots(options):
     layer, x = Layer.of("linen", num_heads=2, decode=True, **options), noise(2, 5, 4)

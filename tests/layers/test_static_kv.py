@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flax_cached_attn as fca
-from flax_cached_attn.model import PassFlags, adapt
+from flax_cached_attn.model.protocol import PassFlags, adapt
 from tests.layers import oracle
 from tests.layers.apis import Layer, both_apis
 from tests.layers.test_features import FEATURES, HEADS, ROWS, built, counts, expected_of, slow

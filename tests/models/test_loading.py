@@ -129,6 +129,7 @@ def test_an_adapter_among_the_weights_and_a_gguf_file_beside_them(tmp_path):
         fca.models.load(copy("llama", tmp_path, tensors_of("llama") | adapter))
 
 
+@pytest.mark.slow
 def test_use_cache_changes_nothing(tmp_path):
     pair = matches(copy("opt", tmp_path, use_cache=False), "opt")
     out = fca.generate(*pair, TOKENS[:, :11], 5, draft=fca.Draft(*pair))

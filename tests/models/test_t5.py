@@ -90,6 +90,7 @@ def test_the_tokenizer(name):
         assert (tokenizer.encode(text), tokenizer.decode(ids)) == (ids, decoded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gated", *REAL[1:]])
 def test_texts(name):
     text, expected = fca.TextModel.load(place(name)), EXPECTED[name]

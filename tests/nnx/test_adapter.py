@@ -12,7 +12,7 @@ from flax import nnx
 
 import flax_cached_attn as fca
 from flax_cached_attn.cache.leaves import entries
-from flax_cached_attn.model import PassFlags, adapt
+from flax_cached_attn.model.protocol import PassFlags, adapt
 from tests.toys import VOCABULARY, compilations, greedy, ids, nnx_toy, noise, rows, toy
 
 PROMPTS = ids(2, 4)

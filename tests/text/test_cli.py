@@ -39,6 +39,7 @@ def contents(messages):
     return [message["content"] for message in messages]
 
 
+@pytest.mark.slow
 def test_every_way_to_give_a_prompt(command, folder):
     answer = fca.TextModel.load(folder).chat(
         [{"role": "user", "content": "ab\nc"}], max_new_tokens=9
@@ -136,6 +137,7 @@ def test_ctrl_c_ends_only_the_answer_in_a_chat(command, requests, monkeypatch):
     assert out.startswith(contents(requests[1][0])[1] + "\n")
 
 
+@pytest.mark.slow
 def test_a_chat_feeds_only_what_is_new_and_compiles_only_in_its_first_turn(
     command, byte_folder, text, requests, monkeypatch
 ):
@@ -275,6 +277,7 @@ def test_bad_input_gets_one_line(command, args, message):
     assert (status, out, err.count("\n")) == (1, "", 1) and message in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
 def test_it_ends_cleanly(folder, ending):
     arguments = [sys.executable, "-m", "flax_cached_attn", "--model", folder, "--chat", "a"]

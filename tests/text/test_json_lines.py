@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flax_cached_attn import _text_files
 from flax_cached_attn.cli import json_lines
+from flax_cached_attn.core import text_files
 from tests.text.conftest import user
 
 
@@ -118,7 +118,7 @@ def test_lines_are_the_same_however_the_bytes_arrive(lines, encoding, end, size)
         def read1(self, _):
             return super().read1(size)
 
-    found = _text_files.lines(Trickle((end.join(lines) + end).encode(encoding)), 4)
+    found = text_files.lines(Trickle((end.join(lines) + end).encode(encoding)), 4)
     assert [x if isinstance(x, str) else None for x in found] == [
         line if len(line) <= 4 else None for line in lines
     ]

@@ -90,6 +90,7 @@ def test_a_prompt_is_refused_before_it_is_tokenized_whole(folder):
         model.chat(HI)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce this limit")
 def test_the_refusals_fit_in_4_gb(folder):
     program = """

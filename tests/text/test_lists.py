@@ -33,6 +33,7 @@ def assert_equal(answers, expected):
         close(answer.logprobs, expected.logprobs[row, : len(answer.tokens)], 1e-4)
 
 
+@pytest.mark.slow
 def test_a_list_samples_what_a_fixed_batch_does(text):
     new, options = [20, 3, 0, 20, 11], {"temperature": [1, 2, 1, 0, 3], "num_samples": 2}
     options["key"] = jax.random.key(3)

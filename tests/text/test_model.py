@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flax_cached_attn as fca
-from flax_cached_attn.generation.prefix import PrefixCache
+from flax_cached_attn.prefix.store import PrefixCache
 from flax_cached_attn.text.pieces import Pieces
 from tests.models.folders import copy
 from tests.text.conftest import WORDS, user
@@ -87,6 +87,7 @@ def test_each_prompt_gets_the_default_length_that_fits_it(folder):
     assert texts == ["b" * 3, "b" * 200]
 
 
+@pytest.mark.slow
 def test_prompts_with_different_limits_keep_their_own_options(folder):
     model, prompts, penalties = fca.TextModel.load(folder), ["cd a" * 19, "a" * 55], [1.0, 9.0]
     alone = [

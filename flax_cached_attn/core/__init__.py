@@ -1,0 +1,1 @@
+"""What every part shares: argument checks, sharding, pytrees and jaxprs."""

@@ -1,0 +1,121 @@
+"""Passes arbitrary arguments through `jit`: arrays are traced and everything else is static."""
+
+import dataclasses
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from flax_cached_attn.core.checks import leaf_types
+from flax_cached_attn.core.fingerprint import fingerprint
+from flax_cached_attn.core.quantized import dequantized
+
+_ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+class Version:
+    """Stands for a value as it once was, and for all that are equal to that."""
+
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self.number = next(self._numbers)
+
+
+_versions: weakref.WeakValueDictionary[Hashable, Version] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def _version_of(value: Any, if_new: Version) -> Version:
+    key = fingerprint(value)
+    with _lock:
+        return _versions.setdefault(key, if_new)
+
+
+class Static:
+    """Any value as a static argument, compared by what it held when this was made.
+
+    Attributes:
+        version: Shared with every equal value, unless one is given.
+    """
+
+    def __init__(self, value: Any, version: Version | None = None) -> None:
+        self.value = value
+        self.version = version or _version_of(value, Version())
+        self._is_shared = version is None
+        self._detached: Static | None = None
+
+    def __hash__(self) -> int:
+        return self.version.number
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and other.version is self.version
+
+    def has_changed(self) -> bool:
+        """Whether a trace of the value as it is now would be wrong for others of its version."""
+        return self._is_shared and (self._detached is not None or Static(self.value) != self)
+
+    def detached(self) -> "Static":
+        """The value with a version of its own, which it keeps however it goes on changing."""
+        self._detached = self._detached or Static(self.value, Version())
+        return self._detached
+
+    def absorb_changes(self) -> None:
+        """Call it after tracing, so that what tracing left in a memo or a log is no change."""
+        _version_of(self.value, self.version)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mixed:
+    """A pytree of only the arrays in a tree; `unpack` gives the whole tree back, dequantised."""
+
+    arrays: list[Any]
+    rest: Static = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def pack(cls, tree: Any) -> "Mixed":
+        leaves, structure = jax.tree.flatten(tree)
+        array_types = {kind for kind in leaf_types(leaves) if issubclass(kind, _ARRAYS)}
+        others = [None if type(leaf) in array_types else leaf for leaf in leaves]
+        arrays = [leaf for leaf, other in zip(leaves, others, strict=True) if other is None]
+        return cls(arrays, Static((structure, others)))
+
+    def unpack(self) -> Any:
+        structure, others = self.rest.value
+        arrays = iter(self.arrays)
+        leaves = [next(arrays) if leaf is None else leaf for leaf in others]
+        return dequantized(structure.unflatten(leaves))
+
+
+def statics_in(tree: Any) -> list[Static]:
+    """Those among the static fields of the tree's dataclasses."""
+    found: list[Static] = []
+
+    def collect(children: Any, data: Any) -> None:
+        if isinstance(data, tuple):
+            found.extend(item for item in data if isinstance(item, Static))
+
+    structure: Any = jax.tree.structure(tree)
+    structure.walk(collect, int, range(structure.num_leaves))
+    return found
+
+
+def with_changes_detached(tree: Any) -> Any:
+    """The tree with each `Static` that has changed replaced by its detached form."""
+
+    def renew(node: Any) -> Any:
+        if isinstance(node, Static):
+            return node.detached() if node.has_changed() else node
+        if not dataclasses.is_dataclass(node) or not statics_in(node):
+            return node
+        fields = {
+            field.name: renew(getattr(node, field.name)) for field in dataclasses.fields(node)
+        }
+        return dataclasses.replace(node, **fields)  # type: ignore[type-var]
+
+    return jax.tree.map(renew, tree, is_leaf=dataclasses.is_dataclass)

@@ -1,0 +1,1 @@
+"""Device code: the prefill, the decoding loop, speculation and beams."""

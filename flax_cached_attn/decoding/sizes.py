@@ -1,0 +1,101 @@
+"""Chooses static sizes, from few enough that compilations stay bounded."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from flax_cached_attn.core.checks import count
+from flax_cached_attn.core.ladder import bucket
+from flax_cached_attn.kernels import native
+from flax_cached_attn.kernels.dispatch import cost_follows_length
+
+_LEAST_CHUNK = 16
+_LEAST_STAGE = 512
+_GROWTH = 4
+# What one pass of a prefill may hold, over all rows.
+_PASS_TOKENS_ON_CPU = 512
+_PASS_TOKENS_ON_ACCELERATOR = 8192
+_PASS_LOGITS = 2**26
+
+MAX_BEAMS = 4096
+MAX_FORKED_ROWS = 2**18
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def copies_of_each(name: str, value: Any, batch: int, maximum: int | None = None) -> int:
+    """Checks a number of samples or beams for each of `batch` prompts."""
+    copies = count(name, value, maximum=maximum)
+    if copies > 1 and batch * copies > MAX_FORKED_ROWS:
+        raise ValueError(
+            f"`{name}={copies}` for {batch} prompts makes {batch * copies:,} rows, each with a "
+            f"cache of its own; the limit is {MAX_FORKED_ROWS:,}. Ask for fewer in one call."
+        )
+    return copies
+
+
+def stage_widths(before: int, longest: int, backend: str = "auto") -> list[int]:
+    """The widths that the loop is compiled for, as rows grow from `before` to `longest` tokens.
+
+    Where a step costs the capacity, that grows as the rows fill it. Each stage
+    compiles the model again, so there are few of them.
+    """
+    widths, least = [bucket(longest)], bucket(before + 1, _LEAST_STAGE)
+    while not cost_follows_length(backend) and widths[0] // _GROWTH >= least:
+        widths.insert(0, widths[0] // _GROWTH)
+    return widths
+
+
+def chunk_width(tokens: int, batch: int = 1, logits: int = 0) -> int:
+    """How many of so many prompt tokens to feed at a time.
+
+    Args:
+        tokens: The most that a row has.
+        batch: The rows.
+        logits: How many the model computes for every token; 0 if it takes `logits_at`.
+    """
+    size = min(bucket(tokens, _LEAST_CHUNK), 1024)
+    if on_accelerator():
+        most = _PASS_TOKENS_ON_ACCELERATOR // batch
+    else:
+        # Padding costs a CPU as much as real tokens do, and a further pass costs little.
+        if size > 128:
+            size = 64 if tokens <= 192 else 128 if tokens <= 384 else 256
+        most = max(_PASS_TOKENS_ON_CPU // batch, _LEAST_CHUNK)
+    if logits:
+        most = min(most, _PASS_LOGITS // (batch * logits))
+    while size > max(most, 2):
+        size //= 2
+    return size
+
+
+def rows_to_score(length: int) -> int:
+    """How many texts of this length `score` holds the keys of at once."""
+    return max((2**17 if on_accelerator() else 2**14) // bucket(length), 1)
+
+
+def group_shape(batch: int, typical: float = math.inf) -> tuple[int, int]:
+    """The rows and the tokens of a pass, when a batch is prefilled a few rows at a time.
+
+    It is about the least that keeps the arithmetic units busy, so that little of it is padding.
+
+    Args:
+        batch: The rows.
+        typical: The median length of the prompts, if it is known.
+    """
+    if on_accelerator():
+        return min(bucket(batch // 8 or 1, 1), 4), 256
+    # The native matmul is quicker on more rows, and in most models it skips the padding.
+    return 1, 128 if native.status().automatic and typical > 64 else 64
+
+
+def prefill_cost(lengths: Int[np.ndarray, " batch"], rows: int, chunk: int) -> int:
+    """In tokens, to feed `rows` prompts at a time, the longest first."""
+    passes = int((-(-np.sort(lengths)[::-1][::rows] // chunk)).sum())
+    # Each pass also reads the weights, which takes as long as about this many tokens.
+    return passes * (rows * chunk + (256 if on_accelerator() else 16))

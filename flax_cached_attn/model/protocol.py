@@ -1,0 +1,122 @@
+"""The model protocol: all that generation knows about a model, whatever its framework.
+
+`linen/adapter.py` and `nnx/adapter.py` implement it. A cache here is a plain nested dict.
+"""
+
+import abc
+import dataclasses
+import importlib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.core.fingerprint import framework_of as framework_of
+from flax_cached_attn.core.sharding import Split
+from flax_cached_attn.core.trees import Mixed, Static
+
+Method = Callable[..., Any] | str | None
+Variables = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PassFlags:
+    """What the caller of a model wants from the layers deep inside it, for one pass.
+
+    Attributes:
+        allocate: Make an empty cache and store nothing in it.
+        max_length: Overrides the layers' field.
+        audit: This is generation's trial pass of one token. Layers raise if they see a breach
+            of the model contract.
+        unsized: Layers with no `max_length` give a capacity of 0, for generation to choose.
+        continues: No row is fed its first token in this pass, as in a decode step. Layers with
+            `static_kv` then ignore their source, so the compiler drops all that computes it.
+        split: Where the cache goes on a mesh.
+    """
+
+    allocate: bool = False
+    max_length: int | None = None
+    audit: bool = False
+    unsized: bool = False
+    continues: bool = False
+    split: Split | None = None
+
+
+@dataclasses.dataclass
+class AttentionLog:
+    """What the attention layers did in one pass.
+
+    Attributes:
+        keys: By the path of one of Flax's own layers, how many keys it was given.
+        backend: That of our layers, or `"auto"` unless all have the same.
+    """
+
+    keys: dict[str, int] = dataclasses.field(default_factory=dict)
+    backend: str | None = None
+
+    def note_backend(self, backend: str) -> None:
+        self.backend = backend if self.backend in (None, backend) else "auto"
+
+
+@dataclasses.dataclass(frozen=True)
+class Model(abc.ABC):
+    """A model as a pytree, so that its weights are inputs of a program and not constants.
+
+    Attributes:
+        weights: Every array that it reads, other than its cache.
+        code: Everything else that decides what it computes, the method to call included.
+    """
+
+    weights: Mixed
+    code: Static = dataclasses.field(metadata={"static": True})
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """What to call it in an error."""
+
+    @property
+    @abc.abstractmethod
+    def parameters(self) -> Collection[str]:
+        """The names of its method's parameters."""
+
+    @abc.abstractmethod
+    def apply(
+        self,
+        cache: Cache,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        flags: PassFlags,
+        log: AttentionLog | None = None,
+    ) -> tuple[Any, Cache]:
+        """One pure call. Returns the output and the new cache; to allocate one, pass `{}`."""
+
+    @abc.abstractmethod
+    def other_state(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """By path, the arrays outside its cache that a call would change. It is only traced."""
+
+    @abc.abstractmethod
+    def explain_other_state(self, path: str) -> str:
+        """Says why generation loses that state, and what to do instead."""
+
+    @property
+    def is_bundled(self) -> bool:
+        """Whether it is one of this package's own models, called as it is, which needs no check."""
+        return False
+
+    def export_cache(self, cache: Cache) -> Any:
+        """A plain cache in the form that the framework's users hold."""
+        return cache
+
+    @abc.abstractmethod
+    def import_cache(self, cache: Any) -> Cache:
+        """The inverse of `export_cache`."""
+
+
+def adapt(model: Any, variables: Variables | None, method: Method = None) -> Model:
+    """A linen module with its variables, or an NNX module with `None`, as a `Model`."""
+    if (framework := framework_of(model)) is None:
+        raise TypeError(
+            f"`model` must be an instance of a flax.linen or flax.nnx module, got {model!r:.80}."
+        )
+    adapter = importlib.import_module(f"flax_cached_attn.{framework}.adapter")
+    return adapter.adapt(model, variables, method)

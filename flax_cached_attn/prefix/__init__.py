@@ -1,0 +1,1 @@
+"""The store of prompt prefixes that later requests reuse."""

@@ -1,0 +1,155 @@
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import flax_cached_attn as fca
+from flax_cached_attn.sampling.draws import Keys, draw
+from flax_cached_attn.sampling.sampler import Sampler
+from tests.toys import close, constant, noise, rows
+
+KEY = jax.random.key(0)
+
+
+def by_sorting(logits, seen, temperature, top_k, top_p, min_p, repetition_penalty):
+    """The probabilities, by the definitions and order of transformers."""
+    logits = logits.astype(np.float64)
+    old = logits[seen]
+    logits[seen] = np.where(old < 0, old * repetition_penalty, old / repetition_penalty)
+    weights = np.exp((logits - logits.max()) / temperature)
+    weights[logits < np.sort(logits)[::-1][min(top_k or len(logits), len(logits)) - 1]] = 0
+    order = np.argsort(-logits, kind="stable")
+    mass_before = (np.cumsum(weights[order]) - weights[order]) / weights.sum()
+    weights[order[1:][mass_before[1:] >= top_p]] = 0
+    weights[weights < min_p * weights.max()] = 0
+    return weights / weights.sum()
+
+
+@jax.jit
+def process_as_on_a_gpu(*args):
+    with mock.patch("jax.lax.platform_dependent", lambda *args, cuda, default: cuda(*args)):
+        return Sampler.process(*args)
+
+
+@pytest.mark.parametrize("process", [jax.jit(Sampler.process), process_as_on_a_gpu])
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 999),
+    tied=st.booleans(),
+    temperature=st.sampled_from([0.3, 1.0, 4.0]),
+    top_k=st.integers(0, 45),
+    top_p=st.sampled_from([0.0, 0.1237, 0.6543, 0.9321, 1.0]),
+    min_p=st.sampled_from([0.0, 0.07, 1.0]),
+    repetition_penalty=st.sampled_from([0.5, 1.0, 2.0]),
+)
+def test_filters_equal_their_definitions(process, seed, tied, **options):
+    logits = 2 * noise(40, seed=seed)
+    logits = np.round(logits) if tied else logits
+    logits[7] = -np.inf
+    sampler = Sampler.of({"key": KEY, **options})
+    tokens = np.array([[3, 3, 9, 11]])
+    processed = np.asarray(process(sampler, logits[None], tokens, np.array([3]), np.array([0])))[0]
+    close(np.exp(processed) / np.exp(processed).sum(), by_sorting(logits, [3, 9], **options))
+
+
+def test_draws_follow_the_distribution_across_blocks():
+    chances, logits = {3: 0.2, 255: 0.1, 256: 0.3, 599: 0.4}, np.full(600, -np.inf, np.float32)
+    logits[list(chances)] = np.log(list(chances.values()))
+    counts = np.bincount(draw(Keys(KEY), np.tile(logits, (10_000, 1))), minlength=600)
+    assert counts[list(chances)].sum() == 10_000
+    close(counts[list(chances)] / 10_000, list(chances.values()), 0.015)
+
+
+def test_steps_and_rows_differ_and_a_key_reproduces_them():
+    def sampled(key):
+        return rows(fca.generate(*constant(np.zeros(16)), [[0], [0]], 32, temperature=1.0, key=key))
+
+    first, second = sampled(KEY)
+    assert first != second and len(set(first)) > 8
+    assert [first, second] == sampled(jax.random.PRNGKey(0)) != sampled(jax.random.key(1))
+
+
+@pytest.mark.parametrize(
+    "options", [{"key": KEY}, {"temperature": 0, "top_p": 0.9}, {"temperature": 1e-30, "key": KEY}]
+)
+def test_greedy(options):
+    assert rows(fca.generate(*constant([0, 1e30, 1]), [[0]], 3, **options)) == [[1, 1, 1]]
+
+
+def ban(logits, tokens, lengths, token=0):
+    assert tokens.ndim == 2 and lengths.ndim == 1
+    return logits.at[:, token].set(-jnp.inf)
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        lambda logits, tokens=None, lengths=None: ban(logits, tokens, lengths),
+        lambda logits, tokens, token=0, lengths=None: ban(logits, tokens, lengths, token),
+        lambda logits, *, lengths, tokens: ban(logits, tokens, lengths),
+        lambda logits, lengths, tokens: ban(logits, tokens, lengths),
+        lambda logits, tokens=(0,): logits.at[:, list(tokens)].set(-jnp.inf),
+        lambda scores, input_ids, cur_len: ban(scores, input_ids, cur_len),
+        lambda *arguments: ban(*arguments),
+    ],
+)
+def test_a_processor_is_given_what_it_names(processor):
+    sampler = Sampler.of({"processors": [processor]})
+    processed = sampler.process(jnp.ones((1, 3)), jnp.ones((1, 4), int), jnp.array([2]), None)
+    assert processed.tolist() == [[-np.inf, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    "processor", [lambda input_ids, scores: scores, lambda x, logits, n: logits, lambda a, b: b]
+)
+def test_a_processor_in_the_order_of_transformers_is_refused(processor):
+    with pytest.raises(
+        (TypeError, ValueError), match=r"\(logits, tokens, lengths\)`, in that order"
+    ):
+        fca.generate(*constant([0, 1, 0]), [[0]], 3, processors=[processor])
+
+
+def test_processors_see_the_tokens_so_far_also_under_speculation():
+    def count_up(logits, tokens, lengths):
+        return logits + 9 * jax.nn.one_hot(lengths % 3, 5) + 20 * (tokens == -1).all(1)[:, None]
+
+    def ban_two(logits):
+        return logits.at[:, 2].set(-jnp.inf)
+
+    options = {"processors": [count_up, ban_two], "pad_id": -1}
+    for draft in (None, fca.PromptLookup(3)):
+        out = fca.generate(*constant([0, 0, 0, 0, 1]), [[0]], 9, draft=draft, **options)
+        assert rows(out) == [[1, 4, 0] * 3]
+        close(out.logprobs[0, 1], np.log(np.e / (4 + np.e)))
+    assert out.accepted[0] > 0
+
+
+@settings(max_examples=60)
+@given(
+    tokens=st.lists(st.integers(0, 3), min_size=1, max_size=12),
+    size=st.integers(0, 4),
+    generated=st.integers(0, 3),
+    bias=st.floats(-2, 2, width=32),
+)
+def test_bias_and_bans_equal_their_definitions(tokens, size, generated, bias):
+    expected = np.array([0, 0, 0, 0, bias, -np.inf if generated < 2 else 0])
+    grams = [tokens[i : i + size] for i in range(len(tokens) - size + 1)] if size else []
+    for *start, last in grams:
+        if start == tokens[len(tokens) - len(start) :]:
+            expected[last] = -np.inf
+    options = {"no_repeat_ngram_size": size, "logit_bias": {4: bias}}
+    sampler = Sampler.of(options | {"min_new_tokens": 2, "eos_id": 5})
+    padded, counts = np.resize(tokens, (1, 16)), np.array([[len(tokens)], [generated]])
+    close(jax.jit(Sampler.process)(sampler, jnp.zeros((1, 6)), padded, *counts)[0], expected)
+
+
+def test_a_key_for_each_prompt_gives_each_its_solo_samples():
+    pair, keys = constant(np.zeros(300)), jax.random.split(KEY, 2)
+    alone = [rows(fca.generate(*pair, [[0]], 16, key=key, num_samples=2)) for key in keys]
+    for given_keys in (keys, list(keys), jax.random.key_data(keys)):
+        out = fca.generate(*pair, [[0], [0]], 16, key=given_keys, num_samples=2)
+        assert rows(out) == alone[0] + alone[1]
