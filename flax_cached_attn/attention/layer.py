@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from flax_cached_attn.attention import cross, masked, segments
+from flax_cached_attn.attention import cross, masked, segments, stand_ins
 from flax_cached_attn.attention.layer_cache import LayerCache, Mode, call_lengths
 from flax_cached_attn.attention.options import Heads, Options
 from flax_cached_attn.attention.step import ScoreTerms, StepOptions, Tokens, step
@@ -83,8 +83,11 @@ class AttentionCall:
         self.entry = options.read(cache, self.batch, self.time) if self.cached else None
         if not self.cached and (own_keys or self.causal):
             cache.audit_uncached(arguments.mode, self.time)
+        self.stands_in = self.cached and cache.flags.stand_ins
+        if self.cached and cache.flags.drops_masks and not options.static_kv:
+            self.arguments = dataclasses.replace(arguments, mask=None)
         self.lengths: Any = None
-        if self.cached or arguments.lengths is not None:
+        if (self.cached or arguments.lengths is not None) and not self.stands_in:
             self.lengths = call_lengths(self.entry, arguments.lengths, self.batch, self.time)
         if options.static_kv and self.segment_ids is not None:
             raise ValueError(
@@ -118,7 +121,8 @@ class AttentionCall:
         if self.segment_ids is not None:
             return segments.positions(self.segment_ids)
         steps = jnp.broadcast_to(jnp.arange(self.time, dtype=jnp.int32), (*self.batch, self.time))
-        return steps if self.entry is None else self.entry.index[..., None] + steps
+        positions = steps if self.entry is None else self.entry.index[..., None] + steps
+        return stand_ins.POSITIONS.bind(positions) if self.stands_in else positions
 
     def attend(
         self,
@@ -142,6 +146,8 @@ class AttentionCall:
                 caller needs the attention weights, which a kernel never holds.
             positions: For `rope`, in place of the tokens' own.
         """
+        if self.stands_in:
+            return stand_ins.attention(self, query, project, positions)
         options = self.options
         scale = query.shape[-1] ** -0.5 if options.scale is None else options.scale
         if is_traced(scale):  # as `1 / jnp.sqrt(head_dim)` is, under `jit`

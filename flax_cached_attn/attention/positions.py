@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
-from flax_cached_attn.attention import segments
+from flax_cached_attn.attention import segments, stand_ins
 from flax_cached_attn.attention.layer_cache import LayerCache, Mode, call_lengths
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import Counter
@@ -42,6 +42,8 @@ def positions_of(
     before = Counter.empty(batch, size=limit) if entry is None else entry
 
     steps = jnp.arange(time, dtype=jnp.int32).reshape((1,) * len(batch) + (-1,))
+    if cached and cache.flags.stand_ins:
+        return stand_ins.POSITIONS.bind(before.index[..., None] + steps)
     real = steps < lengths[..., None]
     if segment_ids is None:
         positions, needed = before.index[..., None] + steps, lengths

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from flax_cached_attn.attention import masked, segments
+from flax_cached_attn.attention import masked, segments, stand_ins
 from flax_cached_attn.attention.layer_cache import LayerCache, Mode, call_lengths
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import OwnState
@@ -44,6 +44,8 @@ def over_chunk(
             f"{jax.tree.map(jnp.shape, initial)}."
         )
     cached = cache.is_used(mode, time)
+    if cached and cache.flags.stand_ins:
+        return stand_ins.recurrent(function, initial, x, (batch, time))
     entry = cache.read(OwnState, (batch,), time) if cached else None
     if cached:
         cache.require_entry(entry, mode)

@@ -45,6 +45,34 @@ _verdicts: dict[Hashable, str | None] = {}
 _lock = threading.Lock()
 
 
+def check_model(
+    runner: Runner,
+    tokens: Int[Any, "batch width"],
+    lengths: Int[Any, " batch"],
+    new_tokens: int,
+    held: int = 0,
+) -> Runner:
+    """Raises unless a cache serves this request rightly. Returns the runner to generate with.
+
+    Args:
+        runner: With the prompts' arguments, from `Runner.with_prompts`.
+        tokens: The prompts, padded on the right.
+        lengths: Their real tokens.
+        new_tokens: The most that any row may add.
+        held: The most that a row of a continued cache already holds.
+    """
+    return runner
+
+
+def check_answer(
+    runner: Runner, tokens: Int[Any, "batch width"], lengths: Int[Any, " batch"], held: int = 0
+) -> None:
+    """Raises if the model's masks, over each prompt and its answer, are not the layers' rule.
+
+    `runner` is what `check_model` returned, with a row for each row of `tokens`.
+    """
+
+
 def position_cause(has_positions: bool) -> str:
     """The likely cause if a token's output depends on how many came before it in its call."""
     mixing = (

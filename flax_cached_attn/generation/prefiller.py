@@ -16,7 +16,7 @@ from flax_cached_attn.core.checks import as_array, count, is_traced, warn
 from flax_cached_attn.core.sharding import Placement, Split
 from flax_cached_attn.decoding import prefill, sizes
 from flax_cached_attn.decoding.inspection import ModelInfo, inspect_model
-from flax_cached_attn.decoding.model_check import ModelCheck
+from flax_cached_attn.decoding.model_check import ModelCheck, check_model
 from flax_cached_attn.decoding.pacing import Pace
 from flax_cached_attn.decoding.prefill import Logits, Paused
 from flax_cached_attn.decoding.prompts import Prompts, real_tokens
@@ -62,7 +62,7 @@ class Prefiller:
         max_length: int | None = None,
         check_model: bool = False,
     ) -> None:
-        self.name, self._given, self._placement = name, runner, placement
+        self.name, self._given, self._placement, self._batch = name, runner, placement, batch
         self.runner, self.info = _inspected(placement.adopt(runner), batch)
         self._checks_model, self._prefix_cache = check_model, prefix_cache
         if check_model and (check := ModelCheck(self.runner, self.info, batch)).is_due(traced=True):
@@ -102,6 +102,10 @@ class Prefiller:
             raise ValueError(
                 f"`max_new_tokens` sets the size of arrays; {new.max()} is over {MAX_NEW_TOKENS}."
             )
+        if self._checks_model and len(prompts.tokens) == self._batch:
+            runner = self._with_prompts(self.runner, prompts)
+            runner = check_model(runner, prompts.tokens, prompts.lengths, int(new.max()), self.held)
+            self.runner = self.runner.replace(model=runner.model)
 
     def capacity(self, width: int) -> int:
         """Of the cache for rows of up to `width` tokens."""

@@ -31,6 +31,8 @@ class PassFlags:
         continues: No row is fed its first token in this pass, as in a decode step. Layers with
             `static_kv` then ignore their source, so the compiler drops all that computes it.
         split: Where the cache goes on a mesh.
+        stand_ins: The model is being proved, and cached layers give way to `attention.stand_ins`.
+        drops_masks: The masks of cached self-attention are proved to add nothing to its own rule.
     """
 
     allocate: bool = False
@@ -39,6 +41,8 @@ class PassFlags:
     unsized: bool = False
     continues: bool = False
     split: Split | None = None
+    stand_ins: bool = False
+    drops_masks: bool = False
 
 
 @dataclasses.dataclass

@@ -1,0 +1,113 @@
+"""What the cached layers do in the trace from which a model is proved.
+
+A layer is trusted to mix tokens. Its stand-in makes each token's output from that token's inputs
+alone, so whatever else mixes tokens in the trace, or follows their index, is the model's doing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jaxtyping import Array, Bool, Float, Int
+
+from flax_cached_attn.attention import masked
+
+
+def _marker(name: str) -> Primitive:
+    """A primitive that returns its operand. Its axes are counted from the last."""
+    marker = Primitive(name)
+    marker.def_impl(lambda x, **params: x)
+    marker.def_abstract_eval(lambda x, **params: x)
+    mlir.register_lowering(marker, lambda context, x, **params: [x])
+    batching.primitive_batchers[marker] = lambda operands, axes, **params: (
+        marker.bind(jnp.moveaxis(operands[0], axes[0], 0), **params),
+        0,
+    )
+    return marker
+
+
+# `[batch, time]` values, each of which belongs to its own token.
+POSITIONS = _marker("positions")
+# A mask over the call's own tokens on top of the layer's rule: `[2, batch, heads, time, time]`.
+MASK = _marker("mask")
+# A mask over the slots of the cache, which a step can honour.
+SLOT_MASK = _marker("slot_mask")
+# Between these two lies the function of a `Recurrent`.
+ENTER, LEAVE = _marker("enter_recurrent"), _marker("leave_recurrent")
+
+
+def attention(
+    call: Any,
+    query: Float[Array, "*batch time heads key_dim"],
+    project: Callable[[], tuple[Array, Array]] | None,
+    positions: Int[Array, "*batch time"] | None,
+) -> Float[Array, "*batch time heads value_dim"]:
+    """Stands in for `AttentionCall.attend`."""
+    arguments, rank = call.arguments, query.ndim
+    key, value = (stored.data for stored in call.entry.stored) if project is None else project()
+    output = jnp.zeros_like(query, shape=(*query.shape[:-1], value.shape[-1]))
+    terms = [query.mean(-1, keepdims=True)]
+    if project is not None:
+        axes = (-3, -2) if call.options.static_kv else (-2,)
+        terms += [value.mean(axes, keepdims=True), key.mean((*axes, -1), keepdims=True)]
+    if positions is not None:
+        terms.append(jnp.sin(positions)[..., None, None])
+    for per_row in (arguments.lengths, arguments.prefix_lengths):
+        if per_row is not None:
+            terms.append(jnp.sin(jnp.asarray(per_row))[..., None, None, None])
+    if arguments.sinks is not None:
+        terms.append(jnp.mean(arguments.sinks[...]))
+    if arguments.bias is not None:
+        terms.append(jnp.mean(arguments.bias(jnp.arange(2, dtype=jnp.int32))))
+    if arguments.mask is not None:
+        mask = masked.with_rank(arguments.mask, rank)
+        if call.options.static_kv:
+            terms.append(mask.mean(-1, keepdims=True).swapaxes(-2, -3))
+        elif mask.shape[-1] not in (1, call.time):
+            mask = SLOT_MASK.bind(mask, path=call.cache.path)
+            terms.append(mask.mean(-1, keepdims=True).swapaxes(-2, -3))
+        else:
+            _show_mask(call, mask)
+    return functools.reduce(_plus, terms, output)
+
+
+def _show_mask(call: Any, mask: Bool[Array, "*#batch #heads #time #time"]) -> None:
+    options, time = call.options, call.time
+    keys = jnp.arange(time).reshape((1,) * (mask.ndim - 1) + (time,))
+    queries = keys.swapaxes(-1, -2)
+    rule = keys <= queries
+    if call.arguments.prefix_lengths is not None:
+        rule |= keys < jnp.broadcast_to(call.arguments.prefix_lengths, call.batch).reshape(
+            (*call.batch, 1, 1, 1)
+        )
+    if options.window:
+        rule &= queries - keys < options.window
+    shape = (*call.batch, mask.shape[-3], time, time)
+    MASK.bind(
+        jnp.stack([jnp.broadcast_to(x, shape) for x in (mask, rule)], -5),
+        path=call.cache.path,
+        window=options.window,
+        is_causal=bool(options.causal or options.window),
+    )
+
+
+def recurrent(function: Callable[..., Any], initial: Any, x: Any, shape: tuple[int, ...]) -> Any:
+    """Stands in for `recurrence.over_chunk`, on tokens of this `[batch, time]` shape."""
+    inputs = sum(leaf.reshape(*shape, -1).mean(-1) for leaf in jax.tree.leaves(x))
+    ENTER.bind(jnp.zeros(()))
+    _, y = function(initial, x, jnp.full(shape[:1], shape[1], jnp.int32))
+    read = LEAVE.bind(sum(jnp.sum(leaf, dtype=jnp.float32) for leaf in jax.tree.leaves(y)))
+    inputs += jnp.where(False, read, 0)  # keeps what the function closes over in the trace
+
+    def like(leaf: Array) -> Array:
+        return _plus(jnp.zeros_like(leaf), inputs.reshape(shape + (1,) * (leaf.ndim - 2)))
+
+    return jax.tree.map(like, y)
+
+
+def _plus(output: Array, term: Array) -> Array:
+    return output + term.reshape((1,) * (output.ndim - term.ndim) + term.shape).astype(output.dtype)
