@@ -7,8 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int8
 
-# The name of the function below, as a trace shows it.
-DEQUANTIZE = "fca_dequantize"
+from flax_cached_attn.core.markers import marker
+
+# The rewriter finds this in a trace, and uses the codes in its place.
+DEQUANTIZE = marker(
+    "fca_dequantize", lambda codes, rows, columns: [codes.astype(jnp.float32) * rows * columns]
+)
 
 
 @jax.tree_util.register_dataclass
@@ -28,7 +32,7 @@ class Quantized:
     original_dtype: Any = dataclasses.field(metadata={"static": True})
 
     def dequantized(self) -> Float[Array, "*shape"]:
-        values = fca_dequantize(self.codes, self.row_scales, self.column_scales)
+        (values,) = DEQUANTIZE.bind(self.codes, self.row_scales, self.column_scales)
         return values.astype(self.original_dtype)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -41,12 +45,6 @@ class Quantized:
     __array__ = __jax_array__ = __getitem__ = __matmul__ = __rmatmul__ = _refuse
     __mul__ = __rmul__ = __add__ = __radd__ = astype = reshape = transpose = _refuse
     T = property(_refuse)
-
-
-@jax.jit
-def fca_dequantize(codes: Array, row_scales: Array, column_scales: Array) -> Array:
-    """The rewriter finds this function in a trace by its name, and uses the codes in its place."""
-    return codes.astype(jnp.float32) * row_scales * column_scales
 
 
 def is_quantized(node: Any) -> bool:

@@ -140,7 +140,7 @@ def rounds_coarsely(equation: Any) -> bool:
     """Whether the operation quantizes, or gives a float narrower than float32."""
     if equation.primitive.name in ("round", "reduce_precision"):
         return True
-    if equation.params.get("name") == DEQUANTIZE:  # A matmul with 8-bit weights rounds its input.
+    if equation.primitive is DEQUANTIZE:  # A matmul with 8-bit weights rounds its input.
         return True
     dtypes = (getattr(result.aval, "dtype", None) for result in equation.outvars)
     return any(

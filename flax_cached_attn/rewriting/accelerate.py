@@ -10,10 +10,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
 from flax_cached_attn.core.jaxprs import equations
-from flax_cached_attn.core.quantized import dequantized
+from flax_cached_attn.core.quantized import DEQUANTIZE, dequantized
 from flax_cached_attn.kernels.copies import Write
 from flax_cached_attn.kernels.matmul import FLOATS
-from flax_cached_attn.rewriting.interpreter import chooser_of, evaluate, is_dequantization
+from flax_cached_attn.rewriting.interpreter import chooser_of, evaluate
 from flax_cached_attn.rewriting.views import View, built
 
 Result = TypeVar("Result")
@@ -70,7 +70,7 @@ def _backend_for(closed: Any) -> str | None:
     if not backends or not backends <= {"xla", "reference"}:
         return "auto"
     # Without the rewriter, 8-bit weights would be expanded.
-    return "xla" if any(map(is_dequantization, found)) else None
+    return "xla" if any(equation.primitive is DEQUANTIZE for equation in found) else None
 
 
 def _is_ordinary(aval: Any) -> bool:

@@ -33,14 +33,6 @@ def evaluate(
     return interpret(closed, arguments, functools.partial(_apply, backend=backend), constants)
 
 
-def is_dequantization(equation: Any) -> bool:
-    if equation.primitive.name != "jit" or equation.params["name"] != DEQUANTIZE:
-        return False
-    # A transformation keeps the name, and adds operands or axes.
-    ranks = [v.aval.ndim for v in (*equation.invars, *equation.outvars)]
-    return len(equation.invars) == 3 and ranks == ranks[:1] * 4
-
-
 def chooser_of(equation: Any) -> Chooser | None:
     """What chooses the kernel, if this is a call of `by_target`."""
     flat = equation.params["choose"] if equation.primitive.name == "by_target" else None
@@ -50,7 +42,7 @@ def chooser_of(equation: Any) -> Chooser | None:
 
 def _apply(equation: Any, inputs: list[Any], backend: str) -> Values:
     primitive = equation.primitive
-    if is_dequantization(equation):
+    if primitive is DEQUANTIZE:
         codes, *scales = map(built, inputs)
         return [View.of(codes).replace(scales=tuple(scales), dtype=jnp.dtype(jnp.float32))]
     if any(isinstance(value, View) for value in inputs):

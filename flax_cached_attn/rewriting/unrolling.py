@@ -17,19 +17,20 @@ from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Shaped
 
 from flax_cached_attn.core.jaxprs import as_written, interpret, scan_counts
+from flax_cached_attn.core.markers import marker
 
+STACK_LAYERS = marker("fca_stack_layers", lambda *layers: [jnp.stack(layers)])
+UNSTACK_LAYERS = marker("fca_unstack_layers", jnp.unstack)
 # Operations that only call their `jaxpr`. No gradient is taken, so `remat` is one.
 _CALLS = ("jit", "remat2")
 
 
-@jax.jit
 def stack_layers(*layers: Shaped[Array, "*shape"]) -> Shaped[Array, "layers *shape"]:
-    return jnp.stack(layers)
+    return STACK_LAYERS.bind(*layers)[0]
 
 
-@jax.jit
 def unstack_layers(stack: Shaped[Array, "layers *shape"]) -> tuple[Shaped[Array, "*shape"], ...]:
-    return jnp.unstack(stack)
+    return tuple(UNSTACK_LAYERS.bind(stack))
 
 
 def without_stacking(function: Callable[[], Any]) -> Any:
@@ -59,11 +60,10 @@ def _has_stack(values: Sequence[Any]) -> bool:
 
 def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
     primitive, params = equation.primitive, equation.params
-    name = params.get("name") if primitive.name == "jit" else None
-    if name == "stack_layers":
+    if primitive is STACK_LAYERS:
         return [_Stack(inputs)]
     if _has_stack(inputs):
-        if name == "unstack_layers":
+        if primitive is UNSTACK_LAYERS:
             return inputs[0].layers
         if primitive.name in _CALLS:
             return interpret(params["jaxpr"], inputs, _apply)

@@ -151,6 +151,14 @@ def test_weights_are_rounded_as_the_models_types_ask(stored, computed):
     np.testing.assert_array_equal(actual, weights.astype(computed).astype(np.float32))
 
 
+def test_a_users_function_with_the_name_of_a_marker_keeps_its_meaning():
+    @jax.jit
+    def fca_dequantize(a, b, c):
+        return a + b + c
+
+    compare(lambda w, x: x @ fca_dequantize(w, w, w), noise(16, 16), noise(2, 16))
+
+
 def test_derivatives_are_the_originals_even_where_a_rule_of_its_own_is_inlined():
     def loss(weights, x):
         return jnp.sin(with_own_gradient(x @ weights, weights)).sum()

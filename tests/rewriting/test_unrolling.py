@@ -61,6 +61,27 @@ def test_a_function_gives_what_it_gave_with_the_stack_built(function, is_underst
     assert any(scan.params["length"] == 3 for scan in scans) != is_understood
 
 
+@pytest.mark.parametrize("name", ["stack_layers", "unstack_layers", "fca_stack_layers"])
+def test_a_users_function_with_the_name_of_a_marker_keeps_its_meaning(name):
+    def doubled(stack):
+        return 2 * stack
+
+    doubled.__name__ = name
+    layers = noise(3, 4)
+    close(without_stacking(lambda: jax.jit(doubled)(stack_layers(*layers))), 2 * layers)
+
+
+def test_markers_are_transformed_as_their_functions_are():
+    def results(stack, unstack):
+        def loss(x, y):
+            return sum(jnp.sin(layer).sum() for layer in unstack(stack(x, y) ** 2))
+
+        return jax.jit(jax.vmap(jax.grad(loss), (1, None)))(noise(4, 3), noise(4, seed=1))
+
+    close(results(stack_layers, unstack_layers), results(lambda *x: jnp.stack(x), jnp.unstack))
+    close(jax.vmap(stack_layers, (1, None))(noise(4, 3), noise(4))[:, 0], noise(4, 3).T)
+
+
 class Groups(nn.Module):
     """Two groups of three layers, beside a layer that is not stacked."""
 
