@@ -3,14 +3,14 @@
 import signal
 import sys
 
-from flax_cached_attn._console import exit_interrupted
+from flax_cached_attn.cli.console import exit_interrupted
 
 
 def main() -> int:
     signal.signal(signal.SIGINT, exit_interrupted)
-    from flax_cached_attn import cli
+    from flax_cached_attn.cli import command
 
-    return cli.main()
+    return command.main()
 
 
 if __name__ == "__main__":

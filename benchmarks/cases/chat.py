@@ -4,11 +4,12 @@ import contextlib
 import io
 import os
 import tempfile
+from collections.abc import Iterator
 from unittest import mock
 
 from benchmarks.checkpoints import SMOL, folder
 from benchmarks.harness import Report, compilations, size
-from flax_cached_attn import cli
+from flax_cached_attn.cli import command
 
 MESSAGES = [
     "Hello!",
@@ -23,27 +24,21 @@ MESSAGES = [
 def turns(report: Report) -> None:
     before_each_turn: list[int] = []
 
-    class Typed(io.BytesIO):
-        """Gives one line at a time, as a terminal does."""
-
-        def read1(self, _: int | None = -1) -> bytes:
-            return self.readline()
-
-        def readline(self, _: int | None = -1) -> bytes:
+    def typed() -> Iterator[str]:
+        for message in MESSAGES:
             before_each_turn.append(len(names))
-            return super().readline()
+            yield message
 
-    stdin = io.TextIOWrapper(Typed("".join(f"{line}\n" for line in MESSAGES).encode()))
     arguments = ["--chat", "--model", str(folder(SMOL)), "--max-new-tokens", size("32", "4")]
     with (
         tempfile.TemporaryDirectory() as programs,
         mock.patch.dict(os.environ, JAX_COMPILATION_CACHE_DIR=programs),
-        mock.patch("sys.stdin", stdin),
+        mock.patch("flax_cached_attn.cli.console.lines", typed),
         contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO())),
         compilations() as names,
     ):
-        assert not cli.main(arguments)
-    assert len(before_each_turn) > len(MESSAGES)
+        assert not command.main(arguments)
+    assert len(before_each_turn) == len(MESSAGES)
     first, later = names[: before_each_turn[1]], names[before_each_turn[1] :]
     report.value("A chat", "Loading and the first turn", "Compilations", len(first))
     report.value("A chat", "The next five turns", "Compilations", len(later))

@@ -67,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
 
     grammar = parser.add_argument_group("constrained answers").add_mutually_exclusive_group()
     grammar.add_argument("--json-schema", metavar="SCHEMA", help="a JSON schema, or its file")
-    grammar.add_argument("--regex", help="a regular expression for the whole answer")
+    grammar.add_argument(
+        "--regex", type=_not_empty, help="a regular expression for the whole answer"
+    )
 
     speculation = parser.add_argument_group("speculative decoding")
     source = speculation.add_mutually_exclusive_group().add_argument
@@ -81,6 +83,12 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more; got {text!r}")
     return int(text)
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty, which allows no answer")
+    return text
 
 
 def _unescaped(text: str) -> str:

@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 
-from flax_cached_attn import _console
-from flax_cached_attn._console import say
+from flax_cached_attn.cli import console
+from flax_cached_attn.cli.console import say
 from flax_cached_attn.decoding.result import FinishReason
 from flax_cached_attn.errors import CacheOverflowError
 from flax_cached_attn.text.answers import Completion
 from flax_cached_attn.text.chat import Messages
-from flax_cached_attn.text.limits import DEFAULT_NEW_TOKENS, MAX_PROMPT_CHARACTERS
+from flax_cached_attn.text.limits import DEFAULT_NEW_TOKENS
 from flax_cached_attn.text.model import TextModel
 
 COMPILING = "compiling (kept for later runs)"
@@ -27,7 +27,7 @@ def answer_once(model: TextModel, prompt: str | Messages, options: dict[str, Any
     (completion,), steps = model._start([prompt], _for_turn(options, 0))
     say(COMPILING)
     with contextlib.closing(steps):
-        _print_answer(completion, steps, options, began, _console.Interruption())
+        _print_answer(completion, steps, options, began, console.Interruption())
     return int(completion.unfinished_grammar is not None)
 
 
@@ -36,8 +36,8 @@ def converse(model: TextModel, system: Messages, opening: str, options: dict[str
     engine = model._engine(options)
     history: list[Any] = []
     answered = status = 0
-    for line in itertools.chain([opening], _console.lines(MAX_PROMPT_CHARACTERS)):
-        if not (text := line.lstrip("\N{BYTE ORDER MARK}").strip()):
+    for line in itertools.chain([opening], console.lines()):
+        if not (text := line.strip()):
             continue
         began, asked = time.perf_counter(), [*history, {"role": "user", "content": text}]
         own = _for_turn(options, len(system) + 2 * answered + 1 if answered else 0)
@@ -52,11 +52,11 @@ def converse(model: TextModel, system: Messages, opening: str, options: dict[str
             say(f"flax-cached-attn: {error}")
             status = 1
             continue
-        interruption = _console.Interruption()
+        interruption = console.Interruption()
         with contextlib.closing(engine.run(streamed=True)) as steps:
             # Until its first token the command is still starting, and Ctrl-C ends it.
             first = [] if answered else [next(steps)]
-            with _console.on_interrupt(interruption):
+            with console.on_interrupt(interruption):
                 _print_answer(completion, itertools.chain(first, steps), own, began, interruption)
         history = [*kept, {"role": "assistant", "content": completion.text}]
         answered += 1
@@ -94,7 +94,7 @@ def _print_answer(
     steps: Iterator[tuple[Completion, str]],
     options: dict[str, Any],
     began: float,
-    interruption: _console.Interruption,
+    interruption: console.Interruption,
 ) -> None:
     """Prints the pieces as they come, and then how the answer ended and how fast it was."""
     times, counts = [], []

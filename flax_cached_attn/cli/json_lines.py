@@ -1,12 +1,13 @@
 """`--jsonl`: answers each line of a file with a line of JSON, in order and in bounded memory."""
 
 import collections
-import contextlib
 import dataclasses
+import difflib
 import io
 import json
 import math
 import queue
+import re
 import sys
 import threading
 import time
@@ -15,22 +16,29 @@ from typing import Any
 
 import jax
 
-from flax_cached_attn._console import say
+from flax_cached_attn.cli import console
+from flax_cached_attn.cli.console import say
 from flax_cached_attn.cli.conversation import COMPILING, counted
-from flax_cached_attn.core import text_files
 from flax_cached_attn.decoding.result import FinishReason
 from flax_cached_attn.sampling.row_options import NUMBERS
 from flax_cached_attn.text import grammars
 from flax_cached_attn.text.answers import Completion
 from flax_cached_attn.text.chat import Messages
-from flax_cached_attn.text.limits import MAX_PROMPT_CHARACTERS
 from flax_cached_attn.text.model import TextModel
+from flax_cached_attn.text.options import TextOptions
 from flax_cached_attn.text.scheduling import progress_bar
 
 # The fields of a line that are options of `TextModel`'s methods as they stand.
 _OPTIONS = {*NUMBERS, *grammars.KINDS, "max_new_tokens", "stop"}
 _OPTIONS |= {"tools", "continue_final_message", "template_variables"}
-_FIELDS = {*_OPTIONS, "id", "prompt", "messages", "seed", "logit_bias"}
+_FIELDS = {*_OPTIONS, "id", "prompt", "messages", "system", "seed", "logit_bias"}
+# Any other field is the user's own data, unless it is plainly meant to change the answer.
+_OTHER_OPTIONS = TextOptions.__annotations__.keys() - {"key", "method", "draft", "cache"} | {
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "n", "best_of"),
+    *("response_format", "tool_choice", "functions", "stop_sequences", "stop_strings"),
+    *("stop_token_ids", "do_sample", "num_beams", "system_prompt", "chat_template_kwargs"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+}
 # How many lines may be read and not yet begun, and how many may wait for an earlier answer.
 _READ_AHEAD = 128
 _MOST_UNWRITTEN = 2048
@@ -47,9 +55,9 @@ class Reader:
     def __init__(self, path: Path) -> None:
         self.is_exhausted = False
         self._queue: queue.Queue[Any] = queue.Queue(_READ_AHEAD)
-        threading.Thread(target=self._read, args=[_opened(path)], daemon=True).start()
+        threading.Thread(target=self._read, args=[console.open_bytes(path)], daemon=True).start()
 
-    def take(self, wait: bool) -> tuple[int, str | ValueError] | None:
+    def take(self, wait: bool) -> tuple[int, str] | None:
         """The next line that is not blank, with its number; `None` if there is none now."""
         try:
             line = None if self.is_exhausted else self._queue.get(block=wait)
@@ -60,12 +68,12 @@ class Reader:
         self.is_exhausted = line is None
         return line
 
-    def _read(self, file: io.BufferedIOBase) -> None:
+    def _read(self, file: io.BufferedReader) -> None:
         try:
-            with file:
-                for number, line in enumerate(text_files.lines(file, MAX_PROMPT_CHARACTERS), 1):
-                    if not isinstance(line, str) or line.strip():
-                        self._queue.put((number, line))
+            with console.as_text(file) as lines:
+                for number, line in enumerate(lines, 1):
+                    if line.strip():
+                        self._queue.put((number, line.rstrip("\n")))
         except Exception as error:
             self._queue.put(error)
         else:
@@ -110,15 +118,16 @@ class _Parser:
         self._options = options
         self._ignored: set[str] = set()
 
-    def parse(self, number: int, text: str | ValueError) -> _Line:
-        if number == 1 and isinstance(text, str) and text.strip() == "[":
+    def parse(self, number: int, text: str) -> _Line:
+        if number == 1 and text.strip() == "[":
             raise ValueError("The input is a JSON array. Put each item on a line: jq -c '.[]'")
         line = _Line({"line": number})
         try:
-            fields = _fields(text)
+            fields = _fields(console.checked(text, "It"))
             if "id" in fields:
-                line.label["id"] = fields["id"]
+                line.label["id"] = _checked_id(fields["id"])
             for name in sorted(fields.keys() - _FIELDS - self._ignored):
+                _check_is_data(name)
                 if len(self._ignored) < _MOST_NOTICES:
                     self._ignored.add(name)
                     say(f"line {number}: the field {name!r:.60} is ignored, here and further on")
@@ -134,18 +143,21 @@ class _Parser:
                 f'It needs either "prompt" or "messages"; it has {list(fields)!r:.80}.'
             )
         prompt = fields.get("prompt", fields.get("messages"))
+        system = [{"role": "system", "content": fields["system"]}] if "system" in fields else []
         if isinstance(prompt, list):
-            begins_with_system = any(
-                isinstance(first, dict) and first.get("role") == "system" for first in prompt[:1]
-            )
-            return prompt if begins_with_system or not prompt else [*self._system, *prompt]
+            has_system = any(isinstance(x, dict) and x.get("role") == "system" for x in prompt[:1])
+            if has_system and system:
+                raise ValueError('It has both "system" and a system message. Keep one of them.')
+            return prompt if has_system or not prompt else [*(system or self._system), *prompt]
         if "messages" in fields or not isinstance(prompt, str):
             raise TypeError(f"Expected a prompt string or a list of messages, got {prompt!r:.60}.")
         if not self._converses:
+            if system:
+                raise ValueError('"system" needs a chat template, and none is in use.')
             return prompt
         if not prompt.strip():
             raise ValueError("The prompt is empty. Give it some text.")
-        return [*self._system, {"role": "user", "content": prompt}]
+        return [*(system or self._system), {"role": "user", "content": prompt}]
 
     def _options_of(self, number: int, fields: dict[str, Any]) -> dict[str, Any]:
         options = dict(self._options)
@@ -168,10 +180,10 @@ class _Parser:
 def answer_all(
     model: TextModel, reader: Reader, system: Messages, converses: bool, options: dict[str, Any]
 ) -> int:
-    """Writes a line for each of the reader's. The exit status is 1 if any is an error."""
+    """Writes a line for each of the reader's. Returns 1 if any fails or misses its grammar."""
     parser, engine = _Parser(model, system, converses, options), model._engine(options)
     waiting, unwritten = collections.deque[_Line](), collections.deque[_Line]()
-    began, totals = time.perf_counter(), collections.Counter[str]()
+    began, totals, status = time.perf_counter(), collections.Counter[str](), 0
 
     def read() -> None:
         while len(waiting) < _READ_AHEAD and len(unwritten) < _MOST_UNWRITTEN:
@@ -204,16 +216,20 @@ def answer_all(
             admit()
             engine.step()
             while unwritten and (result := unwritten[0].result()):
-                unwritten.popleft()
+                completion = unwritten.popleft().completion
                 print(json.dumps(result), flush=True)
                 bar.update()
                 totals.update(lines=1, tokens=result.get("new_tokens", 0))
                 totals[result.get("finish_reason", "error")] += 1
-                if "error" in result:
+                fault = result.get("error")
+                if completion and (kind := completion.unfinished_grammar):
+                    fault = f"The limit of tokens cut the answer short of its `{kind}`."
+                if fault:
+                    status = 1
                     bar.clear()
-                    say(f"flax-cached-attn: line {result['line']}: {result['error']}")
+                    say(f"flax-cached-attn: line {result['line']}: {fault}")
     _report(totals, time.perf_counter() - began)
-    return int(totals["error"] > 0)
+    return status
 
 
 def _report(totals: collections.Counter[str], seconds: float) -> None:
@@ -226,19 +242,27 @@ def _report(totals: collections.Counter[str], seconds: float) -> None:
     say(f"{answers} with {counted(totals['tokens'], 'token')} in {seconds:.1f} s{failed}")
 
 
-def _opened(path: Path) -> io.BufferedIOBase:
-    if str(path) != "-":
-        return open(path, "rb")
-    # Python aborts as it exits if a thread is still reading `sys.stdin` itself.
-    with contextlib.suppress(io.UnsupportedOperation):
-        return open(sys.stdin.fileno(), "rb", closefd=False)
-    return sys.stdin.buffer  # type: ignore[return-value]
+def _checked_id(value: Any) -> Any:
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        raise ValueError(f"JSON cannot hold the `id` {value!r:.60}. Make it a string.") from None
+    return value
 
 
-def _fields(text: str | ValueError) -> dict[str, Any]:
-    """A line as an object, without its fields that are null or NaN."""
-    if isinstance(text, ValueError):
-        raise text
+def _check_is_data(name: str) -> None:
+    """Refuses an unknown field that is a misspelt option, or one that a line cannot set."""
+    spelled = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", name.strip()).lower()
+    is_close = difflib.get_close_matches(spelled, [*NUMBERS, "max_new_tokens"], cutoff=0.9)
+    if is_close or spelled in _OTHER_OPTIONS or spelled in _FIELDS - {"id"}:
+        raise ValueError(
+            f"The field {name!r} would have no effect. Rename or remove it; a line takes "
+            f"{', '.join(sorted(_FIELDS))}."
+        )
+
+
+def _fields(text: str) -> dict[str, Any]:
+    """A line as an object, without the fields that stand for an empty cell."""
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
@@ -251,6 +275,8 @@ def _fields(text: str | ValueError) -> dict[str, Any]:
     fields = {}
     for name, field in value.items():
         # A data frame with gaps in a column writes them as null or NaN, and its integers as 5.0.
+        if field == "" and name not in ("id", "prompt"):
+            continue
         if isinstance(field, float) and name != "id" and field.is_integer():
             fields[name] = int(field)
         elif field is not None and not (isinstance(field, float) and math.isnan(field)):

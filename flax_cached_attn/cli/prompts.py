@@ -1,19 +1,30 @@
 """Gathers one prompt from the argument, a file and stdin."""
 
 import argparse
+import os
 import sys
+import threading
 from collections.abc import Sequence
 
-from flax_cached_attn import _console
-from flax_cached_attn._console import say
-from flax_cached_attn.text.limits import MAX_PROMPT_CHARACTERS
+from flax_cached_attn.cli import console
+from flax_cached_attn.cli.console import say
+from flax_cached_attn.text.limits import MAX_PROMPT_CHARACTERS, check_size
+
+_PATIENCE_SECONDS = 2.0
+
+
+def read_text(path: os.PathLike[str] | str) -> str:
+    """The text of a file, or of stdin for `-`."""
+    with console.as_text(console.open_bytes(path)) as file:
+        text = file.read(MAX_PROMPT_CHARACTERS + 1)
+    check_size(len(text))
+    return console.checked(text, "stdin" if str(path) == "-" else path)
 
 
 def read_documents(args: argparse.Namespace, question: str | None) -> list[str]:
     """The texts that come before the prompt argument: a file's, and then stdin's."""
-    file = None if str(args.file) == "-" else args.file
-    documents = [] if file is None else [_console.read_text(file, MAX_PROMPT_CHARACTERS)]
-    if _reads_stdin(args) and (piped := _console.read_text(None, MAX_PROMPT_CHARACTERS)):
+    documents = [] if args.file is None or str(args.file) == "-" else [read_text(args.file)]
+    if _reads_stdin(args) and (piped := _wait_for_stdin()):
         documents.append(piped)
     may_be_empty = (
         # With --raw, an empty argument asks for a text from the model's BOS.
@@ -38,12 +49,23 @@ def _reads_stdin(args: argparse.Namespace) -> bool:
         return True
     if args.chat:
         return False
-    if args.prompt is None and args.file is None:
-        if sys.stdin.isatty():
+    if sys.stdin is None or sys.stdin.isatty():
+        if args.prompt is None and args.file is None:
             raise ValueError("Give a prompt, or --file, or --chat. See --help.")
+        return False
+    # A file that has been read in part belongs to a shell's `while read` loop.
+    in_a_loop = args.prompt is not None and sys.stdin.seekable() and sys.stdin.tell()
+    if args.file is None and not in_a_loop:
         return True
-    if args.file is None and _console.stdin_is_offered():
-        return True
-    if _console.stdin_may_hold_text():
+    if not os.path.samestat(os.fstat(sys.stdin.fileno()), os.stat(os.devnull)):
         say("stdin is not read. To have it read, pass --file -")
     return False
+
+
+def _wait_for_stdin() -> str:
+    notice = "waiting for the end of stdin; if it holds no part of the prompt, add < /dev/null"
+    (timer := threading.Timer(_PATIENCE_SECONDS, say, [notice])).start()
+    try:
+        return read_text("-")
+    finally:
+        timer.cancel()

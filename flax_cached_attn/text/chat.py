@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from flax_cached_attn.core.checks import is_list
 from flax_cached_attn.core.extras import require
 from flax_cached_attn.errors import CheckpointError
 from flax_cached_attn.models.source import Source
@@ -67,9 +68,9 @@ def render_chat(
         limits.check_messages(len(messages))
     conversation = _checked(_map_strings(collect, messages))
     context = _map_strings(collect, variables)
-    if any(map(callable, context.get("tools") or ())):
+    if not (is_list(tools := context.get("tools") or []) and all(type(x) is dict for x in tools)):
         raise TypeError(
-            "A tool must be given as a JSON schema, not as a function. "
+            f"`tools` must be a list with a JSON schema for each; got {tools!r:.60}. "
             "`transformers.utils.get_json_schema` makes one from a function."
         )
 

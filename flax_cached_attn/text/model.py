@@ -56,11 +56,6 @@ class TextModel:
         bos_ids, eos_ids = read_token_ids(source, config)
         self._bos_ids = self._ids_of("bos_token", bos_ids)
         self.eos_ids = tuple(sorted(set(self._ids_of("eos_token", eos_ids))))
-        if self.chat_template is None and source.is_unknown(TEMPLATE_FILE):
-            warn(
-                f"The hub cannot be reached, and its cache does not say whether '{source.name}' "
-                f"has a {TEMPLATE_FILE}. Until it is loaded with a connection, it cannot chat."
-            )
 
     @classmethod
     def load(

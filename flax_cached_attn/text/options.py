@@ -1,7 +1,7 @@
 """The keyword options of `TextModel`'s methods, and the checks of those that are its own."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from jaxtyping import Int
@@ -19,10 +19,16 @@ from flax_cached_attn.generation.options import (
 from flax_cached_attn.sampling import row_options
 from flax_cached_attn.text import grammars
 
-if TYPE_CHECKING:
-    from flax_cached_attn.text.model import TextModel
-
 Schema: TypeAlias = Mapping[str, Any] | str | type
+
+
+class TextDraft(Protocol):
+    """A `TextModel` that drafts for another."""
+
+    model: Any
+    variables: Any
+
+    def encode(self, prompt: str) -> list[int]: ...
 
 
 class TextOptions(ContinuationOptions, SamplingOptions, total=False):
@@ -53,7 +59,7 @@ class TextOptions(ContinuationOptions, SamplingOptions, total=False):
     """More for the chat template, such as `{"enable_thinking": False}`."""
     num_samples: int
     """Answers for each prompt, which are adjacent in the result."""
-    draft: "Draft | PromptLookup | TextModel | None"
+    draft: Draft | PromptLookup | TextDraft | None
     """Decodes speculatively. The result's distribution does not change."""
     max_length: int | None
     """The capacity of the cache."""
@@ -73,10 +79,13 @@ def check_names(options: Mapping[str, Any]) -> None:
 
 
 def stop_strings(stop: Any) -> list[str]:
-    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
-    if stop and not all(isinstance(text, str) and text for text in stops):
+    if stop is None or (isinstance(stop, str) and not stop):
+        return []
+    is_several = isinstance(stop, Iterable) and not isinstance(stop, str | Mapping)
+    stops = list(stop) if is_several else [stop]
+    if not all(isinstance(text, str) and text for text in stops):
         raise ValueError(f"`stop` must be a non-empty string or a list of them, got {stop!r:.80}.")
-    return [text for text in stops if text]
+    return stops
 
 
 def template_variables(options: Mapping[str, Any], is_chat: bool) -> dict[str, Any]:

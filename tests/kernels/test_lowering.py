@@ -88,7 +88,7 @@ def test_a_changed_jax_runs_on_xla_and_says_why(change):
 import flax.linen
 {change}
 import jax, flax_cached_attn as fca
-from flax_cached_attn import cli
+from flax_cached_attn.cli import command
 from tests.toys import greedy, rows, toy
 model, variables = toy()
 def generate():
@@ -96,7 +96,7 @@ def generate():
 lowered = jax.jit(generate).lower()
 assert "@fca_" not in lowered.as_text()
 assert rows(lowered.compile()()) == [greedy(model, variables, [1, 2], 3)]
-cli.main(["--info"])
+command.main(["--info"])
 """
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -1,4 +1,3 @@
-import io
 import json
 import sys
 
@@ -6,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import flax_cached_attn as fca
-from flax_cached_attn import cli
+from flax_cached_attn.cli import command as cli
 from tests.models.folders import copy
 from tests.text import cases, tokenizer_kinds
 
@@ -59,8 +58,11 @@ def command(folder, capsys, monkeypatch):
     monkeypatch.setattr(cli, "_start_quickly", lambda: None)
 
     def run(*args, stdin=b""):
-        opened = io.TextIOWrapper(io.BytesIO(stdin)) if isinstance(stdin, bytes) else stdin
-        monkeypatch.setattr(sys, "stdin", opened)
+        if isinstance(stdin, bytes):
+            (folder / "stdin").write_bytes(stdin)
+            with open(folder / "stdin") as file:
+                return run(*args, stdin=file)
+        monkeypatch.setattr(sys, "stdin", stdin)
         status = cli.main(["--model", str(folder), "--max-new-tokens", "9", *map(str, args)])
         return status, *capsys.readouterr()
 

@@ -1,4 +1,5 @@
 import ast
+import contextlib
 import functools
 import itertools
 import json
@@ -15,9 +16,9 @@ from pathlib import Path
 import pytest
 
 import flax_cached_attn as fca
-from flax_cached_attn import _console
-from flax_cached_attn.cli import conversation
+from flax_cached_attn.cli import console, conversation, prompts
 from flax_cached_attn.generation.scheduler import Scheduler
+from flax_cached_attn.models.source import Source
 from flax_cached_attn.text.answers import Completion
 from tests.toys import compilations
 
@@ -69,17 +70,45 @@ def test_a_note_comes_before_the_question(command, folder, requests):
     assert [contents(prompt) for prompt, _ in requests] == [["ab\n\nc"]] * 4
 
 
-def test_stdin_that_is_not_read_gets_a_notice(command, folder, requests, monkeypatch):
-    monkeypatch.setattr(_console, "_PIPE_SECONDS", 0.01)
-    (note := folder / "note.txt").write_text("c\n")
+def test_a_slow_pipe_is_waited_for(command, requests, monkeypatch):
     reading, writing = os.pipe()
-    with open(reading) as silent, open(writing, "w"), open(note) as in_a_loop:
+    notices = []
+
+    def write_once_told(notice):
+        notices.append(notice)
+        os.write(writing, b"ab\n")
+        os.close(writing)
+
+    monkeypatch.setattr(prompts, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(prompts, "say", write_once_told)
+    with open(reading) as pipe:
+        assert command("c", stdin=pipe)[0] == 0
+    assert contents(requests[0][0]) == ["ab\n\nc"] and "< /dev/null" in notices[0]
+
+
+def test_stdin_that_is_not_read_gets_a_notice(command, folder, requests):
+    (note := folder / "note.txt").write_text("c\n")
+    with open(note) as in_a_loop:
         in_a_loop.seek(1)
-        for args, stdin in [(["c"], silent), (["c"], in_a_loop), (["--file", note], b"ab")]:
+        for args, stdin in [(["c"], in_a_loop), (["--file", note], b"ab")]:
             assert "pass --file -" in command(*args, stdin=stdin)[2]
     with open(os.devnull) as nothing:
         assert "stdin" not in command("--file", note, stdin=nothing)[2]
-    assert [contents(prompt) for prompt, _ in requests] == [["c"]] * 4
+    assert [contents(prompt) for prompt, _ in requests] == [["c"]] * 3
+
+
+def test_a_template_that_may_only_be_uncached_is_not_done_without(command, folder, monkeypatch):
+    (folder / "chat_template.jinja").unlink()
+    monkeypatch.setattr(Source, "is_unknown", lambda _, file: file == "chat_template.jinja")
+    status, out, err = command("a")
+    assert (status, out) == (1, "") and "lacks chat_template.jinja" in err
+    assert command("a", "--raw")[0] == 0
+
+
+def test_a_redirected_answer_is_utf_8_in_any_locale(command, byte_folder, tmp_path):
+    with open(tmp_path / "out", "w", encoding="ascii") as out, contextlib.redirect_stdout(out):
+        command("--model", byte_folder, "a", "--regex", "é🙂")
+    assert (tmp_path / "out").read_text("utf-8") == "é🙂\n"
 
 
 def test_raw_text_and_stop_strings_arrive_as_they_are_meant(command, folder, requests):
@@ -103,7 +132,7 @@ def test_an_endless_file_is_refused(command, folder):
     with open(folder / "huge.txt", "wb") as huge:
         huge.truncate(50_000_000)
     status, _, err = command("--file", folder / "huge.txt")
-    assert status == 1 and "huge.txt is over the limit of 8,000,000 characters" in err
+    assert status == 1 and "is over the limit of 8,000,000 characters" in err
 
 
 def test_a_full_context_drops_the_oldest_turns(command, folder, requests):
@@ -143,12 +172,12 @@ def test_a_chat_feeds_only_what_is_new_and_compiles_only_in_its_first_turn(
 ):
     compiled, handles, add = [], [], Scheduler.add
 
-    def lines(_):
+    def lines():
         with compilations() as names:
             yield from ["b" * 70, "c"]
         compiled.extend(names)
 
-    monkeypatch.setattr(_console, "lines", lines)
+    monkeypatch.setattr(console, "lines", lines)
     monkeypatch.setattr(Scheduler, "add", lambda *args: handles.append(add(*args)) or handles[-1])
     monkeypatch.setattr(conversation, "_CHAT_LENGTH", 256)
     status, out, err = command("--model", byte_folder, "--chat", "a")
@@ -194,7 +223,7 @@ def test_a_terminal_has_line_editing_and_is_left_as_it_was():
     pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
     pytest.importorskip("readline")
     program = (
-        "from flax_cached_attn._console import lines\nfor x in lines(99): print(x, flush=True)"
+        "from flax_cached_attn.cli.console import lines\nfor x in lines(): print(x, flush=True)"
     )
     terminal, child = pty.openpty()
     before = termios.tcgetattr(child)
@@ -253,9 +282,17 @@ def test_a_seed_reproduces_a_sample(command):
     assert outputs[0] == outputs[1] != outputs[2]
 
 
-def test_a_conversation(command):
-    status, _, err = command("--chat", stdin=b"a\n\nb\n")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_conversation(command, requests, encoding):
+    status, _, err = command("--chat", stdin="é\r\n\rb\n".encode(encoding))
     assert status == 0 and err.count("the first after") == 2
+    assert contents(requests[1][0])[::2] == ["é", "b"]
+
+
+def test_bytes_that_are_not_text_are_refused(command):
+    for args, data in itertools.product([[], ["--chat"]], [b"caf\xe9", b"abcd\0"]):
+        status, _, err = command(*args, stdin=data)
+        assert status == 1 and "stdin is not UTF-8 text" in err
 
 
 def test_info(command):

@@ -1,7 +1,6 @@
 """The command's `--jsonl`."""
 
 import codecs
-import io
 import itertools
 import json
 import os
@@ -9,11 +8,8 @@ import re
 import threading
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from flax_cached_attn.cli import json_lines
-from flax_cached_attn.core import text_files
 from tests.text.conftest import user
 
 
@@ -24,7 +20,11 @@ def bulk(command, byte_folder):
             lines = "\n".join(json.dumps(line, ensure_ascii=False) for line in lines).encode()
         options = "--model", byte_folder, "--jsonl", "-", "--max-rows", 4
         status, out, err = command(*options, *args, stdin=lines)
-        return status, [json.loads(line) for line in out.splitlines()], err
+        return (
+            status,
+            [json.loads(line, parse_constant=pytest.fail) for line in out.splitlines()],
+            err,
+        )
 
     return run
 
@@ -81,6 +81,15 @@ def test_a_bad_line_is_named_and_the_others_are_answered(bulk):
         b'{"prompt": "a", "top_p": 2}': "between 0 and 1",
         b'{"prompt": "a", "temperature": "hot"}': "must be a number",
         b'{"prompt": "a", "max_new_tokens": 1.5}': "must be an int",
+        b'{"prompt": "a", "max_tokens": 2}': "max_new_tokens",
+        b'{"prompt": "a", "temprature": 2}': "no effect",
+        b'{"prompt": "a", "topP": 0.5}': "no effect",
+        b'{"prompt": "a", "num_samples": 2}': "no effect",
+        b'{"prompt": "a", "id": 1e999}': "cannot hold",
+        b'{"prompt": "a", "id": [NaN]}': "cannot hold",
+        b'{"prompt": "a", "stop": {"a": 1}}': "`stop` must be",
+        b'{"prompt": "a", "tools": "f"}': "`tools` must be a list",
+        b'{"messages": [{"role": "system", "content": "a"}], "system": "b"}': "both",
         b'{"prompt": "a", "seed": "1"}': "whole number",
         b'{"prompt": "a", "regex": "("}': "unclosed group",
         b'{"prompt": "a", "logit_bias": {"999": 1}}': "999",
@@ -107,21 +116,20 @@ def test_a_file_as_windows_saves_it(bulk, command, byte_folder, tmp_path):
         command("--jsonl", file, "--chat")
 
 
-@given(
-    st.lists(st.text("aé🙂\u2028", max_size=6), min_size=1, max_size=5),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
-    st.sampled_from(["\n", "\r\n", "\r"]),
-    st.integers(1, 9),
-)
-def test_lines_are_the_same_however_the_bytes_arrive(lines, encoding, end, size):
-    class Trickle(io.BytesIO):
-        def read1(self, _):
-            return super().read1(size)
-
-    found = text_files.lines(Trickle((end.join(lines) + end).encode(encoding)), 4)
-    assert [x if isinstance(x, str) else None for x in found] == [
-        line if len(line) <= 4 else None for line in lines
+def test_a_lines_system_message_and_empty_cells(bulk, text):
+    lines = [{"prompt": "a", "system": "t", "regex": ""}, {"prompt": "a", "system": "", "id": ""}]
+    status, answers, _ = bulk(lines, "--system", "s")
+    assert status == 0 and answers[1]["id"] == ""
+    assert [answer["text"] for answer in answers] == [
+        text.chat([{"role": "system", "content": x}, *user("a")], max_new_tokens=9) for x in "ts"
     ]
+    assert "needs a chat template" in bulk(lines[:1], "--raw")[1][0]["error"]
+
+
+def test_an_answer_that_is_cut_short_of_its_grammar_fails(bulk):
+    status, (answer,), err = bulk(["a"], "--regex", "[a-z]{200}")
+    assert status == 1 and answer["finish_reason"] == "length" and "line 1: The limit" in err
+    assert bulk(["a"], "--regex", "[a-z]{200}|[a-z]+")[0] == 0
 
 
 @pytest.mark.slow
