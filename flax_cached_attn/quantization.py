@@ -117,11 +117,13 @@ def _encode(array: Float[Array, "*shape"], sides: tuple[range, range]) -> tuple[
 
     def size_of(values: Array, axes: range, power: float = math.inf) -> Array:
         """The largest value or, with a power, the mean of that order. It is never 0."""
+        found = values.max(tuple(axes), keepdims=True)
+        found = jnp.where(found > 0, found, 1)
         if power == math.inf:
-            found = values.max(tuple(axes), keepdims=True)
-        else:
-            found = (values**power).mean(tuple(axes), keepdims=True) ** (1 / power)
-        return jnp.where(found > 0, found, 1)
+            return found
+        # Relative to the largest, so that the power neither overflows nor underflows.
+        mean = ((values / found) ** power).mean(tuple(axes), keepdims=True) ** (1 / power)
+        return found * jnp.where(mean > 0, mean, 1)
 
     # Rows start from their typical size, so that an outlier coarsens its column. In Flax's layout
     # that is one output, where a row may meet a large input and spoil them all.
@@ -138,4 +140,7 @@ def _encode(array: Float[Array, "*shape"], sides: tuple[range, range]) -> tuple[
     largest = row_scales.max(tuple(rows), keepdims=True)
     row_scales, column_scales = row_scales / largest, column_scales * (largest / 127)
     codes = jnp.clip(jnp.round(values / row_scales / column_scales), -127, 127).astype(jnp.int8)
+    # A matmul rounds its scaled input relative to the peak, which a line of zeros must not set.
+    row_scales = jnp.where(codes.any(tuple(columns), keepdims=True), row_scales, 0)
+    column_scales = jnp.where(codes.any(tuple(rows), keepdims=True), column_scales, 0)
     return codes, row_scales, column_scales, jnp.isfinite(values).all()

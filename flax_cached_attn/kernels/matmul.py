@@ -9,13 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.core.sharding import dot_general
-from flax_cached_attn.kernels import cuda, native
+from flax_cached_attn.kernels import native
 from flax_cached_attn.kernels.call import resolved_precision
 from flax_cached_attn.kernels.copies import layer_of
-from flax_cached_attn.kernels.cuda import matmul as cuda_matmul
 from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.lowering import Target, by_target
 from flax_cached_attn.kernels.native import matmul as native_matmul
@@ -74,8 +73,6 @@ class Matmul:
                 kernel = Matmul._rounding_as_read
             if self.rows == 1 and not target.is_before_ampere:
                 kernel = functools.partial(_on_two_rows, kernel)
-            if self._suits_cuda and target.custom_calls and cuda.why_not_on(target) is None:
-                kernel = functools.partial(_from_a_stack, kernel, target)
             return functools.partial(self._as_matrices, kernel)
         return functools.partial(kernel, self)
 
@@ -165,16 +162,6 @@ class Matmul:
         return is_mixed and self.rows <= _MOST_ROWS_OF_A_STEP
 
     @property
-    def _suits_cuda(self) -> bool:
-        """That kernel has not run on a GPU, so `"auto"` does not choose it."""
-        return (
-            self.backend == "cuda"
-            and not self._is_transposed
-            and self.rounded in (None, self.operand)
-            and cuda_matmul.serves(self.rows, self._depth, self._columns, self.stored, self.operand)
-        )
-
-    @property
     def _depth(self) -> int:
         return math.prod(self.shape[axis] for axis in self.summed)
 
@@ -201,22 +188,6 @@ def _on_two_rows(
     """
     both = lax.optimization_barrier(jnp.broadcast_to(x, (2, x.shape[1])))
     return kernel(matmul, both, *weights)[:1]
-
-
-def _from_a_stack(
-    otherwise: Callable[..., Array],
-    target: Target,
-    matmul: Matmul,
-    x: Float[Array, "rows depth"],
-    weights: Shaped[Array, "_ columns"],
-    layer: Layer,
-) -> Float[Array, "rows columns"]:
-    """The CUDA kernel, if the weights are one layer of several."""
-    if layer is None or len(weights) % x.shape[1]:
-        return otherwise(matmul, x, weights, layer)
-    x = x.astype(matmul.operand)
-    plan = cuda_matmul.MatmulPlan.of(x, weights, target.multiprocessors)
-    return cuda_matmul.run(plan, x, weights, layer)
 
 
 @functools.partial(jax.jit, static_argnames=("transposed", "precision", "backend"), inline=True)

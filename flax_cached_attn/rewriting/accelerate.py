@@ -1,11 +1,13 @@
 """`accelerate`: traces a call of a model once, and runs it rewritten."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax._src import config, debugging
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
@@ -17,6 +19,7 @@ from flax_cached_attn.rewriting.interpreter import chooser_of, evaluate
 from flax_cached_attn.rewriting.views import View, built
 
 Result = TypeVar("Result")
+_PRINTING = (debugging.DebugEffect, debugging.OrderedDebugEffect)
 
 
 def accelerate(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -48,25 +51,32 @@ def rewritten(function: Callable[[Any], Result], weights: Any) -> Result:
             jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
         )
 
-    closed, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays.values())
-    backend = _backend_for(closed)
-    if backend is None:
-        outputs = jaxpr_as_fun(closed)(*arrays.values())
-    else:
-        outputs = _run(closed, backend, [*arrays.values()])
+    # With `jax_scan3`, a scan would be a loop over mutable arrays, in which no stack can be found.
+    with config.scan3(False):
+        closed, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays.values())
+        backend = _backend_for(closed)
+        if backend is None:
+            outputs = jaxpr_as_fun(closed)(*arrays.values())
+        else:
+            outputs = _run(closed, backend, [*arrays.values()])
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def _backend_for(closed: Any) -> str | None:
     """The backend of the model's attention layers, or `None` if it is to run as it was written."""
-    if closed.effects or not all(map(_is_ordinary, [*closed.in_avals, *closed.out_avals])):
+    if not all(isinstance(effect, _PRINTING) for effect in closed.effects):
+        warnings.warn(
+            "The model runs without the fast path, because it has side effects other than those "
+            "of `jax.debug`, such as an `io_callback` or a write to a `jax.Ref`.",
+            stacklevel=2,
+        )
+        return None
+    if not all(map(_is_ordinary, [*closed.in_avals, *closed.out_avals])):
         return None
     found = list(equations(closed))
     if not all(_is_ordinary(v.aval) for equation in closed.eqns for v in equation.outvars):
         return None
     backends = {write.backend for write in map(chooser_of, found) if isinstance(write, Write)}
-    if backends == {"cuda"}:
-        return "cuda"
     if not backends or not backends <= {"xla", "reference"}:
         return "auto"
     # Without the rewriter, 8-bit weights would be expanded.
@@ -86,19 +96,26 @@ def _run(closed: Any, backend: str, weights: list[Any]) -> Sequence[Any]:
     """Runs the rewritten program, except under differentiation, where the original runs."""
     jaxpr, count = closed.jaxpr, len(closed.consts)
 
+    def original(*inputs: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(jaxpr, inputs[:count], *inputs[count:])
+
     @jax.custom_jvp
     def program(*inputs: Any) -> list[Any]:
         views = [View.of(x) if _is_matrix(x) else x for x in inputs[count:]]
-        return [built(output) for output in evaluate(jaxpr, views, backend, inputs[:count])]
+        if jaxpr.is_high:  # Flags such as `jax_remat3` wrap the operations that have rules here.
+            plain = jax.jit(original).trace(*inputs).lojax.jaxpr
+            outputs = evaluate(plain, [*inputs[:count], *views], backend)
+        else:
+            outputs = evaluate(jaxpr, views, backend, inputs[:count])
+        return [built(output) for output in outputs]
 
     def derivative(inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
-        def original(changed: dict[int, Any]) -> list[Any]:
-            values = [changed.get(i, x) for i, x in enumerate(inputs)]
-            return jax.core.eval_jaxpr(jaxpr, values[:count], *values[count:])
+        def of_moving(changed: dict[int, Any]) -> list[Any]:
+            return original(*(changed.get(i, x) for i, x in enumerate(inputs)))
 
-        return jax.jvp(original, ({i: inputs[i] for i in moving},), (moving,))
+        return jax.jvp(of_moving, ({i: inputs[i] for i in moving},), (moving,))
 
     program.defjvp(derivative, symbolic_zeros=True)
     return program(*closed.consts, *weights)

@@ -375,6 +375,7 @@ _RULES: dict[str, Callable[[Any, Values, str], Any]] = {
     "bitcast_convert_type": _bitcast,
     "jit": _call,
     "closed_call": _call,
+    "eval_jaxpr": _call,
     "remat2": _call,
     "custom_jvp_call": _call,
     "custom_vjp_call": _call,

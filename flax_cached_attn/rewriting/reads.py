@@ -110,10 +110,14 @@ def _multiply(
 ) -> Array:
     batch, summed = kernel.batch, kernel.summed
     rows = (1,) * (x.ndim - batch - len(summed))
-    of_result = []
+    free_axes, of_result = len(kernel.shape) - batch - len(summed), []
     for scale in scales:
         along_sum = scale.shape[summed.start : summed.stop]
         if math.prod(along_sum) > 1:
+            if kernel.operand == jnp.float16:  # whose range is too short for small scales
+                peak = scale.max(tuple(summed), keepdims=True)
+                scale /= jnp.where(peak > 0, peak, 1)
+                of_result.append(peak.reshape(scale.shape[:batch] + rows + (1,) * free_axes))
             x = x.astype(scale.dtype) * scale.reshape(scale.shape[:batch] + rows + along_sum)
         else:
             free = scale.shape[batch : summed.start] + scale.shape[summed.stop :]
@@ -121,11 +125,16 @@ def _multiply(
     return functools.reduce(jnp.multiply, of_result, by_target(kernel, x, weights, layer))
 
 
+def _clamped(indices: Array, last: int) -> Array:
+    """As int32. They are clamped in their own type, since converting first could wrap them."""
+    return jnp.clip(indices, 0, min(last, jnp.iinfo(indices.dtype).max)).astype(jnp.int32)
+
+
 def rows(view: View, ids: Array, backend: str) -> Array | None:
     """`view[ids]`, with the ids clamped."""
     if view.is_transposed or view.data.size // math.prod(view.shape[1:]) >= 2**31:
         return None
-    ids = jnp.clip(ids, 0, min(view.shape[0] - 1, jnp.iinfo(ids.dtype).max)).astype(jnp.int32)
+    ids = _clamped(ids, view.shape[0] - 1)
     stored = take(view.data.reshape(-1, *view.shape[1:]), view.position(ids), backend)
     return view.decoded(stored, [jnp.take(s, ids, axis=0, mode="clip") for s in view.scales])
 
@@ -153,9 +162,7 @@ def dynamic_slice(view: View, starts: Sequence[Any], sizes: Sequence[int]) -> An
     if view.is_transposed or not math.prod(sizes):
         return None
     starts = [
-        jnp.clip(jnp.asarray(start).astype(jnp.int32), 0, whole - size)
-        if size < whole
-        else jnp.int32(0)
+        _clamped(jnp.asarray(start), whole - size) if size < whole else jnp.int32(0)
         for start, size, whole in zip(starts, sizes, view.shape, strict=True)
     ]
     if len(sizes) > 2 and tuple(sizes) == (1, *view.shape[1:]) != view.shape:

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax._src import config
 from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Shaped
 
@@ -35,7 +36,8 @@ def unstack_layers(stack: Shaped[Array, "layers *shape"]) -> tuple[Shaped[Array,
 
 def without_stacking(function: Callable[[], Any]) -> Any:
     """`function()`, which takes its arrays from its closure."""
-    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
+    with config.remat3(False):  # which would hide a scan
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
     return jax.tree.unflatten(jax.tree.structure(shapes), map(_built, interpret(jaxpr, (), _apply)))
 
 

@@ -1,6 +1,9 @@
 """Compiles attention alone for a T4 and an H100, with no device, as `compile_for_gpu.py` does."""
 
+import importlib.util
 import math
+import subprocess
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +11,8 @@ import pytest
 
 from flax_cached_attn.kernels import dispatch
 from flax_cached_attn.kernels.call import Call, Stored, bias_distances
+from flax_cached_attn.kernels.cuda import launch
+from flax_cached_attn.kernels.cuda.plan import Plan
 from flax_cached_attn.kernels.lowering import Target
 from tests.devices import absent_gpus, hlo
 
@@ -37,6 +42,31 @@ def test_a_step_with_bias_and_sinks_copies_no_cache_and_has_no_loop(gpu, dtype, 
     assert not hlo.control_flow(program)
     sizes = [math.prod(shape) for k in hlo.kernels(program) for _, shape in k.results]
     assert max(sizes) < math.prod(cache[0])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "size", "time", "options"),
+    [
+        *[("bfloat16", "int8", size, 1, {}) for size in (16, 64, 80, 128, 256, 512)],
+        ("bfloat16", "int8", 128, 512, {}),
+        ("bfloat16", "bfloat16", 64, 2048, {"window": 100}),
+        ("bfloat16", "bfloat16", 512, 512, {}),
+        ("float16", "float16", 128, 5, {"softcap": 30.0}),
+        ("float16", "int8", 128, 1, {}),
+        ("float32", "bfloat16", 96, 1, {}),
+        ("float32", "float32", 128, 512, {}),
+    ],
+)
+def test_the_cuda_kernel_assembles(dtype, stored, size, time, options, tmp_path):
+    """XLA passes the PTX on unread, and it is the driver that would refuse it."""
+    rows = jax.ShapeDtypeStruct((1,), "int32")
+    cache = Stored(jax.ShapeDtypeStruct((1, SLOTS, HEADS, size), stored))
+    query = jax.ShapeDtypeStruct((1, time, 4 * HEADS, size), dtype)
+    call = Call(query=query, key=cache, value=cache, offsets=rows, lengths=rows, **options)
+    (source := tmp_path / "kernel.ptx").write_text(launch.ptx(Plan.of(call, 132).source()))
+    folders = importlib.util.find_spec("nvidia").submodule_search_locations
+    ptxas = next(path for folder in folders for path in Path(folder).glob("*/bin/ptxas"))
+    subprocess.run([ptxas, "-v", "-arch=sm_90", source, "-o", tmp_path / "kernel"], check=True)
 
 
 def test_a_backward_pass_holds_few_scores(monkeypatch):

@@ -12,21 +12,13 @@ import pytest
 
 import flax_cached_attn as fca
 from benchmarks import llamas
-from flax_cached_attn.kernels.lowering import Target
 from tests.devices import hlo
-from tests.devices.compile_for_gpu import CONFIG, as_if_the_gpu_were_here, compiled, device  # noqa: F401
+from tests.devices.compile_for_gpu import CONFIG, as_if_the_gpu_were_here, compiled  # noqa: F401
 
 
-@pytest.mark.parametrize(
-    ("gpu", "backend", "weights"),
-    [("T4", "auto", "exact"), ("H100", "auto", "int8"), ("H100", "cuda", "exact")],
-)
-def test_generation_writes_no_converted_or_sliced_copy_of_a_matrix(
-    gpu, backend, weights, monkeypatch
-):
-    if backend == "cuda":
-        monkeypatch.setattr(Target, "default", lambda: Target("cuda", True, device(gpu)))
-    model = llamas.UserLlama(CONFIG, jnp.dtype("bfloat16"), True, (("backend", backend),))
+@pytest.mark.parametrize(("gpu", "weights"), [("T4", "exact"), ("H100", "int8"), ("H100", "exact")])
+def test_generation_writes_no_converted_or_sliced_copy_of_a_matrix(gpu, weights):
+    model = llamas.UserLlama(CONFIG, jnp.dtype("bfloat16"), True)
     variables = llamas.weight_shapes(model)
     if weights == "int8":
         variables = jax.eval_shape(lambda exact: fca.quantize(exact, "int8"), variables)
@@ -41,4 +33,3 @@ def test_generation_writes_no_converted_or_sliced_copy_of_a_matrix(
         if any(math.prod(shape) >= matrix and len(shape) > 1 for _, shape in kernel.results)
     ]
     assert not large
-    assert ('name = "multiply"' in program.as_text().replace("\\", "")) == (backend == "cuda")

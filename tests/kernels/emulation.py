@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels on a CPU, through `emulated_gpu.h`."""
+"""Runs the CUDA kernel on a CPU, through `emulated_gpu.h`."""
 
 import ctypes
 import dataclasses
@@ -22,11 +22,6 @@ extern "C" void run(int blocks, Query* query, Stored* keys, Stored* values, floa
   emulate(blocks, THREADS, SHARED_BYTES,
           [&] { attend(query, keys, values, key_scales, value_scales, offsets, lengths, to); });
   if (SPLITS > 1) emulate(BATCH * TIME * HEADS, VALUE_DIM, 0, [&] { merge(&partials[0], output); });
-}
-"""
-_MULTIPLY = """
-extern "C" void run(int blocks, int bytes, Operand* x, Stored* stack, int* layer, float* output) {
-  emulate(blocks, THREADS, bytes, [&] { multiply(x, stack, layer, output); });
 }
 """
 
@@ -57,10 +52,3 @@ def attend(call, plan=None):
     arrays += [call.offsets.copy(), call.lengths.copy(), output]
     _built(plan, _ATTEND).run(plan.blocks, *_pointers(*arrays))
     return output
-
-
-def multiply(plan, x, stack, layer):
-    output = np.full((plan.splits, plan.rows, plan.columns), np.nan, np.float32)
-    arrays = x, stack, np.array([layer], np.int32), output
-    _built(plan, _MULTIPLY).run(plan.blocks, plan.shared_bytes, *_pointers(*arrays))
-    return output.sum(0)

@@ -1,10 +1,9 @@
-"""The CUDA kernels beyond the conformance cases: on a GPU if there is one, or else emulated."""
+"""The CUDA kernel beyond the conformance cases: on a GPU if there is one, or else emulated."""
 
 import dataclasses
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, seed, settings
@@ -12,7 +11,6 @@ from hypothesis import strategies as st
 
 import flax_cached_attn as fca
 from flax_cached_attn.kernels import cuda
-from flax_cached_attn.kernels.cuda import matmul
 from flax_cached_attn.kernels.cuda.plan import Plan
 from flax_cached_attn.kernels.lowering import Target
 from tests.kernels import emulation
@@ -72,6 +70,14 @@ def test_any_shape_on_any_number_of_multiprocessors(run, number):
     check()
 
 
+@pytest.mark.parametrize(("time", "stored"), [(1, None), (40, "int8")])
+def test_heads_of_512(run, time, stored):
+    sizes = {"time": time, "capacity": 600, "heads": (4, 2), "dims": (512, 512)}
+    call, expected = build(Case(((530, time), (3, 1)), dtype="bfloat16", stored=stored, **sizes))
+    assert cuda.BACKEND.why_not(call) is None
+    close(run(Plan.of(call, 132), call), expected, TOLERANCES["bfloat16"])
+
+
 def test_two_tiles_for_each_warp(run):
     call, expected = build(CASES["half prefill"])
     plan = Plan.of(call, multiprocessors=1)
@@ -96,7 +102,7 @@ def test_damaged_counters_harm_no_other_row(run):
 def test_every_plan_fits_shared_memory():
     for dtype in ("float32", "bfloat16"):
         for time in (1, 6, 100):
-            for size in range(16, 257, 16):
+            for size in range(16, 257 if dtype == "float32" else 513, 16):
                 call, _ = build(Case(((0, 0),), time, time, dims=(size, size), dtype=dtype))
                 plan = Plan.of(call, multiprocessors=1)
                 assert plan.threads >= 32 and plan.shared_bytes <= 99 << 10
@@ -119,26 +125,6 @@ def test_generation_on_a_gpu_equals_that_with_the_reference_kernel(options):
     expected = rows(fca.generate(reference, variables, prompts, 24))
     assert rows(fca.generate(ours, variables, prompts, 24)) == expected
     assert rows(fca.generate(ours, variables, prompts, 24, draft=fca.PromptLookup())) == expected
-
-
-@pytest.mark.parametrize("stored", ["bfloat16", "float16", "float32", "int8"])
-@pytest.mark.parametrize("operand", ["bfloat16", "float16", "float32"])
-def test_a_matmul_with_a_layer_of_a_stack(is_emulated, operand, stored):
-    multiply = emulation.multiply if is_emulated else jax.jit(matmul.run, static_argnums=0)
-    random = np.random.default_rng(0)
-    if {operand, stored} == {"bfloat16", "float16"}:
-        assert not matmul.serves(1, 16, 64, stored, operand)
-        return
-    # A layer out of range is clamped, as a slice is.
-    for count, depth, columns, layer in [(1, 2304, 128, 1), (19, 48, 192, 7), (64, 640, 64, -1)]:
-        assert matmul.serves(count, depth, columns, stored, operand)
-        x = random.normal(size=(count, depth)).astype(jnp.dtype(operand))
-        stack = random.uniform(-127, 127, (3, depth, columns)).astype(jnp.dtype(stored))
-        weights = stack[np.clip(layer, 0, 2)].astype(x.dtype)
-        expected = x.astype(np.float64) @ weights.astype(np.float64)
-        stack = stack.reshape(-1, columns)
-        found = multiply(matmul.MatmulPlan.of(x, stack, 132), x, stack, np.int32(layer))
-        close(found / expected.std(), expected / expected.std(), TOLERANCES["float32"])
 
 
 @pytest.mark.parametrize("weights", ["exact", "int8"])

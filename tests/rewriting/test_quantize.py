@@ -50,6 +50,24 @@ def test_every_row_and_column_is_accurate_however_their_sizes_differ(shape, seed
     assert max(np.sqrt((relative**2).mean(axis)).max() for axis in (1, 2)) < 0.02
 
 
+@pytest.mark.parametrize("zeros", [np.s_[:0], np.s_[3], np.s_[:, 3], np.s_[5:, 9:]], ids=str)
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [(1e-4, "float32"), (1e-25, "float32"), (1e25, "float32"), (1e-4, "float16")],
+)
+def test_products_are_accurate_either_way_round_with_extreme_weights(size, dtype, zeros):
+    weights = (noise(128, 128) * size).astype(dtype)
+    weights[zeros] = 0
+    x = noise(4, 128, seed=1).astype(dtype)
+    with jax.default_matmul_precision("default"):
+        products = fca.accelerate(lambda v, x: (x @ v["w"], x @ v["w"].T))
+        found = jax.jit(products)(fca.quantize({"w": weights}, "int8"), x)
+    for actual, matrix in zip(found, (weights, weights.T), strict=True):
+        expected = x.astype(float) @ matrix.astype(float)
+        error = np.asarray(actual, float) - expected
+        assert np.linalg.norm(error) < 0.01 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize(
     ("shape", "row_scales", "column_scales"),
     [

@@ -1,5 +1,6 @@
 """`accelerate` gives what the function gives, and reads weights from where they are."""
 
+import contextlib
 import re
 import types
 
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
+from jax.experimental import io_callback
 
 import flax_cached_attn as fca
 from flax_cached_attn.core.jaxprs import equations
@@ -136,6 +138,58 @@ def test_lookups_treat_ids_outside_the_table_as_before(mode, dtype):
     weights, where = {"w": noise(2, 70, 32)}, np.array([[0, 69, 70], [-1, -71, 200]]).astype(dtype)
     compare(lookup, weights, where)
     compare(lookup, fca.quantize(weights, "int8"), where)
+
+
+@pytest.mark.parametrize("start", [np.uint32(2**32 - 1), np.uint32(2**31), np.uint8(200)], ids=str)
+def test_a_slice_with_a_start_far_outside_is_clamped_as_before(start):
+    def slices(w, start):
+        return [lax.dynamic_slice_in_dim(w, start, size) for size in (1, 2)]
+
+    compare(slices, noise(4, 8, 8), start)
+
+
+@contextlib.contextmanager
+def flag_set(name):
+    if name not in jax.config.values:
+        pytest.skip(f"this JAX has no {name}")
+    before = jax.config.values[name]
+    jax.config.update(name, True)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
+
+
+@pytest.mark.parametrize("flag", ["jax_remat3", "jax_scan3", "jax_custom_jvp3", "jax_custom_vjp3"])
+def test_jaxs_flags_keep_the_fast_path(flag):
+    with flag_set(flag):
+        product = jax.custom_jvp(with_own_gradient)
+        product.defjvp(lambda primals, tangents: jax.jvp(jnp.matmul, primals, tangents))
+
+        def model(w, x):
+            return lax.scan(jax.checkpoint(lambda x, w: (product(x, w), None)), x, w)[0]
+
+        arguments = noise(3, 16, 16) / 4, noise(2, 16)
+        left = compare(model, *arguments)
+        assert "by_target" in left and "dot_general" not in left
+        gradient = jax.jit(jax.grad(lambda *a: fca.accelerate(model)(*a).sum()))(*arguments)
+    close(gradient, jax.grad(lambda w, x: (x @ w[0] @ w[1] @ w[2]).sum())(*arguments), 1e-4)
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_model_that_prints_keeps_the_fast_path_and_prints_as_often(ordered, capsys):
+    def layer(x, w):
+        jax.debug.print("layer", ordered=ordered)
+        return x @ w, None
+
+    left = compare(lambda w, x: lax.scan(layer, x, w)[0], noise(3, 16, 16) / 4, noise(2, 16))
+    jax.effects_barrier()
+    assert "dot_general" not in left and capsys.readouterr().out == "layer\n" * 6
+
+
+def test_other_side_effects_turn_the_fast_path_off_with_a_warning():
+    with pytest.warns(UserWarning, match="without the fast path"):
+        compare(lambda w, x: io_callback(np.negative, x, x) @ w, noise(16, 16), noise(2, 16))
 
 
 @pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16, jnp.float16])

@@ -9,8 +9,7 @@ from jaxtyping import Array, Float
 from flax_cached_attn.kernels.backend import BASIC, INT8, Backend
 from flax_cached_attn.kernels.call import Call
 from flax_cached_attn.kernels.cuda import launch
-from flax_cached_attn.kernels.cuda.plan import Plan
-from flax_cached_attn.kernels.cuda.source import TYPES
+from flax_cached_attn.kernels.cuda.plan import TYPES, Plan
 from flax_cached_attn.kernels.lowering import Target, in_isolation
 
 # The compute capabilities on which the attention kernel has passed the conformance suite.
@@ -21,8 +20,9 @@ def _check_arrays(call: Call) -> str | None:
     dtypes = [x.dtype.name for x in (call.query, call.key.data, call.value.data)]
     if dtypes[1] != dtypes[2] or not TYPES.keys() >= set(dtypes):
         return f"it takes {', '.join(TYPES)}, and one type for keys and values, not {dtypes}"
-    if any(size % 16 or size > 256 for size in (call.query.shape[-1], call.output_shape[-1])):
-        return "head sizes must be multiples of 16, up to 256"
+    most = 256 if call.key.data.dtype == jnp.float32 else 512  # what shared memory holds
+    if any(size % 16 or size > most for size in (call.query.shape[-1], call.output_shape[-1])):
+        return f"head sizes must be multiples of 16, up to {most} for {dtypes[1]} keys"
     if 0 in (*call.query.shape, call.capacity):
         return "it takes no empty arrays"
     return None
@@ -39,9 +39,16 @@ def why_not_on(target: Target) -> str | None:
     number = jax.ShapeDtypeStruct((), jnp.int32)
     probe = functools.partial(launch.launch, source, "probe", number, blocks=1, threads=1)
     sharding = jax.NamedSharding(jax.sharding.Mesh([target.gpu], "gpu"), jax.P())
+
+    def trial() -> None:
+        program = jax.jit(probe).lower(number.update(sharding=sharding)).compile()
+        # The driver sees the PTX only at a launch. A program can be compiled for an absent GPU.
+        if target.gpu in jax.local_devices():
+            program(jax.device_put(jnp.int32(0), sharding)).block_until_ready()
+
     try:
         launch.library()
-        in_isolation(lambda: jax.jit(probe).lower(number.update(sharding=sharding)).compile())
+        in_isolation(trial)
     except (OSError, RuntimeError) as error:
         return str(error).splitlines()[0]
     return None

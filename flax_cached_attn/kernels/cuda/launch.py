@@ -59,9 +59,10 @@ def ptx(source: str) -> str:
         options = (ctypes.c_char_p * 2)(b"--gpu-architecture=compute_80", b"--std=c++17")
         if nvrtc.nvrtcCompileProgram(program, len(options), options):
             raise RuntimeError(f"NVRTC cannot compile the kernel: {fetched('ProgramLog')}")
-        # A driver refuses PTX from a later toolkit than its own by this number alone, and the
-        # kernel uses nothing later.
-        return re.sub(r"\.version \d+\.\d+", ".version 7.8", fetched("PTX"), count=1)
+        # A driver refuses PTX from a later toolkit than its own by this number alone. The kernel
+        # uses nothing later, but NVRTC adds hints that do.
+        code = re.sub(r'\.pragma "(?!nounroll")[^"]*";', "", fetched("PTX"))
+        return re.sub(r"\.version \d+\.\d+", ".version 7.8", code, count=1)
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -1,14 +1,16 @@
 """Chooses how the CUDA attention kernel divides a call."""
 
 import dataclasses
+import functools
 import math
+from importlib import resources
 
 import jax
 import jax.numpy as jnp
 
 from flax_cached_attn.kernels.call import SHORT_CHUNK, Call
-from flax_cached_attn.kernels.cuda.source import source_of
 
+TYPES = {"float32": "float", "bfloat16": "bfloat16", "float16": "float16", "int8": "signed char"}
 # What every GPU of compute capability 8 or more gives a block.
 _SHARED_LIMIT = 99 << 10
 _TF32_PRECISIONS = (None, jax.lax.Precision.DEFAULT, "default", "bfloat16", "tensorfloat32")
@@ -92,7 +94,9 @@ class Plan:
             return dataclasses.replace(self, stages=self.stages - 1)
         if self.warp_keys > 16:
             return dataclasses.replace(self, warp_keys=self.warp_keys // 2)
-        return dataclasses.replace(self, key_warps=self.key_warps // 2)
+        if self.key_warps > 1:
+            return dataclasses.replace(self, key_warps=self.key_warps // 2)
+        return dataclasses.replace(self, row_warps=self.row_warps // 2)
 
     @property
     def threads(self) -> int:
@@ -126,5 +130,19 @@ class Plan:
         return max(self.stages * stage, partials)
 
     def source(self, hardware: str | None = None) -> str:
+        """The kernel's whole source. `hardware` takes the place of `hardware.cuh`."""
         sizes = {n: getattr(self, n) for n in ("key_stride", "value_stride", "shared_bytes")}
-        return source_of("attention.cu", vars(self) | sizes, hardware)
+        lines = [hardware or _read("hardware.cuh")]
+        for name, value in (vars(self) | sizes).items():
+            if isinstance(value, str):
+                lines.append(f"using {name.title()} = {TYPES[value]};")
+            elif isinstance(value, float):
+                lines.append(f"constexpr float {name.upper()} = {float(value)!r};")
+            else:
+                lines.append(f"constexpr int {name.upper()} = {int(value)};")
+        return "\n".join([*lines, _read("fragments.cuh"), _read("attention.cu")])
+
+
+@functools.cache
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")

@@ -5,11 +5,13 @@ import dataclasses
 import functools
 import os
 import platform
+import re
 from pathlib import Path
 
 import jax
 
 from flax_cached_attn.kernels import lowering
+from flax_cached_attn.kernels.native.cores import usable_cores
 
 SWITCH = "FLAX_CACHED_ATTN_NATIVE"
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -43,8 +45,13 @@ def status() -> Status:
             return Status(None, f"{SWITCH} asks for {wanted}, which this processor cannot run")
         name = wanted or [name for name in runnable if _path(name)][-1]
         library = _open(name)
+        is_too_new = (library.fca_ffi_major(), library.fca_ffi_minor()) > _ffi_version()
     except OSError as error:
         return Status(None, str(error))
+    if is_too_new:
+        why = f"the native kernels were built against a later jaxlib than JAX {jax.__version__}'s"
+        return Status(None, f"{why}; upgrade JAX, or reinstall the package")
+    library.fca_limit_threads(usable_cores())
     for handler in _HANDLERS:
         jax.ffi.register_ffi_target(
             handler, jax.ffi.pycapsule(getattr(library, handler)), platform="cpu"
@@ -53,6 +60,12 @@ def status() -> Status:
         return Status(name, lowering.why_unavailable())
     why = "is slower than XLA" if platform.machine() == "x86_64" else "is untested on this hardware"
     return Status(name, f"the baseline build {why}; set {SWITCH}=baseline to use it anyway")
+
+
+def _ffi_version() -> tuple[int, ...]:
+    """Of the running jaxlib. It may refuse a later one only as its backend starts."""
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
 
 
 def _path(name: str) -> Path | None:

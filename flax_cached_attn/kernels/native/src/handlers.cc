@@ -127,6 +127,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     fca_take, Take, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Counts>().Ret<ffi::AnyBuffer>());
 
+extern "C" void fca_limit_threads(int count) { Workers::most_threads = std::max(count, 1); }
+
+// The version of XLA's interface that this was built against.
+extern "C" int fca_ffi_major() { return XLA_FFI_API_MAJOR; }
+extern "C" int fca_ffi_minor() { return XLA_FFI_API_MINOR; }
+
 // Asked of the baseline library: 0 if only it can run here, 1 for AVX2, 2 for AVX-512.
 extern "C" int fca_widest_supported() {
 #ifdef __x86_64__

@@ -18,7 +18,10 @@ namespace fca {
 class Workers {
  public:
   explicit Workers(xla::ffi::ThreadPool& pool)
-      : pool_(pool), count_(std::max<Index>(1, pool.num_threads())) {}
+      : pool_(pool), count_(std::clamp<Index>(pool.num_threads(), 1, most_threads)) {}
+
+  // Set when the library is loaded. With more, helpers would spin on time that the others need.
+  static inline Index most_threads = 1;
 
   // How many threads to split this much work over, if each should get at least `grain`.
   Index For(Index work, Index grain) const { return std::clamp<Index>(work / grain, 1, count_); }
