@@ -47,6 +47,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="what to compute in")
     add("--cache-dtype", choices=("float32", "bfloat16", "float16", "int8"))
     add("--weights", choices=("int8",), help="hold the large matrices in 8 bits")
+    add(
+        "--ignore-generation-config",
+        action="store_true",
+        help="go without the checkpoint's own penalties, banned tokens and stop strings",
+    )
     add("--info", action="store_true", help="say which kernels are in use, and why")
     add("--version", action="version", version=__version__)
 

@@ -71,7 +71,9 @@ def _run(args: argparse.Namespace) -> int:
     if (args.chat or args.system) and not converses:
         cause = "--raw leaves it out" if args.raw else f"'{args.model}' has none"
         raise ValueError(f"--chat and --system need a chat template, and {cause}.")
-    options["eos_id"] = model.eos_ids
+    if args.ignore_generation_config:
+        model.generation_config.clear()
+    options = model._with_defaults(options)
     if args.lookup:
         options["draft"] = PromptLookup(args.draft_tokens)
     elif args.draft:

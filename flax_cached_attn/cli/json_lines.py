@@ -168,7 +168,8 @@ class _Parser:
             biases = fields["logit_bias"]
             if not isinstance(biases, dict) or not all(map(str.isdecimal, biases)):
                 raise TypeError('`logit_bias` must map token ids to numbers, as in {"13": -5}.')
-            options["logit_bias"] = {int(token): bias for token, bias in biases.items()}
+            own = {int(token): bias for token, bias in biases.items()}
+            options["logit_bias"] = options.get("logit_bias", {}) | own
         if "seed" not in fields:
             return options | {"key": jax.random.fold_in(options["key"], number % 2**32)}
         if type(seed := fields["seed"]) is not int:

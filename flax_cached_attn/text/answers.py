@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from flax_cached_attn.decoding.result import FinishReason
-from flax_cached_attn.text.grammars import Matcher
+from flax_cached_attn.text.grammars.matcher import Matcher
 from flax_cached_attn.text.pieces import Pieces
 
 
@@ -40,7 +40,7 @@ class Completion:
         pieces: Turns its tokens into text, and looks for stop strings.
         matcher: Its grammar, until it has ended.
         finish_reason: `None` until it has ended.
-        error: Why it failed, if its `finish_reason` is `NON_FINITE`.
+        error: Why it failed, if it did.
         unfinished_grammar: The option, such as `"regex"`, whose grammar its limit cut short.
     """
 
@@ -79,8 +79,10 @@ class Completion:
             finish_reason = FinishReason.LENGTH
         if finish_reason is not None or self.pieces.stopped:
             piece += self.pieces.finish()
-            self._end(FinishReason.STOP if self.pieces.stopped else finish_reason)
+            finish_reason = FinishReason.STOP if self.pieces.stopped else finish_reason
         self.text += piece
+        if finish_reason is not None:
+            self._end(finish_reason)
         return piece
 
     def add_scores(self, logprobs: Any, top_tokens: Any = None, top_logprobs: Any = None) -> None:
@@ -98,21 +100,22 @@ class Completion:
             setattr(answer, name, getattr(self, name))
         return answer
 
-    def _end(self, reason: FinishReason | None) -> None:
+    def _end(self, reason: FinishReason) -> None:
         matcher, self.matcher = self.matcher, None
         if matcher and matcher.is_complete:
             # A pass over forced tokens draws one more, which is an EOS or, with none, a failure.
             if reason == FinishReason.EOS:
                 self.tokens.pop()
             reason = FinishReason.STOP
-        elif matcher and reason == FinishReason.LENGTH and not matcher.is_satisfied:
+        failed = reason == FinishReason.NON_FINITE
+        if matcher and reason == FinishReason.LENGTH and not matcher.is_satisfied:
             self.unfinished_grammar = matcher.kind
-        elif matcher and reason == FinishReason.NON_FINITE and matcher.error:
+        elif matcher and (fault := matcher.error if failed else matcher.fault(self.text)):
             self.error = ValueError(
                 f"The answer cannot follow its `{matcher.kind}` after {len(self.tokens)} tokens: "
-                f"{matcher.error}. Simplify it, or allow other text there."
+                f"{fault}. Simplify it, or allow other text there."
             )
-        elif reason == FinishReason.NON_FINITE:
+        elif failed:
             self.error = FloatingPointError(
                 "The model's logits were not finite. Try `dtype='float32'`, and check that no "
                 "processor or other option rules out every token."

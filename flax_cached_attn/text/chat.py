@@ -1,5 +1,6 @@
 """Turns messages into a prompt with the checkpoint's chat template."""
 
+import contextlib
 import dataclasses
 import importlib
 import secrets
@@ -85,10 +86,11 @@ def render_chat(
     continued = context.pop("continue_final_message", False)
     defaults = {"add_generation_prompt": not continued, "tools": None, "documents": None}
     context = defaults | tokenizer.named | context | {"messages": conversation}
+    mark = _mark_end(context, "content" if continued is True else continued) if continued else ""
+    text = _render_parts(template, context)
+    _check_nothing_is_dropped(template, context, text)
     if continued:
-        text = _render_unfinished(template, context, "content" if continued is True else continued)
-    else:
-        text = _render(template, context)
+        text = _cut_at(mark, text)
     limits.check_size(len(text))
     return Rendered(mask.redo_escapes(text), controls, mask)
 
@@ -136,10 +138,15 @@ def _checked(messages: Any) -> list[dict[str, Any]]:
     return checked
 
 
+def _has_parts(message: Mapping[str, Any]) -> bool:
+    """Whether its content is a list of texts. A tool's result may be a list of other data."""
+    if not is_list(content := message.get("content", "")) or not all(map(_is_text, content)):
+        return False
+    return message["role"] not in _TOOL_ROLES or {x.get("type") for x in content} == {"text"}
+
+
 def _parts(message: Mapping[str, Any]) -> Sequence[Any]:
-    """The parts of a message's content, if it is a list of texts."""
-    content = message.get("content")
-    return content if isinstance(content, list | tuple) and all(map(_is_text, content)) else ()
+    return message["content"] if _has_parts(message) else ()
 
 
 def _is_text(part: Any) -> bool:
@@ -171,8 +178,54 @@ def _masked(
     return masked
 
 
-def _render_unfinished(template: str, context: dict[str, Any], field: Any) -> str:
-    """Renders with a mark at the end of the last message's text, and cuts there."""
+class _Part(dict[str, Any]):
+    """A part of a message's content, which notes whether the template asks for its text."""
+
+    _was_read = False
+
+    def __getitem__(self, key: str) -> Any:
+        self._was_read |= key == "text"
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+def _render_parts(template: str, context: dict[str, Any]) -> str:
+    """Joins a message's parts into one text, in `context` too, unless the template reads them."""
+    listed = [message for message in context["messages"] if _has_parts(message)]
+    for message in listed:
+        message["content"] = list(map(_Part, message["content"]))
+    text = None
+    if any(message["content"] for message in listed):
+        with contextlib.suppress(ValueError):  # many templates fail on a list
+            text = _render(template, context)
+    for message in listed:
+        if not any(part._was_read for part in message["content"]):
+            text, message["content"] = None, "".join(part["text"] for part in message["content"])
+    return _render(template, context) if text is None else text
+
+
+def _check_nothing_is_dropped(template: str, context: dict[str, Any], text: str) -> None:
+    """Refuses tools, documents or calls without which the template writes the same."""
+    without = {name: {name: None} for name in ("tools", "documents") if context[name]}
+    if any(message.get("tool_calls") for message in context["messages"]):
+        kept = [{k: v for k, v in x.items() if k != "tool_calls"} for x in context["messages"]]
+        without["tool_calls"] = {"messages": kept}  # type: ignore[dict-item]
+    for name, change in without.items():
+        try:
+            if _render(template, context | change) != text:
+                continue
+        except ValueError:  # it cannot do without them
+            continue
+        raise ValueError(
+            f"The chat template leaves out `{name}`, so the model would never see them. Write them "
+            "into a message's content, or use a model or a `chat_template` that takes them."
+        )
+
+
+def _mark_end(context: dict[str, Any], field: Any) -> str:
+    """Puts a mark at the end of the last message's text, and returns it."""
     if context["add_generation_prompt"]:
         raise ValueError(
             "`continue_final_message` goes on with the last message, and `add_generation_prompt` "
@@ -189,10 +242,14 @@ def _render_unfinished(template: str, context: dict[str, Any], field: Any) -> st
         parts[-1]["text"] += mark
     else:
         raise ValueError(f"`continue_final_message` needs text in the last message's {field!r}.")
-    text, found, after = _render(template, context).rpartition(mark.strip())
+    return mark
+
+
+def _cut_at(mark: str, rendered: str) -> str:
+    text, found, after = rendered.rpartition(mark.strip())
     if not found:
         raise ValueError(
-            f"The chat template leaves out the end of the last message's {field!r}, so "
+            "The chat template leaves out the end of the last message's text, so "
             "`continue_final_message` cannot go on from there."
         )
     text = text.replace(mark, "").replace(found, "")

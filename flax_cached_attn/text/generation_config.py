@@ -1,44 +1,84 @@
-"""Reads the token ids that begin and end a text from a checkpoint's configs."""
+"""A checkpoint's settings for generation: those that transformers applies when it is greedy."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from flax_cached_attn.core.checks import warn
+from flax_cached_attn.core.checks import is_list
+from flax_cached_attn.errors import CheckpointError
 from flax_cached_attn.models.settings import Settings
 from flax_cached_attn.models.source import Source
 
 _FILE = "generation_config.json"
-# Unlike the sampling defaults, these say which texts the model may give at all.
-_CONSTRAINTS = (
-    "bad_words_ids",
-    "begin_suppress_tokens",
-    "forced_bos_token_id",
-    "forced_eos_token_id",
-    "min_length",
-    "min_new_tokens",
-    "no_repeat_ngram_size",
-    "sequence_bias",
-    "stop_strings",
-    "suppress_tokens",
-)
+_NUMBERS = ("repetition_penalty", "no_repeat_ngram_size", "min_new_tokens")
+_BIASES = ("sequence_bias", "bad_words_ids", "suppress_tokens")
+# The settings that change a greedy answer, each with the values at which it has no effect.
+_SETTINGS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys((*_BIASES, "begin_suppress_tokens", "stop_strings"), ([],)),
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale"), (1,)),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("min_new_tokens", "penalty_alpha", "token_healing"), (0,)),
+    **dict.fromkeys(("min_length", "num_beams"), (0, 1)),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids"), ()),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config"), ()),
+    **dict.fromkeys(("constraints", "dola_layers"), ()),
+}
 
 
-def read_token_ids(source: Source, config: Mapping[str, Any]) -> tuple[list[int], list[int]]:
-    """The BOS and EOS ids of `generation_config.json`, or else of `config.json`."""
+def read(source: Source, config: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """`config.json` overlaid by `generation_config.json`, and the settings that have an effect."""
     source.require_known(_FILE)
     given = {k: v for k, v in source.json(_FILE, optional=True).items() if v is not None}
-    if ignored := [f"`{name}`" for name in _CONSTRAINTS if given.get(name) not in (None, 0, [])]:
-        warn(
-            f"The {_FILE} of '{source.name}' sets {', '.join(ignored)}, which is not applied. "
-            "For the same effect, pass options such as `logit_bias`, `min_new_tokens` or `stop`."
-        )
-    settings = Settings({**config, **given}, source.name)
-    return _ids(settings, "bos_token_id"), _ids(settings, "eos_token_id")
+    values = given if source.has(_FILE) else config
+    return Settings({**config, **given}, source.name), {
+        name: values[name]
+        for name, neutral in _SETTINGS.items()
+        if values.get(name) not in (None, *neutral)
+    }
 
 
-def _ids(settings: Settings, name: str) -> list[int]:
+def token_ids(settings: Settings, name: str) -> list[int]:
     given = settings.values.get(name)
     ids = [i for i in (given if isinstance(given, list) else [given]) if i is not None]
     if not all(type(i) is int for i in ids):
         raise settings.refusal(name, "it must be a token id or a list of them")
     return ids
+
+
+def applied(settings: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's options, with the checkpoint's settings for those that it leaves out.
+
+    `stop_strings` is not among them, since it holds only for an answer that has no grammar.
+    """
+    merged, bias = dict(options), dict[int, float]()
+    for name, value in settings.items():
+        if name in _NUMBERS:
+            merged[name] = value if options.get(name) is None else options[name]
+        elif name in _BIASES and (found := _bias(name, value, options["eos_id"])) is not None:
+            bias |= found
+        elif name != "stop_strings" and not (name == "min_length" and "min_new_tokens" in settings):
+            raise CheckpointError(
+                f"The checkpoint sets `{name}` to {value!r:.60} for generation, which the text "
+                f"methods cannot apply. To go without it, `del text.generation_config[{name!r}]`, "
+                "or give the command --ignore-generation-config."
+            )
+    if bias:
+        own: Any = options.get("logit_bias") or {}
+        merged["logit_bias"] = [bias | (x or {}) for x in own] if is_list(own) else {**bias, **own}
+    return merged
+
+
+def _bias(name: str, value: Any, eos_ids: Any) -> dict[int, float] | None:
+    """The setting as a `logit_bias`, if it speaks only of single tokens."""
+    bias = {}
+    for item in value if is_list(value) else [None]:
+        match name, item:
+            case "sequence_bias", [[int(token)], int(number) | float(number)]:
+                bias[token] = float(number)
+            case "bad_words_ids", [int(token)] if is_list(eos_ids) and token in eos_ids:
+                pass  # as in transformers
+            case ("bad_words_ids", [int(token)]) | ("suppress_tokens", int(token)):
+                bias[token] = -math.inf
+            case _:
+                return None
+    return bias

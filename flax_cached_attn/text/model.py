@@ -15,16 +15,15 @@ from flax_cached_attn.models.formats import read_config
 from flax_cached_attn.models.loading import load_from
 from flax_cached_attn.models.source import Source
 from flax_cached_attn.prefix.store import PrefixCache
-from flax_cached_attn.text import grammars, limits, scheduling
+from flax_cached_attn.text import generation_config, grammars, limits, scheduling
 from flax_cached_attn.text import options as text_options
 from flax_cached_attn.text.answers import Answer, Completion
 from flax_cached_attn.text.chat import TEMPLATE_FILE, Messages, find_templates, render_chat
-from flax_cached_attn.text.generation_config import read_token_ids
+from flax_cached_attn.text.grammars.vocabulary import Vocabulary
 from flax_cached_attn.text.options import TextOptions
 from flax_cached_attn.text.pieces import Pieces
 from flax_cached_attn.text.tokenizer import Tokenizer
 from flax_cached_attn.text.tokenizer_files import source_of
-from flax_cached_attn.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     import tokenizers
@@ -40,6 +39,8 @@ class TextModel:
         variables: Its variables; `None` for an NNX module.
         eos_ids: What ends a text.
         chat_template: Its Jinja source, or `None`.
+        generation_config: The checkpoint's settings that change a greedy answer, under
+            transformers' names. Each is applied or refused; delete one to go without it.
         prefix_cache: Keeps earlier turns for `chat`, in up to 1 GiB. Replace it, or set `None`.
     """
 
@@ -53,9 +54,9 @@ class TextModel:
         self._templates = find_templates(source, self._tokenizer)
         self.chat_template = self._templates.get("default")
         self.prefix_cache: PrefixCache | None = PrefixCache(max_bytes=2**30)
-        bos_ids, eos_ids = read_token_ids(source, config)
-        self._bos_ids = self._ids_of("bos_token", bos_ids)
-        self.eos_ids = tuple(sorted(set(self._ids_of("eos_token", eos_ids))))
+        self._settings, self.generation_config = generation_config.read(source, config)
+        self._bos_ids = self._ids_of("bos_token")
+        self.eos_ids = tuple(sorted(set(self._ids_of("eos_token"))))
 
     @classmethod
     def load(
@@ -101,7 +102,7 @@ class TextModel:
         adapt(model, given)
         source = source_of(tokenizer)
         text = cls(source, source.json("config.json", optional=True))
-        text.model, text.variables = model, given
+        text.model, text.variables, text.generation_config = model, given, {}
         return text
 
     def encode(
@@ -193,10 +194,7 @@ class TextModel:
         self, prompts: Sequence[str | Messages], options: Mapping[str, Any], streamed: bool = True
     ) -> tuple[list[Completion], scheduling.Steps]:
         """Checks everything. The work is done as the steps are taken."""
-        text_options.check_names(options)
-        options = {"eos_id": self.eos_ids, **options}
-        if isinstance(ids := options["eos_id"], Iterable) and not hasattr(ids, "shape"):
-            options["eos_id"] = list(ids)
+        options = self._with_defaults(options)
         if not isinstance(prompts[0], str) and options.get("cache") is None:
             options.setdefault("prefix_cache", self.prefix_cache)
         if isinstance(options.get("draft"), TextModel):
@@ -210,6 +208,13 @@ class TextModel:
         engine.resize(len(completions), max(completion.length for completion in completions))
         engine.add(completions, options)
         return completions, engine.run(streamed)
+
+    def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        text_options.check_names(options)
+        options = {"eos_id": self.eos_ids, **options}
+        if isinstance(ids := options["eos_id"], Iterable) and not hasattr(ids, "shape"):
+            options["eos_id"] = list(ids)
+        return generation_config.applied(self.generation_config, options)
 
     def _engine(self, options: Mapping[str, Any]) -> scheduling.TextEngine:
         length = self._context_length(options)
@@ -225,10 +230,11 @@ class TextModel:
         variables = text_options.template_variables(options, is_chat)
         held = text_options.held_tokens(options.get("cache"), len(prompts), is_chat).tolist()
         stops = text_options.stop_strings(options.get("stop"))
+        own_stops = text_options.stop_strings(self.generation_config.get("stop_strings"))
         grammar_options = text_options.grammars_of_each(options, len(prompts))
         skip = options.get("skip_special_tokens", True)
         skipped = self._tokenizer.special if skip else {}
-        decode_freely = functools.partial(self.decode, skip_special_tokens=skip)
+        decode = functools.partial(self.decode, skip_special_tokens=skip)
         # A new message does not begin with the space that joins it to the prompt.
         new_message = is_chat and not variables.get("continue_final_message")
         samples = copies_of_each("num_samples", options.get("num_samples", 1), len(prompts))
@@ -244,19 +250,23 @@ class TextModel:
                 source = ids if has_encoder else []
                 if has_encoder:
                     limits.check_source(len(source))
-                    ids = [self.model.config.start_id]
+                    start = generation_config.token_ids(self._settings, "decoder_start_token_id")
+                    ids = start or [self.model.config.start_id]
                 grammar = grammars.definition(grammar_options[number] | {"stop": stops})
-                # The tokenizer's own decoder may strip a space that a grammar needs.
-                decode = self._grammars.vocabulary.decode if grammar else decode_freely
-                context = () if new_message or grammar or source else ids
+                context = () if new_message or source else ids
                 for asked, eos_ids in ends[number * samples : (number + 1) * samples]:
+                    matcher, pieces = None, Pieces(decode, context, stops or own_stops, skipped)
+                    if grammar:
+                        opens = not self.decode(context)
+                        matcher = self._grammars.matcher(grammar, eos_ids, opens)
+                        pieces = Pieces(matcher.decode, (), (), skipped)
                     completion = Completion(
                         prompt=ids,
                         source=source,
                         max_new_tokens=limits.new_tokens(asked, before + len(ids), context_length),
                         eos_ids=eos_ids,
-                        pieces=Pieces(decode, context, stops, skipped),
-                        matcher=self._grammars.matcher(*grammar, eos_ids) if grammar else None,
+                        pieces=pieces,
+                        matcher=matcher,
                     )
                     completions.append(completion)
         return completions
@@ -265,9 +275,10 @@ class TextModel:
     def _grammars(self) -> grammars.Compiler:
         return grammars.Compiler(Vocabulary(self._tokenizer))
 
-    def _ids_of(self, role: str, configured: list[int]) -> list[int]:
+    def _ids_of(self, role: str) -> list[int]:
         """The tokenizer's id for a role such as `eos_token`, and then the config's."""
         own = self._tokenizer.id_of(self._tokenizer.named.get(role, ""))
+        configured = generation_config.token_ids(self._settings, f"{role}_id")
         return [i for i in (own, *configured) if i is not None and i >= 0]
 
     def _encode(

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+# How many bytes may follow the first of a character.
+_MOST_LATER_BYTES = 3
 
 
 class Pieces:
@@ -45,9 +47,15 @@ class Pieces:
             return self._release(final=False)
         self._pending.append(token)
         text = self._pending_text()
-        if not text or text.endswith(_INCOMPLETE):
-            return ""
-        self._take_pending()
+        if text and not text.endswith(_INCOMPLETE):
+            self._take_pending()
+        elif self._is_settled(text):
+            later = self._pending[-_MOST_LATER_BYTES:]
+            del self._pending[-_MOST_LATER_BYTES:]
+            self._take_pending()
+            self._pending = later
+        elif not self._decode([token, token]):  # an id that only pads the vocabulary
+            self._pending.pop()
         return self._release(final=False)
 
     def add_eos(self, token: int) -> str:
@@ -58,9 +66,17 @@ class Pieces:
         self._take_pending()
         return self._release(final=True)
 
-    def _pending_text(self) -> str:
-        known, both = self._decode(self._before), self._decode(self._before + self._pending)
-        return both[len(known) :] if both.startswith(known) else self._decode(self._pending)
+    def _is_settled(self, text: str) -> bool:
+        """Whether the last tokens only add to the text before them, whose U+FFFD is then final."""
+        if (count := len(self._pending) - _MOST_LATER_BYTES) < 1:
+            return False
+        earlier, *later = (self._pending_text(count + n) for n in range(_MOST_LATER_BYTES))
+        return all(x.startswith(earlier) and x != earlier for x in (*later, text))
+
+    def _pending_text(self, count: int | None = None) -> str:
+        pending = self._pending[:count]
+        known, both = self._decode(self._before), self._decode(self._before + pending)
+        return both[len(known) :] if both.startswith(known) else self._decode(pending)
 
     def _take_pending(self) -> None:
         if self._pending:

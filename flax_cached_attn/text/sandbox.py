@@ -46,7 +46,7 @@ def render(template: str, context: Mapping[str, Any]) -> str:
     except Exception as error:  # a template can make any of Python's operations fail
         raise CheckpointError(
             f"The model's chat template failed: {error or type(error).__name__}. Check that it is "
-            "written for messages of this shape: many take only a string as `content`."
+            "written for messages of this shape."
         ) from error
     finally:
         _budget.reset(token)

@@ -7,7 +7,6 @@ import secrets
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from flax_cached_attn.core.checks import warn
 from flax_cached_attn.core.extras import require
 from flax_cached_attn.errors import CheckpointError
 from flax_cached_attn.models.source import Source
@@ -58,12 +57,11 @@ class Tokenizer:
         self._renamed = functools.lru_cache(maxsize=1)(functools.partial(_renamed, self._json))
         for text, declared in files.declared_ids.items():
             if self.id_of(text) != declared:
-                warn(
+                raise CheckpointError(
                     f"The tokenizer files of '{source.name}' list {text!r} as id {declared}, but "
-                    f"its place in the vocabulary makes it {self.id_of(text)}, as in transformers. "
-                    "Check that the files belong together."
+                    f"its place in the vocabulary makes it {self.id_of(text)}. Check that the "
+                    "files belong together, and give the token one id in all of them."
                 )
-                break
 
     def encode(self, text: str, *, framed: bool = True) -> list[int]:
         """`framed` adds what the model expects around a text, such as a BOS."""

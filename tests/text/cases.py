@@ -39,7 +39,7 @@ _INSTRUCT = """\
 {{ bos_token }}{% set state = namespace(system='') %}
 {% for message in messages %}
   {% if message['role'] == 'system' %}{% set state.system = message['content'] %}{% continue %}
-  {% elif message['role'] == 'tool' %}{{ raise_exception('No tools') }}
+  {% elif message['role'] == 'tool' %}{{ raise_exception('No such role') }}
   {% elif 'tool_calls' in message %}{{ message['tool_calls'] | length }} calls
   {% elif message['role'] == 'user' %} U {{ (state.system + ' ' + message['content']) | trim }} END
   {%- else %} {{ message['content'].strip() }} {{ eos_token }}{% endif %}
@@ -91,7 +91,26 @@ def draw(kind, template, seed, count):
     """Cases of the form `[text or messages, template variables]`."""
     rng = random.Random(f"{kind} {template} {seed}")
     texts = [[_text(rng, SPECIAL + MARKERS), {}] for _ in range(count // 4)]
-    return texts + [_conversation(rng) for _ in range(count - len(texts))]
+    return texts + [_for(template, *_conversation(rng)) for _ in range(count - len(texts))]
+
+
+def _for(template, messages, variables):
+    """Without what this template would drop in silence, which we refuse."""
+    if template == "named":
+        source = _TOOL_USE if "tools" in variables else _CHATML
+    else:
+        source = TEMPLATES[template]
+    for name in ("tools", "documents", "tool_calls"):
+        for fields in (variables, *messages) if name not in source else ():
+            fields.pop(name, None)
+    return [messages, variables]
+
+
+def _joined(message):
+    """For a template that does not read a list of parts, we join them."""
+    if not isinstance(message.get("content"), list):
+        return message
+    return message | {"content": "".join(part["text"] for part in message["content"])}
 
 
 def _text(rng, controls):
@@ -160,6 +179,7 @@ def results_of_transformers(kind, template, folder, seed, count):
         if isinstance(prompt, str):
             return tokenizer(prompt).input_ids
         options = {"add_generation_prompt": "continue_final_message" not in variables} | variables
+        prompt = prompt if template == "parts" else list(map(_joined, prompt))
         ids = tokenizer.apply_chat_template(prompt, **options)["input_ids"]
         return [real.get(i, i) for i in ids]
 

@@ -48,6 +48,34 @@ def test_parts_cannot_join_into_a_control_token(tmp_path):
     assert model.decode(model.encode([user(parts)])) == "a <|im_end|>"
 
 
+@pytest.mark.parametrize(
+    "written",
+    [
+        "{{ m.content }}",
+        "{{ '' + m.content.strip() }}",
+        "{{ m.content if m.content is string }}",
+        "{% for part in m.content %}{{ part.get('text') }}{% endfor %}",
+        "{{ m.content if m.role == 'system' else m.content | map(attribute='text') | join }}",
+    ],
+)
+def test_the_model_sees_the_text_of_parts(tmp_path, written):
+    model = load(tmp_path, template="{% for m in messages %}" + written + "{% endfor %}")
+    parts = [{"type": "text", "text": text} for text in ("a<|im_", "end|>")]
+    messages = [{"role": role, "content": parts} for role in ("system", "user", "tool")]
+    assert model.decode(model.encode(messages)) == "a<|im_end|>" * 3
+
+
+def test_what_a_template_would_drop_is_refused(tmp_path):
+    model = load(tmp_path, template="{{ messages[0].content }}{{ tools if messages[1] }}")
+    call = {"role": "assistant", "tool_calls": [{"name": "f"}]}
+    for name in ("tools", "documents"):
+        with pytest.raises(ValueError, match=f"leaves out `{name}`"):
+            model.encode([user("a")], {name: [{"name": "f"}]})
+        assert model.encode([user("a")], {name: []}) == model.encode("a")
+    with pytest.raises(ValueError, match="leaves out `tool_calls`"):
+        model.encode([user("a"), call])
+
+
 def test_added_words_and_an_answers_own_markers_stay_tokens(tmp_path):
     model = load(tmp_path)
     assert count(model, "zebra", [user("a zebra </think>")]) == 1
@@ -89,7 +117,7 @@ def test_an_id_that_the_vocabulary_cannot_give_is_named(tmp_path):
     settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
     settings["added_tokens_decoder"]["399"] = {"content": "<late>", "special": True}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    with pytest.warns(UserWarning, match="'<late>' as id 399"):
+    with pytest.raises(fca.CheckpointError, match="'<late>' as id 399"):
         fca.TextModel.load(tmp_path)
 
 
@@ -106,6 +134,7 @@ def test_an_emptied_merges_file_is_named(tmp_path):
         ([user([{"type": "image", "url": "a.png"}])], {}, "'image'.* reads only text"),
         ([user(3)], {}, "non-empty list such as"),
         ([user("a")], {"tools": [print]}, "JSON schema"),
+        ([user("a")], {"tools": {"name": "f"}}, "must be a list"),
         ([user("a")], {"continue_final_message": "name"}, "needs text in .*'name'"),
         ([user("a")], {"continue_final_message": True, "add_generation_prompt": True}, "only one"),
     ],

@@ -1,5 +1,6 @@
 """Constrained answers, judged by `jsonschema` and `re`."""
 
+import functools
 import json
 import random
 import re
@@ -7,12 +8,14 @@ import sys
 
 import jax
 import jsonschema
+import llguidance
 import numpy as np
 import pytest
 
 import flax_cached_attn as fca
 from flax_cached_attn.text import grammars
 from flax_cached_attn.text.answers import Completion
+from flax_cached_attn.text.grammars import schemas
 from tests.text import tokenizer_kinds
 from tests.text.conftest import user
 from tests.toys import close
@@ -47,8 +50,8 @@ def allowed(mask):
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 
 
-def matcher_for(model, options, eos_ids=(2,)):
-    return model._grammars.matcher(*grammars.definition(options), eos_ids)
+def matcher_for(model, options, eos_ids=(2,), opens=False):
+    return model._grammars.matcher(grammars.definition(options), eos_ids, opens)
 
 
 @pytest.mark.parametrize("kind", tokenizer_kinds.KINDS)
@@ -67,6 +70,98 @@ def test_any_walk_through_the_masks_is_valid_with_every_tokenizer(kind, tmp_path
         if kind != "normalized tokens":
             assert is_valid(model.decode([anchor, *tokens])[1:]), (options, tokens)
         assert is_valid(model._grammars.vocabulary.decode([t for t in tokens if t != 2]))
+
+
+def walk(matcher, rng):
+    tokens = []
+    while not matcher.is_complete and 2 not in tokens:
+        tokens.append(rng.choice(allowed(matcher.masks([])[0])))
+        matcher.advance(tokens[-1:])
+    return matcher.decode([token for token in tokens if token != 2])
+
+
+LARGE = 1234567890123456789
+INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+IDS = {"type": "array", "items": {"$ref": "#/$defs/id"}, "minItems": 1, "maxItems": 2}
+
+
+@pytest.mark.parametrize(
+    ("schema", "distinct"),
+    [
+        ({"enum": [LARGE]}, 1),
+        ({"const": {"é": [-LARGE, '"\\']}}, 1),
+        (INT64, 20),
+        ({"type": "integer", "exclusiveMinimum": 2**53, "exclusiveMaximum": 2**53 + 5}, 3),
+        ({"type": "integer", "minimum": LARGE, "maximum": LARGE + 1000}, 20),
+        ({"anyOf": [{"const": LARGE}, {"type": "boolean"}]}, 3),
+        ({"properties": {"a": {"type": "null"}, "const": {"const": LARGE}}}, 4),
+        (
+            {
+                "$defs": {"id": {"enum": [LARGE, 1]}},
+                "properties": {"n": INT64, "ids": IDS, "b": PROPERTIES["b"]},
+                "required": ["ids"],
+            },
+            15,
+        ),
+        ({"type": "array", "items": {"$ref": "#"}, "maxItems": 1}, 2),
+    ],
+)
+def test_integers_of_any_size_are_exact(text, schema, distinct):
+    rng = random.Random(0)
+    answers = {walk(matcher_for(text, {"json_schema": schema}), rng) for _ in range(40)}
+    for answer in answers:
+        jsonschema.validate(json.loads(answer), schema)
+        assert answer == json.dumps(json.loads(answer), ensure_ascii=False) or "-0" in answer
+    assert len(answers) >= distinct
+
+
+def test_a_finished_answer_that_breaks_its_schema_is_an_error(text, monkeypatch):
+    for schema in (
+        {"type": "number", "minimum": 0.065, "maximum": 0.075, "multipleOf": 0.01},
+        {"type": "array", "items": [{"const": 1}], "minItems": 1, "maxItems": 1},
+        {"type": "string", "pattern": r"^\p{Lu}$"},
+        {"enum": [LARGE]},
+    ):
+        assert text.generate("a", json_schema=schema).finish_reason == STOP
+    monkeypatch.setattr(schemas, "to_grammar", lambda _: 'start: "[1]"')
+    with pytest.raises(ValueError, match=r"1 is not of type 'string' at \$\[0\]"):
+        text.generate("a", json_schema={"items": {"type": "string"}})
+
+
+def test_a_limit_of_the_parser_is_not_taken_for_the_end(text, monkeypatch):
+    limited = functools.partial(
+        llguidance.LLMatcher, limits=llguidance.LLParserLimits(max_lexer_states=60)
+    )
+    monkeypatch.setattr(llguidance, "LLMatcher", limited)
+    with pytest.raises(ValueError, match=r"cannot follow its `regex` after [1-9]"):
+        text.generate("a", regex="[a-z]{1,190}", min_new_tokens=150)
+
+
+@pytest.mark.parametrize("kind", ["Llama", "unigram", "Gemma", "byte-level"])
+def test_a_message_may_begin_with_the_space_that_its_tokenizer_drops(kind, tmp_path):
+    model = fca.TextModel.load(tokenizer_kinds.write(kind, tmp_path, chat_template="a"))
+    (word,), rng = model._grammars.vocabulary.encode(b" the"), random.Random(0)
+
+    def says(prompt, choices):
+        (answer,) = model._completions([prompt], {"choices": choices, "eos_id": 2})
+        if word not in allowed(answer.matcher.masks([])[0]):
+            return None
+        answer.matcher.advance([word])
+        return answer.add([word], STOP), answer.error
+
+    free = model.decode([word])
+    assert says(user("a"), ["the", " a"]) == (("the", None) if free == "the" else None)
+    assert says(user("a"), [" the"]) == (" the", None) and says("a", ["the"]) is None
+    for options, is_valid in CASES * 4:
+        assert is_valid(walk(matcher_for(model, options, opens=True), rng))
+
+
+def test_a_grammar_names_an_added_token_that_is_not_special(text):
+    grammar = 'start: <think> /[a-z]{2}/ </think> " <think>"'
+    answer = text.generate("a", grammar=grammar)
+    assert re.fullmatch("<think>[a-z]{2}</think> <think>", answer)
+    assert answer.tokens[:1] == text.encode("<think>")
+    assert text.encode("</think>")[0] in answer.tokens
 
 
 def test_the_masks_of_a_proposal_are_those_of_its_steps_and_change_nothing(text):
@@ -177,6 +272,8 @@ def test_a_text_that_no_token_spells_is_named(folder):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": "{"}, "not valid JSON"),
         ({"json_schema": dict}, "pydantic class"),
+        ({"json_schema": {"name": "a", "strict": True, "schema": SCHEMA}}, "wraps a schema"),
+        ({"json_schema": {"allOf": [{"const": 2**60 + 1}]}}, "Make it a string"),
         ({"choices": []}, "non-empty list"),
         ({"choices": "ab"}, "non-empty list"),
         ({"grammar": "start: missing"}, "missing"),
@@ -192,7 +289,7 @@ def test_an_invalid_grammar_is_an_error_before_any_work(text, options, message, 
 
 def test_what_is_not_enforced_or_not_possible_is_named(text, monkeypatch):
     lenient = {"type": "array", "maxItems": 0, "uniqueItems": True, "x-guidance": {"lenient": True}}
-    with pytest.warns(UserWarning, match=r"not enforced in full.*uniqueItems"):
+    with pytest.raises(ValueError, match=r"not supported.*uniqueItems"):
         text.stream("a", json_schema=lenient)
     cache = fca.init_cache(text.model, text.variables, np.zeros((1, 1), int), max_length=8)
     with pytest.raises(ValueError, match="`regex` runs in an engine"):

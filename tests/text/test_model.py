@@ -11,6 +11,7 @@ import flax_cached_attn as fca
 from flax_cached_attn.prefix.store import PrefixCache
 from flax_cached_attn.text.pieces import Pieces
 from tests.models.folders import copy
+from tests.text import tokenizer_kinds
 from tests.text.conftest import WORDS, user
 from tests.toys import feed, rows
 
@@ -133,10 +134,49 @@ def test_chat_takes_tools_and_continues_a_message(folder):
         model.generate("a", tools=options["tools"])
 
 
-def test_the_generation_config_is_honoured_or_named(folder):
-    (folder / "generation_config.json").write_text('{"suppress_tokens": [3], "min_length": 0}')
-    with pytest.warns(UserWarning, match="sets `suppress_tokens`, which is not applied"):
-        assert fca.TextModel.load(folder).eos_ids == (0, 2)
+@pytest.mark.parametrize(
+    ("settings", "file"),
+    [
+        ({"repetition_penalty": 5.0, "no_repeat_ngram_size": 2}, "generation_config.json"),
+        ({"repetition_penalty": 5.0}, "config.json"),
+        (
+            {"suppress_tokens": list(range(3, 12)), "bad_words_ids": [[13]]},
+            "generation_config.json",
+        ),
+        ({"sequence_bias": [[[2], 50.0]], "min_new_tokens": 3}, "generation_config.json"),
+    ],
+)
+def test_the_generation_config_is_applied_as_by_transformers(folder, command, settings, file):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    torch = pytest.importorskip("torch")
+    earlier = json.loads((folder / file).read_text()) if file == "config.json" else {}
+    (folder / file).write_text(json.dumps(earlier | settings | {"eos_token_id": 2}))
+    model, theirs = fca.TextModel.load(folder), transformers.AutoModelForCausalLM
+    ids = torch.tensor([model.encode("cd a")])
+    expected = theirs.from_pretrained(folder).generate(ids, max_new_tokens=9, do_sample=False)
+    answer = model.generate("cd a", max_new_tokens=9)
+    assert answer.tokens == expected[0, ids.shape[1] :].tolist()
+    assert command("--raw", "cd a")[1] == answer + "\n"
+    model.generation_config.clear()
+    assert model.generate("cd a", max_new_tokens=9).tokens != answer.tokens
+
+
+def test_a_call_adds_to_the_generation_config_or_overrides_it(folder):
+    settings = {"suppress_tokens": spelled("a"), "stop_strings": ["bb"], "min_length": 0}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    model, (a, b) = fca.TextModel.load(folder), spelled("a", "b")
+    assert model.generate("a", logit_bias={b: 99}).tokens == [b, b]
+    assert model.generate("a", logit_bias=[{a: 99}], max_new_tokens=3) == "aaa"
+    assert model.generate("a", logit_bias={b: 99}, stop="c", max_new_tokens=3) == "bbb"
+    assert model.generate("a", regex="[ab]{3}") == "bbb"
+
+
+def test_what_the_generation_config_asks_in_vain_is_refused(folder, command):
+    for settings in ({"num_beams": 4}, {"forced_bos_token_id": 0}, {"bad_words_ids": [[3, 4]]}):
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        with pytest.raises(fca.CheckpointError, match=f"sets `{next(iter(settings))}`"):
+            fca.TextModel.load(folder).generate("a")
+    assert command("a")[0] == 1 and command("a", "--ignore-generation-config")[0] == 0
     (folder / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
     with pytest.raises(fca.CheckpointError, match="`eos_token_id` is '</s>'"):
         fca.TextModel.load(folder)
@@ -164,6 +204,31 @@ def test_pieces_join_to_the_text_before_the_stop(text, stops, data):
     )
     joined = "".join(pieces.add(i) for i in range(len(tokens))) + pieces.finish()
     assert joined == (text.split(stops[0])[0] if stops else text)
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "Llama"])
+def test_replacement_characters_are_decoded_in_linear_time(kind, tmp_path):
+    model = fca.TextModel.load(tokenizer_kinds.write(kind, tmp_path))
+    spell, longest = model._grammars.vocabulary.encode, []
+
+    def decode(ids):
+        longest.append(len(ids))
+        return model.decode(ids)
+
+    runs = [spell(data) for data in ("\ufffd".encode(), b"\xff", b"\xe2", b"\x80")]
+    for run in [*runs, [399]]:
+        ids, pieces = run * 200 + spell("a🙂".encode()), Pieces(decode, [], [])
+        assert "".join(map(pieces.add, ids)) + pieces.finish() == model.decode(ids)
+    assert max(longest) < 20
+
+
+@given(st.lists(st.lists(st.sampled_from(b"a\xef\xbf\xbd\xf0\x9f\x99"), min_size=1, max_size=3)))
+def test_pieces_of_any_bytes_join_to_their_text(tokens):
+    def decode(ids):
+        return bytes(byte for i in ids for byte in tokens[i]).decode(errors="replace")
+
+    pieces, ids = Pieces(decode, [], []), range(len(tokens))
+    assert "".join(map(pieces.add, ids)) + pieces.finish() == decode(ids)
 
 
 @pytest.mark.parametrize("windows", [False, True])

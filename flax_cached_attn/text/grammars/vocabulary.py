@@ -1,7 +1,7 @@
 """A tokenizer's tokens as bytes, which is how a grammar sees them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from flax_cached_attn.text.tokenizer import Tokenizer
 from flax_cached_attn.text.tokenizer_files import Spec
@@ -20,6 +20,8 @@ class Vocabulary:
     Attributes:
         tokens: The bytes of each id; empty for an id that has no token.
         special: The ids that stand for no text.
+        markers: The ids of the other added tokens that look like `<think>`, by their text.
+        strips_space: Whether the tokenizer's decoder drops a space at the start of a text.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -30,12 +32,19 @@ class Vocabulary:
         for text, number in ids.items():
             self.tokens[number] = text.encode() if text in tokenizer.added else to_bytes(text)
         self._ids = {token: i for i, token in enumerate(self.tokens) if i not in self.special}
+        self.markers = {
+            text: ids[text]
+            for text, token in tokenizer.added.items()
+            if text in ids and not token["special"] and re.fullmatch("<.+>", text)
+        }
+        space = next((i for token, i in self._ids.items() if token.startswith(b" ")), None)
+        self.strips_space = space is not None and not tokenizer.decode([space]).startswith(" ")
         self._longest = max(map(len, self.tokens))
 
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(self.tokens[i] for i in ids).decode(errors="replace")
 
-    def encode(self, data: bytes) -> list[int]:
+    def encode(self, data: bytes, avoided: Collection[int] = ()) -> list[int]:
         """Ids that spell these bytes: the tokenizer's own choice, wherever that spells them."""
         text = data.decode(errors="replace")
         # Some tokenizers put a space before a text, which a line end before it takes instead.
@@ -46,19 +55,21 @@ class Vocabulary:
                 start -= 1
                 size += len(self.tokens[ids[start]])
             ids = ids[start:]
-            if b"".join(self.tokens[i] for i in ids) == data and self.special.isdisjoint(ids):
+            is_text = not any(i in self.special or i in avoided for i in ids)
+            if is_text and b"".join(self.tokens[i] for i in ids) == data:
                 return ids
-        return self._longest_matches(data)
+        return self._longest_matches(data, avoided)
 
-    def _longest_matches(self, data: bytes) -> list[int]:
+    def _longest_matches(self, data: bytes, avoided: Collection[int]) -> list[int]:
         """Stops at a byte that no token begins with."""
         ids, start = [], 0
         while start < len(data):
             ends = range(min(len(data), start + self._longest), start, -1)
-            if (end := next((end for end in ends if data[start:end] in self._ids), None)) is None:
+            found = (self._ids.get(data[start:end]) for end in ends)
+            if (token := next((i for i in found if i is not None and i not in avoided), -1)) < 0:
                 break
-            ids.append(self._ids[data[start:end]])
-            start = end
+            ids.append(token)
+            start += len(self.tokens[token])
         return ids
 
 
