@@ -1,43 +1,49 @@
 """A key for everything that tracing could read from a value, to decide which programs are shared.
 
-Two values have equal fingerprints only if they hold the same things. An object's own `==` is not
-trusted: it may leave attributes out, or call an object equal to its earlier self.
+Two values have equal fingerprints only if the same things can be reached from them. An object's
+own `==` is not trusted: it may leave attributes out, or call an object equal to its earlier self.
 """
 
-import abc
 import collections
+import contextvars
 import dataclasses
-import dis
-import enum
 import functools
 import hashlib
+import importlib.util
 import io
 import logging
-import os
-import site
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-_EXACT = frozenset({type(None), bool, int, str, bytes})
-_BUILT_IN = frozenset({tuple, list, dict, set, frozenset})
-# These say nothing about a program, change by themselves, or lead to the whole process.
-_OPAQUE = (types.ModuleType, logging.Logger, io.IOBase, threading.Thread, enum.Enum)
-_ARRAY_LIBRARIES = frozenset({"jax", "jaxlib", "numpy", "ml_dtypes"})
-_LIBRARIES = _ARRAY_LIBRARIES | {"flax", "flax_cached_attn"}
-_MAX_DEPTH = 64
+from flax_cached_attn.core.code import (
+    ARRAY_LIBRARIES,
+    LIBRARIES,
+    is_installed,
+    package_of,
+    read_code,
+)
+
+EXACT = frozenset({type(None), bool, int, str, bytes})
+# Code that has one of these words may read an attribute whose name it computes.
+_REFLECTION = frozenset({"getattr", "attrgetter", "methodcaller", "vars", "__dict__"})
+# No trace of an existing object depends on these members of its class.
+_NOT_TRACED = frozenset({"__init__", "__repr__", "__hash__", "__eq__", "__replace__", "_abc_impl"})
+_LINENS_OWN = frozenset({"_state", "parent", "scope"})
+# The latest pytree structures that `==` tells all about.
+_exact_structures: collections.deque[PyTreeDef] = collections.deque(maxlen=32)
 
 
 def fingerprint(value: Any) -> Hashable:
-    """A snapshot of the value's attributes, items, closures and defaults, to any depth."""
-    return _Walk().visit(value)
+    """A snapshot of the value's attributes, items, class and closure, and what its code names."""
+    return _Walk().run(value)
 
 
 def framework_of(value: Any) -> str | None:
@@ -48,12 +54,16 @@ def framework_of(value: Any) -> str | None:
     return None
 
 
-class Summarized(abc.ABC):
-    """An object that has the fingerprint of its summary."""
+class Summarized(NamedTuple):
+    """A value that is slow to walk, with all that tracing could read from it in a quicker form.
 
-    @abc.abstractmethod
-    def summary(self) -> Any:
-        """All that tracing could read from it."""
+    Attributes:
+        classes: Those of the objects in it whose attributes are among the `parts`.
+    """
+
+    value: Any
+    classes: tuple[type, ...]
+    parts: tuple[Any, ...]
 
 
 class _Identity:
@@ -74,131 +84,141 @@ class _Identity:
 
 
 class _Walk:
-    """One fingerprint in the making. An object that is met again stands as a number.
+    """One fingerprint in the making: a flat list that describes each object once.
 
-    That ends cycles, and tells one submodule used twice from two that are equal.
+    An object stands as a number wherever it is held. That ends cycles, and tells one submodule
+    used twice from two that are equal.
+
+    A model's methods and a Python module's variables wait until their name is met. So a method
+    that trains or prints may name any number of large or changing things.
     """
 
     def __init__(self) -> None:
-        self._seen: dict[int, tuple[int, Any]] = {}
-        self._depth = 0
+        self._numbers: dict[Hashable, int] = {}
+        self._objects: list[tuple[Callable[[Any, Any], Hashable], Any]] = []
+        self._words: set[Any] = set()
+        self._waiting: list[tuple[int, dict[str, Any]]] = []
+        self._model_packages: set[str] = set()
+
+    def run(self, value: Any) -> Hashable:
+        key, done = [self.visit(value)], 0
+        while done < len(self._objects):
+            describe, value = self._objects[done]
+            key.append(describe(self, value))
+            done += 1
+            if done == len(self._objects):
+                key.extend(self._called_for())
+        return tuple(key)
 
     def visit(self, value: Any) -> Hashable:
-        kind: Any = type(value)
-        if kind in _EXACT:
+        kind = type(value)
+        if kind in EXACT:
+            self._words.add(value)
             return kind, value
         if kind is float or kind is complex:
             return kind, repr(value)  # NaN equals itself, and -0.0 is not 0.0
-        if kind is not tuple:
-            if id(value) in self._seen:
-                return self._seen[id(value)][0]
-            self._seen[id(value)] = len(self._seen), value
-        if self._depth == _MAX_DEPTH:
-            return _Identity(value)
-        self._depth += 1
-        key = self._describe(value)
-        self._depth -= 1
-        return key
+        if kind is tuple:
+            return kind, self._each(value)
+        return self._number(_describer(kind), value)  # type: ignore[arg-type]
+
+    def _number(self, describe: Callable[[Any, Any], Hashable], value: Any) -> int:
+        number = self._numbers.setdefault((describe, id(value)), len(self._objects))
+        if number == len(self._objects):
+            self._objects.append((describe, value))
+        return number
 
     def _each(self, values: Iterable[Any]) -> Hashable:
         values = tuple(values)
         kinds = tuple(map(type, values))
-        return (kinds, values) if _EXACT.issuperset(kinds) else tuple(map(self.visit, values))
+        if not EXACT.issuperset(kinds):
+            return tuple(map(self.visit, values))
+        self._words.update(values)
+        return kinds, values
 
     def _named(self, values: Mapping[Any, Any]) -> Hashable:
-        return self._each(values.keys()), self._each(values.values())
+        return (self._each(values.keys()), self._each(values.values())) if values else None
 
-    def _describe(self, value: Any) -> Hashable:
-        kind: Any = type(value)
-        if kind in _BUILT_IN:
-            return kind, self._named(value) if kind is dict else self._each(value)
-        if isinstance(value, type):
-            return self._class(value)
-        if isinstance(value, types.FunctionType):
-            return self._function(value, with_globals=True)
-        if isinstance(value, types.MethodType):
-            return kind, self._each((value.__func__, value.__self__))
-        if isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
-            return value.__qualname__, value if value.__self__ is None else self.visit(
-                value.__self__
-            )
-        if isinstance(value, functools.partial):
-            return kind, self._each((value.func, value.args, value.keywords))
-        if isinstance(value, Summarized):
-            return kind, self.visit(value.summary())
-        if framework_of(value) == "linen":
-            return self._module(value)
-        if isinstance(value, np.ndarray | np.generic):
-            return self._numpy(value)
-        if isinstance(value, PyTreeDef):
-            return self._structure(value)
-        if isinstance(value, weakref.ref):
-            return kind, self.visit(value())
-        if isinstance(value, (jax.Array, *_OPAQUE)):
-            return _Identity(value)
-        if _package(kind) in _ARRAY_LIBRARIES:
-            # Such as a dtype, a mesh or a jitted function.
-            return kind, _as_key(value), self.visit(getattr(value, "__wrapped__", None))
-        return self._object(value)
+    def _called_for(self) -> Iterable[Hashable]:
+        takes_all = not self._words.isdisjoint(_REFLECTION)
+        for number, members in self._waiting:
+            for name in [name for name in members if takes_all or name in self._words]:
+                yield number, name, self.visit(members.pop(name))
+
+    def _is_followed(self, module: str | None) -> bool:
+        return not is_installed(module) or package_of(module) in self._model_packages
 
     def _object(self, value: Any) -> Hashable:
-        kind = type(value)
-        if isinstance(value, Mapping):
-            # A library's mapping, such as `FrozenDict`, has only caches for attributes.
-            attributes = {} if _package(kind) in _LIBRARIES else _attributes(value)
-            return self.visit(kind), self._named(value), self._named(attributes)
-        attributes = _attributes(value)
+        kind, attributes = type(value), _attributes(value)
         content: Hashable = None
-        if isinstance(value, list | tuple | set | frozenset | collections.deque | bytearray):
+        if isinstance(value, Mapping):
+            content = self._named(value)
+            if package_of(kind.__module__) in LIBRARIES:
+                attributes = {}  # `FrozenDict` has only caches for attributes
+        elif isinstance(value, list | tuple | set | frozenset | collections.deque | bytearray):
             content = self._each(value)
         elif _has_hidden_state(kind):
             content = _as_key(value)
         elif not (attributes or callable(value) or dataclasses.is_dataclass(value)):
             content = _Identity(value)  # a sentinel, which is compared with `is`
-        return self.visit(kind), content, self._named(attributes)
+        return self._kind(kind), content, self._named(attributes)
 
-    def _module(self, module: Any) -> Hashable:
+    def _linen_module(self, module: Any) -> Hashable:
         # Flax builds a module again from its fields, so no other attribute reaches a trace.
         names = [name for name in module.__dataclass_fields__ if name != "parent"]
         bound = module.scope and (module.scope.variables(), module.scope.rngs)
         fields = self._each(getattr(module, name, None) for name in names)
-        return self.visit(type(module)), fields, self.visit(bound)
+        return self._kind(type(module)), fields, self.visit(bound)
+
+    def _kind(self, cls: type) -> Hashable:
+        """All that an existing instance gets from its class."""
+        bases = _own_bases(cls)
+        if bases and _flax_names(cls):
+            self._model_packages.update(package_of(base.__module__) for base in bases)
+        return cls, tuple([self._number(_Walk._members, base) for base in bases])
 
     def _class(self, cls: type) -> Hashable:
-        if _package(cls) in _LIBRARIES or _package(cls) in sys.stdlib_module_names:
-            return cls
-        installed, members = _is_installed(cls.__module__), []
-        for name, member in tuple(vars(cls).items()):
-            if name.startswith(("__", "_pytree__")) and name != "__call__":
-                continue
-            if isinstance(member, staticmethod | classmethod | property):
-                member = member.fget if isinstance(member, property) else member.__func__
-            if not isinstance(member, types.FunctionType):
-                members.append((name, self.visit(member)))
-            elif installed:
-                members.append((name, member))
-            elif any(_package(base) == "flax" for base in cls.__mro__):
-                # Following a model's globals would walk its whole code base at every call.
-                members.append((name, self._function(_unwrapped(member), with_globals=False)))
-            else:
-                members.append((name, self.visit(member)))
-        return cls, tuple(members), self._each(cls.__bases__)
+        """Code that holds a class may also make new instances."""
+        return self._kind(cls), self._each(vars(base).get("__init__") for base in _own_bases(cls))
 
-    def _function(self, function: types.FunctionType, with_globals: bool) -> Hashable:
-        code, names = _code(function.__code__)
-        scope, cells = function.__globals__, map(_contents, function.__closure__ or ())
+    def _members(self, cls: type) -> Hashable:
+        called_by_flax = _flax_names(cls)
+        is_followed, members, methods = self._is_followed(cls.__module__), {}, {}
+        for name, member in tuple(vars(cls).items()):
+            is_special = name.startswith(("__", "_pytree__"))
+            if name in _NOT_TRACED or (is_special and not callable(member)):
+                continue
+            if called_by_flax and name in _LINENS_OWN and hasattr(cls, "__dataclass_fields__"):
+                continue
+            if not is_followed and isinstance(member, types.FunctionType):
+                continue
+            can_wait = called_by_flax and not is_special and name not in called_by_flax
+            is_method = callable(member) or hasattr(member, "__get__")
+            (methods if can_wait and is_method else members)[name] = member
+        self._waiting.append((self._number(_Walk._members, cls), methods))
+        return self._named(members)
+
+    def _python_module(self, module: types.ModuleType) -> Hashable:
+        if self._is_followed(module.__name__):
+            variables = {k: v for k, v in tuple(vars(module).items()) if not k.startswith("__")}
+            self._waiting.append((self._number(_Walk._python_module, module), variables))
+        return _Identity(module)
+
+    def _function(self, function: types.FunctionType) -> Hashable:
+        scope, code = function.__globals__, read_code(function.__code__)
         module = scope.get("__name__")
-        own = self._each((function.__defaults__, function.__kwdefaults__, *cells))
-        read = []
-        if with_globals and not _is_installed(module):
-            # Equal lambdas share a program, so the variables of a script count as their closure.
-            for name, *attributes in names:
-                value = scope.get(name)
-                while attributes and _is_own_module(value):
-                    value = vars(value).get(attributes.pop(0))
-                read.append(value)
-        attributes_key = self._named(vars(function)) if vars(function) else None
-        return code, module, own, attributes_key, self._each(read)
+        if _is_method_wrapper(function):
+            return code.digest, self.visit(function.__wrapped__)  # type: ignore[attr-defined]
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        held = [function.__defaults__, function.__kwdefaults__]
+        held += [item for item in vars(function).items() if item[0] != "__signature__"]
+        held += [_contents(cell) for name, cell in cells if name != "__class__"]
+        if self._is_followed(module):
+            self._words |= code.words
+            held += [_global(scope, *name) for name in code.globals]
+            held += [_imported(scope, name) for name in code.imports]
+            if "globals" in code.words:
+                held.append(sys.modules.get(str(module)))
+        return code.digest, module, self._each(held)
 
     def _numpy(self, array: np.ndarray | np.generic) -> Hashable:
         if array.dtype.hasobject:
@@ -208,17 +228,94 @@ class _Walk:
 
     def _structure(self, structure: PyTreeDef) -> Hashable:
         """A pytree's nodes may hold any static data, such as the function of a `Partial`."""
+        if structure in tuple(_exact_structures):
+            return structure
         static: list[Any] = []
         structure.walk(lambda _, data: static.append(data), int, range(structure.num_leaves))
         if _is_exact(static):
+            _exact_structures.append(structure)
             return structure
         return self.visit(structure.node_data()), self._each(structure.children())
 
 
+def _parts(*names: str) -> Callable[[_Walk, Any], Hashable]:
+    return lambda walk, x: (type(x), walk._each(getattr(x, name, None) for name in names))
+
+
+# How to describe an object: the first row that its type matches.
+_DESCRIBERS: tuple[tuple[Any, Callable[[_Walk, Any], Hashable]], ...] = (
+    (type, _Walk._class),
+    (Summarized, lambda walk, x: (tuple(map(walk._kind, x.classes)), walk._each(x.parts))),
+    (types.FunctionType, _Walk._function),
+    (types.ModuleType, _Walk._python_module),
+    (types.MethodType | staticmethod | classmethod, _parts("__func__", "__self__")),
+    (types.BuiltinMethodType | types.MethodWrapperType, _parts("__qualname__", "__self__")),
+    (property, _parts("fget")),
+    (functools.partial, _parts("func", "args", "keywords")),
+    (np.ndarray | np.generic, _Walk._numpy),
+    (PyTreeDef, _Walk._structure),
+    (weakref.ref, lambda walk, x: (type(x), walk.visit(x()))),
+    (contextvars.ContextVar, lambda walk, x: (x, walk.visit(x.get(None)))),
+    # These never change, or say nothing about a program and lead to the whole process.
+    ((jax.Array, jax.core.Tracer), lambda _, x: _Identity(x)),
+    ((logging.Logger, io.IOBase, threading.Thread), lambda _, x: _Identity(x)),
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def _describer(kind: type) -> Callable[[_Walk, Any], Hashable]:
+    for kinds, describe in _DESCRIBERS:
+        if issubclass(kind, kinds):
+            return describe
+    if issubclass(kind, getattr(sys.modules.get("flax.linen"), "Module", ())):
+        return _Walk._linen_module
+    if package_of(kind.__module__) in ARRAY_LIBRARIES:  # a dtype, a mesh or a jitted function
+        return lambda walk, x: (kind, _as_key(x), walk.visit(getattr(x, "__wrapped__", None)))
+    return _Walk._object
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_bases(cls: type) -> tuple[type, ...]:
+    return tuple(base for base in cls.__mro__ if package_of(base.__module__) not in LIBRARIES)
+
+
+@functools.lru_cache(maxsize=1024)
+def _flax_names(cls: type) -> frozenset[str]:
+    """For a Flax module, the methods that Flax or our layers may call. For another class, none."""
+    bases = [base for base in cls.__mro__ if base not in _own_bases(cls)]
+    is_flaxs = any(package_of(base.__module__) == "flax" for base in bases)
+    return frozenset(name for base in bases if is_flaxs for name in vars(base))
+
+
+def _is_method_wrapper(function: Any) -> bool:
+    """Whether linen put it around a method, which is then all that it depends on."""
+    is_linens = function.__globals__.get("__name__") == "flax.linen.module"
+    return is_linens and hasattr(function, "__wrapped__")
+
+
+def _global(scope: dict[str, Any], name: str, *attributes: str) -> Any:
+    """What a dotted name stands for, as far as that can be told without running anything."""
+    value = scope.get(name)
+    for attribute in attributes:
+        if isinstance(value, types.ModuleType) and package_of(value.__name__) in LIBRARIES:
+            break
+        own = {} if isinstance(value, type) else getattr(value, "__dict__", {})
+        if attribute not in own or hasattr(type(value), attribute):
+            break
+        value = own[attribute]
+    return value
+
+
+def _imported(scope: dict[str, Any], name: str) -> types.ModuleType | None:
+    package = scope.get("__package__")
+    return sys.modules.get(importlib.util.resolve_name(name, package) if package else name)
+
+
 def _is_exact(values: list[Any]) -> bool:
-    """Whether `==` tells all about these values: nested lists and tuples of names."""
+    """Whether `==` tells all about these values: nested lists and tuples of names and dtypes."""
     while values:
-        if not {str, type(None), list, tuple}.issuperset(map(type, values)):
+        kinds = set(map(type, values)) - {str, type(None), list, tuple}
+        if not all(issubclass(kind, np.dtype) for kind in kinds):
             return False
         values = [item for value in values if type(value) in (list, tuple) for item in value]
     return True
@@ -241,6 +338,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     return found
 
 
+@functools.lru_cache(maxsize=1024)
 def _has_hidden_state(cls: type) -> bool:
     """Whether the class or a base is written in C, so that attributes are not all that it holds."""
     bases = (base for base in cls.__mro__ if base not in (object, types.SimpleNamespace))
@@ -252,55 +350,3 @@ def _contents(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:  # a variable that is not yet assigned
         return None
-
-
-def _unwrapped(function: Any) -> types.FunctionType:
-    """A module's method without the wrappers that Flax puts around it."""
-    while function.__globals__.get("__name__", "").startswith("flax."):
-        if not isinstance(inner := getattr(function, "__wrapped__", None), types.FunctionType):
-            break
-        function = inner
-    return function
-
-
-@functools.lru_cache(maxsize=4096)
-def _code(code: types.CodeType) -> tuple[Hashable, tuple[tuple[str, ...], ...]]:
-    """The code without its place in a file, and the dotted global names that it reads."""
-    nested = [_code(item) for item in code.co_consts if isinstance(item, types.CodeType)]
-    names: list[tuple[str, ...]] = []
-    in_name = False
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            names.append((instruction.argval,))
-            in_name = True
-        elif in_name and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            names[-1] += (instruction.argval,)
-        elif instruction.opname != "EXTENDED_ARG":
-            in_name = False
-    names += [name for _, inner in nested for name in inner]
-    constants = [None if isinstance(item, types.CodeType) else item for item in code.co_consts]
-    arguments = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
-    parts = code.co_code, code.co_exceptiontable, code.co_names, code.co_varnames, arguments
-    text = repr((parts, constants, [key for key, _ in nested]))
-    return hashlib.sha256(text.encode()).digest(), tuple(dict.fromkeys(names))
-
-
-def _package(cls: type) -> str:
-    return str(cls.__module__).partition(".")[0]
-
-
-def _is_own_module(value: Any) -> bool:
-    return isinstance(value, types.ModuleType) and not _is_installed(value.__name__)
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_installed(module: str | None) -> bool:
-    """Whether a module is a library's, whose globals are taken to stay as they are."""
-    package = str(module).partition(".")[0]
-    if module == "__main__":
-        return False
-    if package in _LIBRARIES or package in sys.stdlib_module_names:
-        return True
-    file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
-    folders = (*site.getsitepackages(), site.getusersitepackages())
-    return file.startswith(tuple(folder + os.sep for folder in folders))

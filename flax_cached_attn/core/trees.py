@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from flax_cached_attn.core.checks import leaf_types
+from flax_cached_attn.core.checks import leaf_types, to_host
 from flax_cached_attn.core.fingerprint import fingerprint
 from flax_cached_attn.core.quantized import dequantized
 
@@ -72,7 +72,10 @@ class Static:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mixed:
-    """A pytree of only the arrays in a tree; `unpack` gives the whole tree back, dequantised."""
+    """A pytree of only the arrays in a tree; `unpack` gives the whole tree back, dequantised.
+
+    A `jax.Ref` is read when the tree is packed, and a new one is made when it is unpacked.
+    """
 
     arrays: list[Any]
     rest: Static = dataclasses.field(metadata={"static": True})
@@ -80,16 +83,69 @@ class Mixed:
     @classmethod
     def pack(cls, tree: Any) -> "Mixed":
         leaves, structure = jax.tree.flatten(tree)
-        array_types = {kind for kind in leaf_types(leaves) if issubclass(kind, _ARRAYS)}
-        others = [None if type(leaf) in array_types else leaf for leaf in leaves]
-        arrays = [leaf for leaf, other in zip(leaves, others, strict=True) if other is None]
-        return cls(arrays, Static((structure, others)))
+        kinds = set(map(type, leaves))
+        if all(issubclass(kind, _ARRAYS) for kind in kinds):
+            return cls(leaves, Static((structure, (None,) * len(leaves))))
+        arrays, others = [], []
+        for leaf in leaves:
+            if type(leaf) is jax.Ref:
+                arrays.append(_unchanging(leaf, leaf[...]))
+                others.append(jax.Ref)
+            elif issubclass(type(leaf), _ARRAYS):
+                arrays.append(leaf)
+                others.append(None)
+            else:
+                others.append(leaf)
+        return cls(arrays, Static((structure, tuple(others))))
 
     def unpack(self) -> Any:
         structure, others = self.rest.value
         arrays = iter(self.arrays)
-        leaves = [next(arrays) if leaf is None else leaf for leaf in others]
-        return dequantized(structure.unflatten(leaves))
+
+        def restored(leaf: Any) -> Any:
+            if leaf is jax.Ref:
+                return jax.new_ref(next(arrays))
+            return next(arrays) if leaf is None else leaf
+
+        return dequantized(structure.unflatten(map(restored, others)))
+
+
+def snapshot(tree: Any) -> Any:
+    """The tree with a JAX array for each NumPy array, which its owner may then overwrite.
+
+    While an earlier snapshot is held, an array that has not changed gives the same JAX array.
+    """
+    if not any(issubclass(kind, np.ndarray) for kind in leaf_types(tree)):
+        return tree
+    return jax.tree.map(lambda x: _unchanging(x, x) if isinstance(x, np.ndarray) else x, tree)
+
+
+# By the id of an array that can change in place, its latest copy that is still in use.
+_copies: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
+
+
+def _unchanging(source: Any, values: Any) -> Any:
+    """A JAX array of the values that `source` holds now. Bits are compared, so NaN equals NaN."""
+    if isinstance(values, jax.core.Tracer):
+        return values
+    if isinstance(values, np.ndarray):
+        values = np.asarray(values, jax.dtypes.canonicalize_dtype(values.dtype))
+    copy = _copies.get(id(source))
+    if copy is None or copy.is_deleted() or not _same_bits(copy, values):
+        # JAX may use a NumPy array's own memory.
+        copy = jax.device_put(values.copy()) if isinstance(values, np.ndarray) else values
+        if not isinstance(copy, jax.core.Tracer):
+            _copies[id(source)] = copy
+    return copy
+
+
+def _same_bits(first: Any, second: Any) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    if jax.dtypes.issubdtype(first.dtype, jax.dtypes.prng_key):
+        return _same_bits(jax.random.key_data(first), jax.random.key_data(second))
+    bits = f"u{min(first.dtype.itemsize, 8)}"
+    return np.array_equal(*(to_host(x).reshape(-1).view(bits) for x in (first, second)))
 
 
 def statics_in(tree: Any) -> list[Static]:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,36 +23,18 @@ from flax_cached_attn.model.protocol import AttentionLog, Method, Model, PassFla
 from flax_cached_attn.nnx.attention import AttentionBase
 from flax_cached_attn.nnx.dataflow import depends_on_argument
 from flax_cached_attn.nnx.layer_cache import CachedLayer, Orders, Output, Survey
+from flax_cached_attn.nnx.structure import structure_of
 
 Path = tuple[Any, ...]
-_FLAX_CACHE = ("cached_key", "cached_value", "cache_index")
 # A pass may write to these without changing what a later one computes.
 _NOT_STATE = (nnx.Param, nnx.BatchStat, nnx.RngState, nnx.Intermediate, nnx.Perturbation)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Code(Summarized):
+class _Code(NamedTuple):
     """A model without its arrays, and the method to call."""
 
-    graph: Any
+    graph: Summarized
     method: Method
-
-    def summary(self) -> Any:
-        """The graph in flat lists, which are many times quicker to walk than its own objects."""
-        attributes = [item for item in self.graph.attributes if item[0] != "_pytree__nodes"]
-        names = [name for name, _ in attributes]
-        values = [getattr(attribute, "value", NotImplemented) for _, attribute in attributes]
-        kinds = [getattr(node, "type", None) for node in self.graph.nodes]
-        numbers = [getattr(node, "index", None) for node in self.graph.nodes]
-        numbers += [getattr(node, "num_attributes", None) for node in self.graph.nodes]
-        return names, values, kinds, numbers, list(map(_metadata, self.graph.nodes)), self.method
-
-
-def _metadata(node: Any) -> Any:
-    metadata = getattr(node, "metadata", None)
-    if isinstance(metadata, Mapping):
-        return tuple(item for pair in metadata.items() for item in pair)
-    return metadata
 
 
 def adapt(module: nnx.Module, variables: Variables | None, method: Method) -> Model:
@@ -61,20 +43,10 @@ def adapt(module: nnx.Module, variables: Variables | None, method: Method) -> Mo
             f"An NNX model holds its own weights, so no `variables` follow it; got "
             f"{type(variables).__name__}. Use `nnx.update` to change them."
         )
-    if isinstance(getattr(method, "__self__", None), type(module)):
+    structure = structure_of(module)
+    if isinstance(getattr(method, "__self__", None), structure.graph.classes[0]):
         method = method.__func__  # type: ignore[union-attr]
-    graph, leaves = nnx.flatten(module, with_paths=False, graph=True)
-    kinds = {getattr(node, "type", object) for node in graph.nodes}
-    if any(issubclass(kind, nnx.Cache) for kind in kinds):
-        module = nnx.unflatten(graph, leaves)
-        for _, layer in _modules(module):
-            if isinstance(layer, CachedLayer):
-                layer._drop_cache()
-            elif isinstance(layer, nnx.MultiHeadAttention):
-                for name in _FLAX_CACHE:
-                    setattr(layer, name, nnx.data(None))
-        graph, leaves = nnx.flatten(module, with_paths=False, graph=True)
-    return NNXModel(Mixed.pack(leaves), Static(_Code(graph, method)))
+    return NNXModel(Mixed.pack(structure.weights()), Static(_Code(structure.graph, method)))
 
 
 @jax.tree_util.register_dataclass
@@ -82,11 +54,11 @@ def adapt(module: nnx.Module, variables: Variables | None, method: Method) -> Mo
 class NNXModel(Model):
     @property
     def name(self) -> str:
-        return self.code.value.graph.nodes[0].type.__name__
+        return self.code.value.graph.classes[0].__name__
 
     @property
     def parameters(self) -> Collection[str]:
-        kind, method = self.code.value.graph.nodes[0].type, self.code.value.method
+        kind, method = self.code.value.graph.classes[0], self.code.value.method
         function = method if callable(method) else getattr(kind, method or "__call__", None)
         if function is None:  # an attribute, such as a submodule
             return inspect.signature(self._bound(self._copy())).parameters
@@ -138,7 +110,7 @@ class NNXModel(Model):
 
     def _copy(self) -> nnx.Module:
         """The model with variables of its own, and with dropout and batch statistics off."""
-        model = nnx.unflatten(self.code.value.graph, self.weights.unpack())
+        model = nnx.unflatten(self.code.value.graph.value, self.weights.unpack())
         model.set_attributes(
             deterministic=True, use_running_average=True, raise_if_not_found=False, graph=True
         )
