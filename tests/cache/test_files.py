@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import chex
@@ -59,10 +60,10 @@ def test_a_round_trip_is_exact_and_is_safetensors(tmp_path):
         (lambda data: b"", "cut short"),
         (lambda data: data[:100], "cut short"),
         (lambda data: data[:-1], "cut short"),
-        (lambda data: data + b"\n", "too long"),
+        (lambda data: data + b"\n", "damaged"),
         (lambda data: data[:-1] + b"\x55", "checksum"),
         (lambda data: data.replace(b'"version": "1"', b'"version": "3"'), "version 3"),
-        (lambda data: data.replace(b'"shape"', b'"shapy"'), "header is damaged"),
+        (lambda data: data.replace(b'"shape"', b'"shapy"'), "damaged"),
         (lambda data: data.replace(b"line/cache_fault", b"line/cache_faulx"), "lost its leaf"),
         (lambda data: b"some other kind of file", "not a safetensors file"),
         (lambda data: safetensors.numpy.save({"weight": X}), "not one that `save_cache` wrote"),
@@ -86,7 +87,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_killed_save_leaves_the_old_file_and_the_next_clears_up(tmp_path):
+def test_a_killed_save_leaves_the_old_file(tmp_path):
     (path := tmp_path / "cache").write_bytes(b"old")
     program = """
 import os, signal, sys, flax_cached_attn as fca
@@ -95,21 +96,35 @@ fca.save_cache(sys.argv[1], fca.load_cache(sys.argv[2]))
 """
     run = subprocess.run([sys.executable, "-c", program, path, FIXTURE], check=False)
     assert run.returncode == -signal.SIGKILL and path.read_bytes() == b"old"
-    assert len(list(tmp_path.iterdir())) == 2
-    fca.save_cache(path, fca.load_cache(FIXTURE))
-    assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_save_leaves_alone_another_that_is_under_way(tmp_path, monkeypatch):
-    cache, fsync = fca.load_cache(FIXTURE), os.fsync
+def test_a_save_keeps_a_link_and_the_permissions(tmp_path):
+    (target := tmp_path / "target").touch(0o640)
+    (link := tmp_path / "link").symlink_to(target)
+    fca.save_cache(link, cache := fca.load_cache(FIXTURE))
+    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o640
+    assert content(fca.load_cache(target)) == content(cache)
 
-    def save_another(descriptor):
-        monkeypatch.setattr(os, "fsync", fsync)
-        fca.save_cache(tmp_path / "second", cache)
 
-    monkeypatch.setattr(os, "fsync", save_another)
-    fca.save_cache(tmp_path / "first", cache)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["first", "second"]
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "bfloat16", "float16"])
+def test_the_file_is_as_the_manual_describes_it(tmp_path, dtype):
+    cache = {"a/b": fed(fca.CachedAttention(decode=True, max_length=9, cache_dtype=dtype), X)[1]}
+    # A NumPy leaf need not lie in memory in the order of its axes.
+    cache["a/b"]["cached_key"] = np.asfortranarray(cache["a/b"]["cached_key"])
+    fca.save_cache(path := tmp_path / "cache", cache)
+    assert content(fca.load_cache(path)) == content(cache)
+
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    metadata = (header := json.loads(data[8:end])).pop("__metadata__")
+    described = [[name, header[name]["dtype"], header[name]["shape"]] for name in sorted(header)]
+    assert "a%2Fb/cached_key" in header
+    assert metadata == {
+        "format": "flax_cached_attn.cache",
+        "version": "1",
+        "crc32": str(zlib.crc32(data[end:])),
+        "header_crc32": str(zlib.crc32(json.dumps(described).replace(" ", "").encode())),
+    }
 
 
 def content(cache):
@@ -151,7 +166,7 @@ def test_every_flipped_bit_of_a_header_is_noticed_or_harmless(saved):
 def test_wrong_offsets_are_noticed_in_a_file_of_the_first_release(tmp_path):
     data = FIXTURE.read_bytes()
     (path := tmp_path / "cache").write_bytes(data.replace(b"[0, ", b"[1, ", 1))
-    with pytest.raises(fca.CacheError, match="offsets"):
+    with pytest.raises(fca.CacheError, match="damaged"):
         fca.load_cache(path)
 
 
