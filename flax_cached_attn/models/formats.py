@@ -3,8 +3,10 @@
 from typing import Any
 
 from flax_cached_attn.errors import CheckpointError
-from flax_cached_attn.models.source import Source
+from flax_cached_attn.models.source import CONFIG, Source
 
+# The setting by which a config names its file of weights, or their index.
+NAMED_WEIGHTS = "transformers_weights"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _WEIGHTS = [
     file + index
@@ -23,12 +25,13 @@ _OTHER_FORMATS = {
 
 def read_config(source: Source) -> dict[str, Any]:
     """The content of `config.json`, once the checkpoint is known to be a whole model."""
-    for file in source.files():
-        if file in _ADAPTER_FILES:
+    for file in _ADAPTER_FILES:
+        if file in source.files() or source.has(file):
             raise adapter_refusal(source, file)
-    if not (source.has("config.json") and any(map(source.has, _WEIGHTS))):
+    config = source.json(CONFIG, optional=True)
+    if not (config and (config.get(NAMED_WEIGHTS) or any(map(source.has, _WEIGHTS)))):
         _refuse_other_formats(source)
-    return source.json("config.json")
+    return config or source.json(CONFIG)
 
 
 def adapter_refusal(source: Source, evidence: str) -> CheckpointError:

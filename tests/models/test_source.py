@@ -1,47 +1,198 @@
-"""The hub's client is replaced by stand-ins, so nothing here touches the network."""
+"""The hub's own client against a small hub on this machine, so nothing touches the network."""
 
-from types import SimpleNamespace
+import hashlib
+import http.server
+import json
+import threading
 
 import huggingface_hub.constants
 import pytest
 
 import flax_cached_attn as fca
+from flax_cached_attn.models.source import Source
 from tests.models.folders import copy
 from tests.text import tokenizer_kinds
 
+NAME, TEMPLATE = "some/model", "chat_template.jinja"
+
+
+class Hub(http.server.HTTPServer):
+    """Serves one repository, with a folder for each revision."""
+
+    api_status = file_status = 200
+    # A mirror may answer with a bare 404, for which the client records nothing.
+    explains_404 = True
+
+    def __init__(self, main):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folders, self.downloads = {"main": main}, []
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        status, headers, body = self.answer()
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def answer(self):
+        hub, is_api = self.server, self.path.startswith("/api/")
+        if (status := hub.api_status if is_api else hub.file_status) != 200:
+            return status, {}, b""
+        _, found, rest = self.path.partition("?")[0].partition(f"/{NAME}/")
+        if not found:
+            return 404, {"X-Error-Code": "RepoNotFound"} if hub.explains_404 else {}, b""
+        action, revision, *parts = rest.split("/")
+        commits = {digest(name.encode()): folder for name, folder in hub.folders.items()}
+        commit = revision if revision in commits else digest(revision.encode())
+        if action == "revision":
+            return 200, {}, json.dumps({"id": NAME, "sha": commit}).encode()
+        if action == "tree":
+            files = commits[commit].iterdir()
+            tree = [{"type": "file", "path": f.name, "size": 1, "oid": commit} for f in files]
+            return 200, {}, json.dumps(tree).encode()
+        if not (file := commits[commit].joinpath(*parts)).exists():
+            explained = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+            return 404, explained if hub.explains_404 else {}, b""
+        hub.downloads += [file.name] * (self.command == "GET")
+        body = file.read_bytes()
+        return 200, {"X-Repo-Commit": commit, "ETag": digest(body)}, body
+
+    def log_message(self, *args):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    def failing(status):
-        def model_info(*args, **kwargs):
-            error = OSError("it failed")
-            error.response = SimpleNamespace(status_code=status) if status else None
-            raise error
-
-        monkeypatch.setattr(huggingface_hub, "model_info", model_info)
-
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    return failing
+def folder(tmp_path):
+    folder = tokenizer_kinds.write("byte-level", tmp_path / "served")
+    (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
+    (folder / TEMPLATE).write_text("{{ messages[0].content }}")
+    return folder
 
 
-@pytest.mark.parametrize(
-    ("status", "message"), [(404, "Check the spelling"), (None, "hub cannot be reached")]
-)
-def test_a_model_that_cannot_be_had(hub, status, message):
-    hub(status)
-    with pytest.raises(fca.CheckpointError, match=f"'some/model'.*{message}"):
-        fca.models.load("some/model")
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    with Hub(folder) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{hub.server_port}"
+        for name, value in {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        yield hub
+        hub.shutdown()
+
+
+def disconnect():
+    """Until the `hub` fixture ends."""
+    huggingface_hub.constants.HF_HUB_OFFLINE = True
+
+
+@pytest.mark.parametrize("explains_404", [True, False])
+def test_a_model_that_cannot_be_had(hub, explains_404):
+    hub.explains_404 = explains_404
+    with pytest.raises(fca.CheckpointError, match=r"'some/other'.*Check the spelling"):
+        fca.models.load("some/other")
+    with pytest.raises(fca.CheckpointError, match="neither a folder nor a hub name"):
+        fca.models.load("a/b/c")
+    for hub.file_status, message in ((401, "hf auth login"), (503, "hub cannot be reached")):
+        with pytest.raises(fca.CheckpointError, match=f"'{NAME}'.*{message}"):
+            fca.models.load(NAME)
+
+
+@pytest.mark.parametrize("explains_404", [True, False])
+def test_files_are_served_while_the_api_turns_us_away(hub, explains_404):
+    hub.api_status, hub.explains_404 = 429, explains_404
+    model = fca.TextModel.load(NAME)
+    assert 7 in model.eos_ids and model.chat_template == "{{ messages[0].content }}"
 
 
 def test_offline_the_cache_serves_each_revision(hub, tmp_path):
-    hub(None)
-    repository = tmp_path / "models--some--model"
-    (repository / "refs").mkdir(parents=True)
-    for revision, commit, name in (("main", "a" * 40, "gpt2"), ("v2", "b" * 40, "llama")):
-        (repository / "refs" / revision).write_text(commit)
-        copy(name, repository / "snapshots" / commit)
-    assert fca.models.load("some/model")[0].config.rope is None
-    assert fca.models.load("some/model", revision="v2")[0].config.rope is not None
+    hub.folders = {"main": copy("gpt2", tmp_path / "1"), "v2": copy("llama", tmp_path / "2")}
+    for _ in ("online", "offline"):
+        assert fca.models.load(NAME)[0].config.rope is None
+        assert fca.models.load(NAME, revision="v2")[0].config.rope is not None
+        disconnect()
+
+
+@pytest.mark.parametrize("api_status", [200, 429])
+def test_a_refusal_comes_before_the_weights_are_downloaded(hub, folder, api_status):
+    hub.api_status = api_status
+    copy("llama", folder, hidden_act="mish")
+    with pytest.raises(fca.CheckpointError, match="mish"):
+        fca.models.load(NAME)
+    hub.folders["lora"] = folder
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(fca.CheckpointError, match="LoRA"):
+        fca.models.load(NAME, revision="lora")
+    assert set(hub.downloads) == {"config.json"}
+
+
+@pytest.mark.parametrize("api_status", [200, 429])
+def test_a_repository_may_hold_only_a_tokenizer(hub, folder, api_status):
+    hub.api_status = api_status
+    (folder / "config.json").unlink()
+    for _ in ("online", "offline"):
+        assert Source(NAME, None).path("tokenizer.json").is_file()
+        disconnect()
+
+
+@pytest.mark.parametrize("api_status", [200, 429])
+@pytest.mark.parametrize(
+    "file",
+    [
+        "config.json",
+        "generation_config.json",
+        "tokenizer_config.json",
+        "tokenizer.json",
+        "model.safetensors",
+    ],
+)
+def test_offline_a_file_that_was_never_downloaded_is_named(hub, file, api_status):
+    hub.api_status = api_status
+    fca.TextModel.load(NAME)
+    disconnect()
+    Source(NAME, None).path(file).unlink()
+    with pytest.raises(fca.CheckpointError, match=f" {file} ") as error:
+        fca.TextModel.load(NAME)
+    assert "hub cannot be reached" in str(error.value)
+
+
+@pytest.mark.parametrize("api_status", [200, 429])
+def test_offline_a_template_that_was_never_downloaded_is_not_taken_to_be_absent(hub, api_status):
+    hub.api_status = api_status
+    fca.models.load(NAME)
+    disconnect()
+    source = Source(NAME, None)
+    assert source.is_unknown(TEMPLATE) and not source.has(TEMPLATE)
+    with pytest.raises(fca.CheckpointError, match=f"cache lacks {TEMPLATE}"):
+        source.require_known(TEMPLATE)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("api_status", "explains_404"), [(200, True), (200, False), (429, True)])
+def test_offline_the_files_that_a_checkpoint_lacks_are_not_missed(
+    hub, folder, api_status, explains_404
+):
+    hub.api_status, hub.explains_404 = api_status, explains_404
+    for file in ("generation_config.json", TEMPLATE):
+        (folder / file).unlink()
+    online = fca.TextModel.load(NAME)
+    disconnect()
+    assert fca.TextModel.load(NAME).eos_ids == online.eos_ids
+    assert not Source(NAME, None).is_unknown(TEMPLATE)
 
 
 def test_paths_that_are_no_checkpoint(tmp_path):
@@ -56,57 +207,7 @@ def test_paths_that_are_no_checkpoint(tmp_path):
         fca.models.load(tmp_path)
 
 
-@pytest.fixture
-def snapshot(tmp_path):
-    """A complete checkpoint in the hub's cache, with no record of the files that it lacks."""
-    repository = tmp_path / "models--some--model"
-    (repository / "refs").mkdir(parents=True)
-    (repository / "refs/main").write_text("a" * 40)
-    folder = tokenizer_kinds.write("byte-level", repository / "snapshots" / ("a" * 40))
-    (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
-    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    return folder
-
-
-@pytest.mark.parametrize(
-    "file",
-    [
-        "config.json",
-        "generation_config.json",
-        "tokenizer_config.json",
-        "tokenizer.json",
-        "model.safetensors",
-    ],
-)
-def test_offline_a_file_that_was_never_downloaded_is_named(hub, snapshot, file):
-    hub(None)
-    assert 7 in fca.TextModel.load("some/model").eos_ids
-    (snapshot / file).unlink()
-    with pytest.raises(fca.CheckpointError, match=f" {file} ") as error:
-        fca.TextModel.load("some/model")
-    assert "hub cannot be reached" in str(error.value)
-
-
-def test_offline_a_template_that_was_never_downloaded_is_named(hub, snapshot):
-    hub(None)
-    (snapshot / "chat_template.jinja").unlink()
-    with pytest.warns(UserWarning, match=r"chat_template\.jinja"):
-        model = fca.TextModel.load("some/model")
-    with pytest.raises(fca.CheckpointError, match=r"cache lacks chat_template\.jinja"):
-        model.chat([{"role": "user", "content": "a"}])
-
-
-@pytest.mark.filterwarnings("error")
-def test_offline_the_files_that_a_checkpoint_lacks_are_not_missed(hub, snapshot, monkeypatch):
-    for file in ("generation_config.json", "chat_template.jinja"):
-        (snapshot / file).unlink()
-    files = [SimpleNamespace(rfilename=path.name) for path in snapshot.iterdir()]
-    info = SimpleNamespace(sha=snapshot.name, siblings=files)
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file, **__: snapshot / file)
-    online = fca.TextModel.load("some/model")
-    hub(None)
-    assert fca.TextModel.load("some/model").eos_ids == online.eos_ids
-    # The hub's own client reads the record in the same way.
-    found = huggingface_hub.try_to_load_from_cache("some/model", "generation_config.json")
-    assert found is huggingface_hub._CACHED_NO_EXIST
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_text_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / TEMPLATE).write_bytes("été\r\n日本\rx\n".encode(encoding))
+    assert Source(tmp_path, None).text(TEMPLATE) == "été\n日本\nx\n"
