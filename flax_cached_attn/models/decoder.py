@@ -88,8 +88,12 @@ class Decoder(nn.Module):
         *,
         mode: Mode = None,
         logits_at: Int[Array, " batch"] | None = None,
+        segment_ids: Int[Array, "batch time"] | None = None,
     ) -> Float[Array, "batch #time vocab"]:
-        """With no cache given and none mutable, this is an ordinary causal pass."""
+        """With no cache given and none mutable, this is an ordinary causal pass.
+
+        In such a pass, `segment_ids` pack several sequences into a row, as for `CachedAttention`.
+        """
         config, tokens = self.config, jnp.asarray(tokens)
         if mode is None and not (self.is_mutable_collection("cache") or "cache" in self.variables):
             mode = "full"
@@ -106,7 +110,8 @@ class Decoder(nn.Module):
         if projected:
             x = dense(config.features, use_bias=False, name="project_in")(x)
         # Rotary models count too, so that going past what they were trained on is an error.
-        positions = Positions(self.decode, config.positions, name="counter")(tokens, mode=mode)
+        counter = Positions(self.decode, config.positions, name="counter")
+        positions = counter(tokens, mode=mode, segment_ids=segment_ids)
         if config.rope is None:
             learned = table("positions", config.positions, config.features)
             x += table_rows(learned, positions, self.backend).astype(self.dtype)
@@ -125,7 +130,8 @@ class Decoder(nn.Module):
                 logit_softcap=config.attention_softcap,
                 backend=self.backend,
             )
-            x = _Block(config, self.dtype, dense, attention, name=f"layer_{layer}")(x, mode)
+            block = _Block(config, self.dtype, dense, attention, name=f"layer_{layer}")
+            x = block(x, mode, segment_ids)
 
         if logits_at is not None:
             x = jnp.take_along_axis(x, logits_at[:, None, None], axis=1)
@@ -150,7 +156,10 @@ class _Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch time features"], mode: Mode
+        self,
+        x: Float[Array, "batch time features"],
+        mode: Mode,
+        segment_ids: Int[Array, "batch time"] | None,
     ) -> Float[Array, "batch time features"]:
         config, dense = self.config, self.make_dense
 
@@ -168,7 +177,8 @@ class _Block(nn.Module):
             if config.qk_norm:
                 query = _norm(config, self.dtype, "query_norm")(query)
                 key = _norm(config, self.dtype, "key_norm")(key)
-            heads = self.make_attention(name="attention")(query, key, value, mode=mode)
+            attention = self.make_attention(name="attention")
+            heads = attention(query, key, value, mode=mode, segment_ids=segment_ids)
             return dense(config.features, config.out_bias, name="out")(
                 heads.reshape(*x.shape[:2], -1)
             )

@@ -215,14 +215,18 @@ class _Stack(nn.Module):
         config, is_encoder = self.config, self.make_cross_attention is None
         table = self.param("bias", nn.initializers.normal(1.0), (config.buckets, config.heads))
 
+        # What the layers add to `x` outgrows float16, since T5 was trained in bfloat16.
+        wide = jnp.float32 if jnp.dtype(self.dtype) == jnp.float16 else self.dtype
+        x = x.astype(wide)
+
         def bias(distances: Int[Array, " n"]) -> Float[Array, "heads n"]:
             return jnp.asarray(table)[_buckets(config, distances, both_ways=is_encoder)].T
 
         def norm(name: str, x: Features) -> Features:
             return RMSNorm(config.norm_epsilon, self.dtype, name=name)(x)
 
-        def dense(name: str, features: int, x: Array) -> Array:
-            return self.make_dense(features, use_bias=False, name=name)(x)
+        def dense(name: str, features: int, x: Array, dtype: Any = self.dtype) -> Array:
+            return self.make_dense(features, use_bias=False, dtype=dtype, name=name)(x)
 
         def heads(name: str, parts: int, x: Features) -> list[Array]:
             """One matmul, with each head's parts side by side, so that devices get whole heads."""
@@ -231,7 +235,7 @@ class _Stack(nn.Module):
             return [x[..., part, :] for part in range(parts)]
 
         def joined(name: str, heads: Array) -> Features:
-            return dense(name, config.features, heads.reshape(*heads.shape[:2], -1))
+            return dense(name, config.features, heads.reshape(*heads.shape[:2], -1), wide)
 
         for name in map("layer_{}".format, range(self.layers)):
             qkv = heads(f"{name}_qkv", 3, norm(f"{name}_attention_norm", x))
@@ -244,12 +248,13 @@ class _Stack(nn.Module):
                 found = attention(*query, *kv, mode=mode, mask=source_mask)
                 x += joined(f"{name}_cross_out", found)
             normed, activation = norm(f"{name}_mlp_norm", x), ACTIVATIONS[config.activation]
-            hidden = dense(f"{name}_up", config.mlp_features, normed)
+            hidden = dense(f"{name}_up", config.mlp_features, normed).astype(wide)
             if config.gated:
-                hidden *= activation(dense(f"{name}_gate", config.mlp_features, normed))
+                gate = dense(f"{name}_gate", config.mlp_features, normed)
+                hidden *= activation(gate.astype(wide))
             else:
                 hidden = activation(hidden)
-            x += dense(f"{name}_down", config.features, hidden)
+            x += dense(f"{name}_down", config.features, hidden, wide)
         return norm("final_norm", x)
 
 

@@ -8,7 +8,7 @@ from flax_cached_attn.models.source import CONFIG, Source
 # The setting by which a config names its file of weights, or their index.
 NAMED_WEIGHTS = "transformers_weights"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-_WEIGHTS = [
+WEIGHTS = [
     file + index
     for file in ("model.safetensors", "pytorch_model.bin")
     for index in ("", ".index.json")
@@ -29,7 +29,7 @@ def read_config(source: Source) -> dict[str, Any]:
         if file in source.files() or source.has(file):
             raise adapter_refusal(source, file)
     config = source.json(CONFIG, optional=True)
-    if not (config and (config.get(NAMED_WEIGHTS) or any(map(source.has, _WEIGHTS)))):
+    if not (config and (config.get(NAMED_WEIGHTS) or any(map(source.has, WEIGHTS)))):
         _refuse_other_formats(source)
     return config or source.json(CONFIG)
 

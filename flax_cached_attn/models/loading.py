@@ -1,6 +1,5 @@
 """`load`: from a name or a folder to a model and its variables."""
 
-import dataclasses
 import os
 from typing import Any
 
@@ -13,14 +12,11 @@ from jaxtyping import Array
 
 from flax_cached_attn.core.quantized import Quantized
 from flax_cached_attn.kernels import native
-from flax_cached_attn.models.decoder import Decoder
+from flax_cached_attn.models import decoder
+from flax_cached_attn.models.checkpoint import Checkpoint
 from flax_cached_attn.models.encoder_decoder import EncoderDecoder
-from flax_cached_attn.models.families import FAMILIES, t5
-from flax_cached_attn.models.formats import read_config
-from flax_cached_attn.models.settings import Settings
 from flax_cached_attn.models.source import Source
-from flax_cached_attn.models.tensors import Tensors
-from flax_cached_attn.models.weights import Parameter, parameters
+from flax_cached_attn.models.weights import Weight
 from flax_cached_attn.quantization import check_format, is_large, quantized
 
 
@@ -28,6 +24,7 @@ def load(
     name_or_folder: str | os.PathLike[str],
     dtype: Any = None,
     *,
+    param_dtype: Any = None,
     revision: str | None = None,
     mesh: Mesh | None = None,
     cache_dtype: Any = None,
@@ -41,6 +38,8 @@ def load(
     Args:
         name_or_folder: A hub name, or a folder with `config.json` and the weights.
         dtype: What to compute in. `None`: float32 on a CPU, and elsewhere the weights' own type.
+        param_dtype: The weights' type. `None`: `dtype` if that is given, or else `"auto"`, which is
+            the type computed in, but leaves bfloat16 matrices as they are where that is faster.
         revision: A branch, tag or commit on the hub.
         mesh: Splits heads, the MLP and the vocabulary over the mesh's last axis, as far as they
             divide. Each device is sent only its share.
@@ -52,60 +51,62 @@ def load(
         CheckpointError: It cannot be found, is damaged, or has a setting that is not supported.
     """
     source = Source(name_or_folder, revision)
-    return load_from(
-        source, dtype, mesh=mesh, cache_dtype=cache_dtype, backend=backend, weights=weights
-    )
+    fields: dict[str, Any] = {"cache_dtype": cache_dtype, "backend": backend}
+    return load_from(source, dtype, param_dtype=param_dtype, mesh=mesh, weights=weights, **fields)
 
 
 def load_from(
     source: Source,
     dtype: Any = None,
     *,
+    param_dtype: Any = None,
     mesh: Mesh | None = None,
     weights: str | None = None,
     **fields: Any,
 ) -> tuple[Any, dict[str, Any]]:
     if weights is not None:
         check_format(weights)
-    if dtype is not None and not jnp.issubdtype(dtype := jnp.dtype(dtype), jnp.floating):
-        raise ValueError(f"`dtype` must be a float type, got {dtype}.")
-    settings = Settings(read_config(source), source.name)
-    model_type = settings.choice("model_type", None, [*FAMILIES, "t5"])
-    settings.only("auto_map", None, "code from a checkpoint is never run")
-    settings.only("quantization_config", None, "use the checkpoint that it was quantised from")
-    settings.only("add_cross_attention", False)
-    settings.only("is_causal", True)
-    config: Any
-    if model_type == "t5":
-        config = t5.describe(settings)
-        found = t5.parameters(Tensors(source), config)
+    dtype = _float_type("dtype", dtype)
+    if isinstance(param_dtype, str) and param_dtype == "auto":
+        param_dtype = None
     else:
-        describe, names = FAMILIES[model_type]
-        config = describe(settings)
-        found = parameters(Tensors(source), names, config)
+        param_dtype = dtype if param_dtype is None else _float_type("param_dtype", param_dtype)
+    checkpoint = Checkpoint(source)
+    is_decoder = isinstance(checkpoint.config, decoder.Config)
 
     on_cpu = jax.default_backend() == "cpu"
-    # XLA on a CPU would convert bfloat16 weights at every step; the native product reads them.
-    keeps_bfloat16 = on_cpu and mesh is None and native.is_allowed(fields.get("backend", "auto"))
+    if dtype is None:
+        dtype = jnp.dtype(jnp.float32) if on_cpu else param_dtype
+    # XLA on a CPU would convert bfloat16 weights at every step; the native matmul reads them.
+    reads_bfloat16 = on_cpu and mesh is None and native.is_allowed(fields.get("backend", "auto"))
+    keeps_bfloat16 = reads_bfloat16 and param_dtype is None and dtype == jnp.float32
     params: dict[tuple[str, ...], Array | Quantized] = {}
     arena = _Arena()
-    for parameter in found:
-        stored = parameter.array.dtype
+    for weight in checkpoint.weights:
+        array = weight.read(checkpoint.tensors)
         if dtype is None:
-            dtype = jnp.dtype(jnp.float32) if on_cpu or stored.itemsize > 2 else stored
+            dtype = array.dtype if array.itemsize == 2 else jnp.dtype(jnp.float32)
+        held = dtype if param_dtype is None else param_dtype
+        if weights is not None and array.ndim == 2 and is_large(array):
+            params[weight.path] = _quantized(weight, array, held, mesh, arena)
+            continue
         # The first T5 checkpoints hold bfloat16 numbers in float32 tensors.
-        if keeps_bfloat16 and model_type == "t5" and _is_exact_in_bfloat16(parameter.array):
-            stored = jnp.dtype(jnp.bfloat16)
-        kept = keeps_bfloat16 and (stored, dtype) == (jnp.bfloat16, jnp.float32)
-        matrix = parameter.array.ndim == 2
-        if weights is not None and matrix and is_large(parameter.array):
-            params[parameter.path] = _quantized(parameter, dtype, mesh, arena)
-        else:
-            held = stored if kept and matrix else dtype
-            params[parameter.path] = _placed(parameter, held, mesh, arena)
-    config = dataclasses.replace(config, tied=("head",) not in params)
-    module = EncoderDecoder if model_type == "t5" else Decoder
-    return module(config, dtype, **fields), {"params": traverse_util.unflatten_dict(params)}
+        if (
+            keeps_bfloat16
+            and array.ndim == 2
+            and (array.dtype == jnp.bfloat16 or (not is_decoder and _is_exact_in_bfloat16(array)))
+        ):
+            held = jnp.bfloat16
+        params[weight.path] = _placed(weight, array, held, mesh, arena)
+    module = decoder.Decoder if is_decoder else EncoderDecoder
+    variables = {"params": traverse_util.unflatten_dict(params)}
+    return module(checkpoint.config, dtype, **fields), variables
+
+
+def _float_type(argument: str, dtype: Any) -> Any:
+    if dtype is not None and not jnp.issubdtype(dtype := jnp.dtype(dtype), jnp.floating):
+        raise ValueError(f"`{argument}` must be a float type, got {dtype}.")
+    return dtype
 
 
 def _is_exact_in_bfloat16(array: np.ndarray) -> bool:
@@ -140,28 +141,26 @@ class _Arena:
         return target
 
 
-def _quantized(parameter: Parameter, dtype: Any, mesh: Mesh | None, arena: _Arena) -> Quantized:
+def _quantized(
+    weight: Weight, array: np.ndarray, dtype: Any, mesh: Mesh | None, arena: _Arena
+) -> Quantized:
     """The codes and their scales, each split as the matrix would be."""
-    found = quantized(parameter.array, "/".join(parameter.path), dtype)
-
-    def place(part: Array) -> Array:
-        is_split = parameter.split is not None and part.shape[parameter.split] > 1
-        share = parameter._replace(
-            array=np.asarray(part), split=parameter.split if is_split else None
-        )
-        return _placed(share, part.dtype, mesh, arena)
-
-    return jax.tree.map(place, found)
+    found = quantized(array, "/".join(weight.path), dtype)
+    return jax.tree.map(lambda x: _placed(weight, np.asarray(x), x.dtype, mesh, arena), found)
 
 
-def _placed(parameter: Parameter, dtype: Any, mesh: Mesh | None, arena: _Arena) -> Array:
-    array = parameter.array
+def _placed(
+    weight: Weight, array: np.ndarray, dtype: Any, mesh: Mesh | None, arena: _Arena
+) -> Array:
     if mesh is None:
         # Waiting keeps host copies from piling up behind a slower transfer.
         return jax.device_put(arena.copy(array, dtype)).block_until_ready()
     axis = mesh.axis_names[-1]
-    split = None if parameter.parts % mesh.shape[axis] else parameter.split
-    spec = PartitionSpec(*(axis if i == split else None for i in range(array.ndim)))
+    split = None if weight.groups % mesh.shape[axis] else weight.split
+    # Scales have axes of size 1, which are not split.
+    spec = PartitionSpec(
+        *(axis if i == split and n > 1 else None for i, n in enumerate(array.shape))
+    )
     return jax.make_array_from_callback(
         array.shape, NamedSharding(mesh, spec), lambda index: arena.copy(array[index], dtype)
     )

@@ -1,18 +1,93 @@
-"""Arranges a checkpoint's tensors as the decoder's parameters."""
+"""Which of a checkpoint's tensors make each parameter. Loading and saving share this table."""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
-from flax_cached_attn.errors import CheckpointError
 from flax_cached_attn.models.decoder import Config
 from flax_cached_attn.models.tensors import Tensors
 
 _HEAD = "lm_head.weight"
-# Buffers that some releases of transformers saved beside the weights.
-_BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """One parameter, and how a checkpoint stores it.
+
+    Attributes:
+        path: Its place in `variables["params"]`.
+        shape: Its shape there.
+        names: Its tensor or, with `widths`, one for each of those.
+        transposed: Whether the tensors are `[out, in]`, as is usual in torch.
+        split: The axis that tensor parallelism divides, into at most `groups`.
+        widths: Of the queries, keys and values, which a checkpoint holds in turn. The parameter
+            has each of the `groups` together: its queries, then its key, then its value.
+        unused_rows: How many the tensor has before the parameter's first.
+        copies: Other tensors that are the same.
+    """
+
+    path: tuple[str, ...]
+    shape: tuple[int, ...]
+    names: tuple[str, ...]
+    transposed: bool = False
+    split: int | None = None
+    groups: int = 1
+    widths: tuple[int, ...] = ()
+    unused_rows: int = 0
+    copies: tuple[str, ...] = ()
+
+    def read(self, tensors: Tensors) -> np.ndarray:
+        """The parameter, from its tensors."""
+        parts = [tensors.take(name, shape) for name, shape in self.stored_shapes().items()]
+        parts = [part.T if self.transposed else part[self.unused_rows :] for part in parts]
+        if not self.widths:
+            return parts[0]
+        if len(parts) == 1:
+            parts = np.split(parts[0], np.cumsum(self.widths[:-1]), axis=-1)
+        return np.concatenate(list(map(self._grouped, parts)), axis=-1).reshape(self.shape)
+
+    def stored(self, array: np.ndarray, like: Tensors) -> dict[str, np.ndarray]:
+        """The tensors, from the parameter: the inverse of `read`."""
+        parts = [array]
+        if self.unused_rows:
+            unused = like.read(self.names[0])[: self.unused_rows]
+            parts = [np.concatenate([unused.astype(array.dtype), array])]
+        if self.widths:
+            edges = np.cumsum(self.widths[:-1]) // self.groups
+            parts = np.split(self._grouped(array), edges, axis=-1)
+            parts = [part.reshape(*self.shape[:-1], -1) for part in parts]
+            if len(self.names) == 1:
+                parts = [np.concatenate(parts, axis=-1)]
+        parts = [part.T if self.transposed else part for part in parts]
+        return dict(zip(self.names, parts, strict=True)) | dict.fromkeys(self.copies, parts[0])
+
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = [(self.shape[0] + self.unused_rows, *self.shape[1:])]
+        if len(self.names) > 1:
+            shapes = [(*self.shape[:-1], width) for width in self.widths]
+        shapes = [shape[::-1] if self.transposed else shape for shape in shapes]
+        return dict(zip(self.names, shapes, strict=True))
+
+    def _grouped(self, array: np.ndarray) -> np.ndarray:
+        return array.reshape(*self.shape[:-1], self.groups, -1)
+
+
+def token_tables(
+    tensors: Tensors, names: tuple[str, ...], shape: tuple[int, int], tied: bool
+) -> Iterator[Weight]:
+    """The head unless it is tied, and the embedding, which may have any of these names."""
+    found = [name for name in names if name in tensors]
+    if tied and _HEAD in tensors:
+        # As in transformers 5, a stored head that differs is used even if the config ties it.
+        tied = not found or np.array_equal(tensors.read(_HEAD), tensors.read(found[0]))
+        if tied:
+            found.append(_HEAD)
+    if not tied:
+        yield Weight(("head",), shape, (_HEAD,), split=0, groups=shape[0])
+    first, *copies = found or names
+    yield Weight(("embedding",), shape, (first,), split=0, groups=shape[0], copies=tuple(copies))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,128 +122,62 @@ class Names:
     fused_order: Literal["by_role", "by_head"] = "by_role"
     inputs_first: bool = False
 
-
-class Parameter(NamedTuple):
-    """`split` is the axis that tensor parallelism divides, into at most `parts`."""
-
-    path: tuple[str, ...]
-    array: np.ndarray
-    split: int | None = None
-    parts: int = 1
-
-
-def parameters(tensors: Tensors, names: Names, config: Config) -> Iterator[Parameter]:
-    """Every parameter, each read only when it is asked for. A tied head is left out."""
-    reader = _Reader(tensors, names, config)
-    yield from reader.tables()
-    if config.embedding_features != config.features:
+    def weights(self, config: Config, tensors: Tensors) -> Iterator[Weight]:
+        """Every parameter of a decoder."""
         narrow, wide = config.embedding_features, config.features
-        yield Parameter(("project_in", "kernel"), reader.matrix(names.project_in, narrow, wide))
-        yield Parameter(("project_out", "kernel"), reader.matrix(names.project_out, wide, narrow))
-    if config.final_norm:
-        yield from reader.norm("final_norm", names.final_norm, config.features)
-    for layer in range(config.layers):
-        for parameter in reader.layer(f"{names.layers}.{layer}."):
-            yield parameter._replace(path=(f"layer_{layer}", *parameter.path))
-    refuse_unused(tensors, (f"{names.layers}.", "lm_head."), _BUFFERS)
-
-
-def token_tables(
-    tensors: Tensors, name: str, shape: tuple[int, int], tied: bool
-) -> Iterator[Parameter]:
-    """The embedding of this name, after the head unless that is tied to it."""
-    only_head = tied and name not in tensors and _HEAD in tensors
-    embedding = tensors.take(_HEAD if only_head else name, shape)
-    if not tied or _HEAD in tensors:
-        head = tensors.take(_HEAD, shape)
-        # As in transformers 5, a stored head that differs is used even if the config ties it.
-        if not tied or not np.array_equal(head, embedding):
-            yield Parameter(("head",), head, 0, shape[0])
-        del head
-    yield Parameter(("embedding",), embedding, 0, shape[0])
-
-
-def refuse_unused(tensors: Tensors, prefixes: tuple[str, ...], harmless: tuple[str, ...]) -> None:
-    """Raises if a tensor is left that has one of the prefixes, and none of the harmless endings."""
-    for name in tensors.remaining():
-        if name.startswith(prefixes) and not name.endswith(harmless):
-            raise CheckpointError(
-                f"The checkpoint has a tensor '{name}' that its config gives no use for. Leaving "
-                "it out would change the results; check that config.json belongs to these weights."
-            )
-
-
-@dataclasses.dataclass
-class _Reader:
-    tensors: Tensors
-    names: Names
-    config: Config
-
-    def tables(self) -> Iterator[Parameter]:
-        config, take = self.config, self.tensors.take
-        shape = (config.vocabulary, config.embedding_features)
-        yield from token_tables(self.tensors, f"{self.names.embedding}.weight", shape, config.tied)
+        embedding = (f"{self.embedding}.weight",)
+        yield from token_tables(tensors, embedding, (config.vocabulary, narrow), config.tied)
         if config.rope is None:
-            unused = self.names.position_offset
-            shape = (config.positions + unused, config.features)
-            yield Parameter(("positions",), take(f"{self.names.positions}.weight", shape)[unused:])
+            shape, names = (config.positions, wide), (f"{self.positions}.weight",)
+            yield Weight(("positions",), shape, names, unused_rows=self.position_offset)
+        if narrow != wide:
+            yield from self._dense("project_in", (narrow, wide), has_bias=False)
+            yield from self._dense("project_out", (wide, narrow), has_bias=False)
+        if config.final_norm:
+            yield from self._norm(config, "final_norm", wide)
+        for layer in range(config.layers):
+            for weight in self._layer(config):
+                names = tuple(f"{self.layers}.{layer}.{name}" for name in weight.names)
+                path = (f"layer_{layer}", *weight.path)
+                yield dataclasses.replace(weight, path=path, names=names)
 
-    def layer(self, prefix: str) -> Iterator[Parameter]:
-        config, names = self.config, self.names
-        yield from self.norm("attention_norm", prefix + names.attention_norm, config.features)
-        yield from self.norm("mlp_norm", prefix + names.mlp_norm, config.features)
-        if config.output_norms:
-            for ours in ("attention_output_norm", "mlp_output_norm"):
-                yield from self.norm(ours, prefix + getattr(names, ours), config.features)
+    def _layer(self, config: Config) -> Iterator[Weight]:
+        features, hidden, groups = config.features, config.mlp_features, config.kv_heads
+        for branch in ("attention", "mlp"):
+            yield from self._norm(config, f"{branch}_norm", features)
+            if config.output_norms:
+                yield from self._norm(config, f"{branch}_output_norm", features)
         if config.qk_norm:
-            yield from self.norm("query_norm", prefix + names.query_norm, config.head_dim)
-            yield from self.norm("key_norm", prefix + names.key_norm, config.head_dim)
-        yield from self.qkv(prefix)
+            yield from self._norm(config, "query_norm", config.head_dim)
+            yield from self._norm(config, "key_norm", config.head_dim)
 
-        features, hidden = config.features, config.mlp_features
-        attended = config.heads * config.head_dim
-        dense = {
-            "out": (names.out, attended, features, config.out_bias, 0, config.kv_heads),
-            "up": (names.up, features, hidden, config.mlp_bias, 1, hidden),
-            "down": (names.down, hidden, features, config.mlp_bias, 0, hidden),
-        }
+        widths = tuple(heads * config.head_dim for heads in (config.heads, groups, groups))
+        in_turn = widths if self.fused_order == "by_role" else ()
+        yield from self._dense("qkv", (features, sum(widths)), config.qkv_bias, 1, groups, in_turn)
+        yield from self._dense("out", (widths[0], features), config.out_bias, 0, groups)
+        yield from self._dense("up", (features, hidden), config.mlp_bias, 1, hidden)
+        yield from self._dense("down", (hidden, features), config.mlp_bias, 0, hidden)
         if config.gated:
-            dense["gate"] = (names.gate, *dense["up"][1:])
-        for ours, (theirs, inputs, outputs, has_bias, split, parts) in dense.items():
-            kernel = self.matrix(prefix + theirs, inputs, outputs)
-            yield Parameter((ours, "kernel"), kernel, split, parts)
-            if has_bias:
-                yield Parameter(
-                    (ours, "bias"), self.tensors.take(f"{prefix}{theirs}.bias", (outputs,))
-                )
+            yield from self._dense("gate", (features, hidden), config.mlp_bias, 1, hidden)
 
-    def qkv(self, prefix: str) -> Iterator[Parameter]:
-        config, names = self.config, self.names
-        widths = [n * config.head_dim for n in (config.heads, config.kv_heads, config.kv_heads)]
-        stored = dict(zip(names.qkv, widths if len(names.qkv) == 3 else [sum(widths)], strict=True))
+    def _dense(
+        self,
+        module: str,
+        shape: tuple[int, int],
+        has_bias: bool,
+        split: int | None = None,
+        groups: int = 1,
+        widths: tuple[int, ...] = (),
+    ) -> Iterator[Weight]:
+        theirs = self.qkv if module == "qkv" else (getattr(self, module),)
+        names, transposed = tuple(f"{name}.weight" for name in theirs), not self.inputs_first
+        yield Weight((module, "kernel"), shape, names, transposed, split, groups, widths)
+        if has_bias:
+            names = tuple(f"{name}.bias" for name in theirs)
+            yield Weight((module, "bias"), shape[1:], names, groups=groups, widths=widths)
 
-        def by_head(parts: list[np.ndarray]) -> np.ndarray:
-            if len(parts) == 1 and names.fused_order == "by_head":
-                return parts[0]
-            if len(parts) == 1:
-                parts = np.split(parts[0], np.cumsum(widths[:2]), axis=-1)
-            leading = parts[0].shape[:-1]
-            groups = [part.reshape(*leading, config.kv_heads, -1) for part in parts]
-            return np.concatenate(groups, axis=-1).reshape(*leading, -1)
-
-        kernels = [self.matrix(prefix + name, config.features, n) for name, n in stored.items()]
-        yield Parameter(("qkv", "kernel"), by_head(kernels), 1, config.kv_heads)
-        if config.qkv_bias:
-            biases = [self.tensors.take(f"{prefix}{name}.bias", (n,)) for name, n in stored.items()]
-            yield Parameter(("qkv", "bias"), by_head(biases))
-
-    def matrix(self, name: str, inputs: int, outputs: int) -> np.ndarray:
-        if self.names.inputs_first:
-            return self.tensors.take(f"{name}.weight", (inputs, outputs))
-        return self.tensors.take(f"{name}.weight", (outputs, inputs)).T
-
-    def norm(self, ours: str, theirs: str, width: int) -> Iterator[Parameter]:
-        if self.config.norm_has_weights:
-            yield Parameter((ours, "scale"), self.tensors.take(f"{theirs}.weight", (width,)))
-            if self.config.norm == "layer":
-                yield Parameter((ours, "bias"), self.tensors.take(f"{theirs}.bias", (width,)))
+    def _norm(self, config: Config, module: str, width: int) -> Iterator[Weight]:
+        if config.norm_has_weights:
+            yield Weight((module, "scale"), (width,), (f"{getattr(self, module)}.weight",))
+            if config.norm == "layer":
+                yield Weight((module, "bias"), (width,), (f"{getattr(self, module)}.bias",))

@@ -1,18 +1,15 @@
 """T5, and its later form with a gated MLP and an untied head, on which Flan-T5 is built."""
 
 from collections.abc import Iterator
-
-import numpy as np
+from typing import Any
 
 from flax_cached_attn.models.encoder_decoder import Config
 from flax_cached_attn.models.parts import ACTIVATIONS
 from flax_cached_attn.models.settings import Settings
 from flax_cached_attn.models.tensors import Tensors
-from flax_cached_attn.models.weights import Parameter, refuse_unused, token_tables
+from flax_cached_attn.models.weights import Weight, token_tables
 
 _MOST_DISTANCE = 2**20
-# The first T5 checkpoints hold a table here that no release of transformers reads.
-_UNUSED = (".EncDecAttention.relative_attention_bias.weight",)
 
 
 def describe(settings: Settings) -> Config:
@@ -48,53 +45,47 @@ def describe(settings: Settings) -> Config:
     )
 
 
-def parameters(tensors: Tensors, config: Config) -> Iterator[Parameter]:
-    """Every parameter, each read only when it is asked for. A tied head is left out."""
+def weights(config: Config, tensors: Tensors) -> Iterator[Weight]:
+    """Every parameter of an encoder-decoder."""
     copies = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
-    embedding = next((name for name in copies if name in tensors), copies[0])
-    yield from token_tables(tensors, embedding, (config.vocabulary, config.features), config.tied)
+    yield from token_tables(tensors, copies, (config.vocabulary, config.features), config.tied)
     for stack, layers in (("encoder", config.encoder_layers), ("decoder", config.decoder_layers)):
         table = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        yield Parameter((stack, "bias"), tensors.take(table, (config.buckets, config.heads)))
-        scale = tensors.take(f"{stack}.final_layer_norm.weight", (config.features,))
-        yield Parameter((stack, "final_norm", "scale"), scale)
+        yield Weight((stack, "bias"), (config.buckets, config.heads), (table,))
+        scale = f"{stack}.final_layer_norm.weight"
+        yield Weight((stack, "final_norm", "scale"), (config.features,), (scale,))
         for layer in range(layers):
-            for part in _layer(tensors, config, f"{stack}.block.{layer}.layer", stack == "decoder"):
-                yield part._replace(path=(stack, f"layer_{layer}_{part.path[0]}", part.path[1]))
-    refuse_unused(tensors, ("encoder.block.", "decoder.block.", "lm_head."), _UNUSED)
+            yield from _layer(config, stack, layer)
 
 
-def _layer(
-    tensors: Tensors, config: Config, prefix: str, attends_source: bool
-) -> Iterator[Parameter]:
+def _layer(config: Config, stack: str, layer: int) -> Iterator[Weight]:
     features, hidden, heads = config.features, config.mlp_features, config.heads
-    attended = heads * config.head_dim
+    attended, prefix = heads * config.head_dim, f"{stack}.block.{layer}.layer"
 
-    def matrix(name: str, inputs: int, outputs: int) -> np.ndarray:
-        return tensors.take(f"{prefix}.{name}.weight", (outputs, inputs)).T
+    def norm(ours: str, number: int) -> Weight:
+        name = f"{prefix}.{number}.layer_norm.weight"
+        return Weight((stack, f"layer_{layer}_{ours}", "scale"), (features,), (name,))
 
-    def norm(ours: str, number: int) -> Parameter:
-        scale = tensors.take(f"{prefix}.{number}.layer_norm.weight", (features,))
-        return Parameter((ours, "scale"), scale)
+    def dense(ours: str, theirs: list[str], inputs: int, outputs: int, **layout: Any) -> Weight:
+        path, shape = (stack, f"layer_{layer}_{ours}", "kernel"), (inputs, outputs * len(theirs))
+        names = tuple(f"{prefix}.{name}.weight" for name in theirs)
+        return Weight(path, shape, names, transposed=True, **layout)
 
-    def by_head(ours: str, module: str, letters: str) -> Parameter:
-        parts = [matrix(f"{module}.{letter}", features, attended) for letter in letters]
-        kernel = np.concatenate([part.reshape(features, heads, -1) for part in parts], axis=-1)
-        return Parameter((ours, "kernel"), kernel.reshape(features, -1), 1, heads)
+    def by_head(ours: str, module: str, letters: str) -> Weight:
+        theirs, widths = [f"{module}.{letter}" for letter in letters], (attended,) * len(letters)
+        return dense(ours, theirs, features, attended, split=1, groups=heads, widths=widths)
 
     yield norm("attention_norm", 0)
     yield by_head("qkv", "0.SelfAttention", "qkv")
-    yield Parameter(("out", "kernel"), matrix("0.SelfAttention.o", attended, features), 0, heads)
-    if attends_source:
+    yield dense("out", ["0.SelfAttention.o"], attended, features, split=0, groups=heads)
+    if stack == "decoder":
         yield norm("cross_norm", 1)
         yield by_head("cross_query", "1.EncDecAttention", "q")
         yield by_head("cross_kv", "1.EncDecAttention", "kv")
-        kernel = matrix("1.EncDecAttention.o", attended, features)
-        yield Parameter(("cross_out", "kernel"), kernel, 0, heads)
-    last = 2 if attends_source else 1
+        yield dense("cross_out", ["1.EncDecAttention.o"], attended, features, split=0, groups=heads)
+    last = 2 if stack == "decoder" else 1
     yield norm("mlp_norm", last)
+    mlp = f"{last}.DenseReluDense"
     for ours, theirs in ({"gate": "wi_0", "up": "wi_1"} if config.gated else {"up": "wi"}).items():
-        kernel = matrix(f"{last}.DenseReluDense.{theirs}", features, hidden)
-        yield Parameter((ours, "kernel"), kernel, 1, hidden)
-    kernel = matrix(f"{last}.DenseReluDense.wo", hidden, features)
-    yield Parameter(("down", "kernel"), kernel, 0, hidden)
+        yield dense(ours, [f"{mlp}.{theirs}"], features, hidden, split=1, groups=hidden)
+    yield dense("down", [f"{mlp}.wo"], hidden, features, split=0, groups=hidden)
