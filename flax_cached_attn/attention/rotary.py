@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from flax_cached_attn.core.checks import count
+from flax_cached_attn.core.checks import count, is_traced
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,8 @@ class Rotary:
             transformers; `"adjacent"` rotates `2i` with `2i + 1`, as GPT-J does.
         dims: How many leading dimensions of a head are rotated. `None`: all.
         scaling: A number that positions are divided by, a `Llama3Scaling` or a `YarnScaling`.
+        frequencies: In place of `base` and `scaling`, one for each pair, in radians a position.
+            0 leaves a pair alone.
     """
 
     base: float = 10_000.0
@@ -73,6 +76,7 @@ class Rotary:
     pairing: Literal["halves", "adjacent"] = "halves"
     dims: int | None = None
     scaling: float | Llama3Scaling | YarnScaling | None = None
+    frequencies: Sequence[float] | Float[np.ndarray, " pairs"] | None = None
 
     def __post_init__(self) -> None:
         if self.pairing not in ("halves", "adjacent"):
@@ -81,6 +85,16 @@ class Rotary:
             raise ValueError(f"`base` and the scaling factor must be positive: {self}.")
         if self.dims is not None:
             count("dims", self.dims, minimum=2)
+        if self.frequencies is None:
+            return
+        if is_traced(self.frequencies):
+            raise TypeError("`frequencies` are fixed when compiling; compute them with NumPy.")
+        given = np.asarray(self.frequencies, np.float32)
+        if given.ndim != 1 or not np.isfinite(given).all() or self.scaling is not None:
+            raise ValueError(
+                f"`frequencies` must be one finite number for each pair, with no `scaling`: {self}."
+            )
+        object.__setattr__(self, "frequencies", tuple(given.tolist()))  # to be hashable
 
     def __call__(
         self, x: Float[Array, "*batch time heads head_dim"], positions: Int[Array, "*batch time"]
@@ -124,6 +138,13 @@ class Rotary:
         return self.scaling.attention_factor or 0.1 * math.log(max(self._factor, 1)) + 1
 
     def _frequencies(self, dims: int) -> np.ndarray:
+        if self.frequencies is not None:
+            if 2 * len(self.frequencies) != dims:
+                raise ValueError(
+                    f"Rotary has {len(self.frequencies)} `frequencies` for {dims // 2} pairs. Give "
+                    "0 for a pair that is not rotated, or set `dims`."
+                )
+            return np.array(self.frequencies, np.float32)
         # Rounded at each step as checkpoints were trained: a last bit shows at long range.
         exponents = np.arange(0, dims, 2, dtype=np.float32) / np.float32(dims)
         frequencies = 1 / (float(self.base) ** exponents.astype(np.float64)).astype(np.float32)

@@ -13,6 +13,9 @@ _PUBLIC_NAMES = {
     "softcap": "`logit_softcap`",
     "mask_is_over_new_tokens": "`mask`",
     "key_mask": "`mask`",
+    "ahead": "`block_ids` or `prefix_lengths`",
+    "behind": "`chunk_size` or `segment_ids`",
+    "unstored": "mode='peek'",
     "key.scale": "int8 cache",
     "value.scale": "int8 cache",
 }
@@ -23,7 +26,8 @@ EVERY_PLATFORM = tuple(_DEVICES)
 # that a new field of `Call` is refused by every backend until that backend lists it.
 BASIC = frozenset({"window", "scale", "precision", "uncached"})
 INT8 = frozenset({"key.scale", "value.scale"})
-MASKS = frozenset({"mask", "key_mask", "mask_is_over_new_tokens", "segment_ids"})
+MASKS = frozenset({"mask", "key_mask", "mask_is_over_new_tokens"})
+SPANS = frozenset({"ahead", "behind"})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -20,27 +20,26 @@ def resolved_precision(precision: Any) -> Any:
 
 
 def bias_distances(
-    time: int, capacity: int, window: int | None, has_prefix: bool
+    time: int, capacity: int, window: int | None, sees_ahead: bool
 ) -> Int[Array, " distances"]:
     """The distances, query position minus key position, that the columns of `Call.bias` stand for.
 
     They descend, so that consecutive keys read consecutive columns. They end at 0 or, if the call
-    has `prefix_lengths`, at `1 - time`.
+    has `ahead`, at `1 - time`.
 
     Args:
         time: The number of queries in a row.
-        capacity: That of the cache, or `time` if there is none.
+        capacity: That of the cache, plus `time` if the cache does not hold the queries' tokens.
         window: The layer's window.
-        has_prefix: Whether the call has `prefix_lengths`.
+        sees_ahead: Whether the call has `ahead`.
     """
-    behind, ahead = _reach(time, capacity, window, has_prefix)
+    behind, ahead = _reach(time, capacity, window, sees_ahead)
     return behind - jnp.arange(behind + 1 + ahead, dtype=jnp.int32)
 
 
-def _reach(time: int, capacity: int, window: int | None, has_prefix: bool) -> tuple[int, int]:
+def _reach(time: int, capacity: int, window: int | None, sees_ahead: bool) -> tuple[int, int]:
     """How far behind itself and how far ahead of itself a query may see."""
-    ahead = time - 1 if has_prefix else 0
-    return max(min(capacity, window or capacity) - 1, ahead), ahead
+    return min(capacity, window or capacity) - 1, time - 1 if sees_ahead else 0
 
 
 @jax.tree_util.register_dataclass
@@ -63,7 +62,10 @@ class Stored:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Call:
-    """Causal attention of new tokens over a cache that already holds them.
+    """Attention of new tokens over a cache that already holds them, unless they are `unstored`.
+
+    A query sees one span of positions: up to its own, unless `ahead` says more, and as far back as
+    `window` and `behind` allow.
 
     Position `p` lives in slot `p % capacity`. A cache that has not wrapped is just a ring that
     has not wrapped yet, so no kernel tells the two apart. Padded queries give zeros.
@@ -81,9 +83,10 @@ class Call:
             is right for a linear cache, a ring and a straight copy of a ring.
         sinks: Logits that join each head's softmax and have no value. They are neither scaled nor
             capped.
-        prefix_lengths: How many of each row's first queries all see one another, whatever the
-            window. It counts from this call's first query, not from position 0.
-        segment_ids: A query sees only the keys with its own id. The call must be `uncached`.
+        ahead: How many of the call's later tokens each query sees too.
+        behind: The most earlier tokens that each query sees.
+        unstored: The keys and values of the queries' own tokens, if the cache ends before them.
+            `copies.in_one_buffer` gives the same call without them, which the methods here need.
         uncached: Says that the keys are the queries' own tokens: `capacity` is `time`, and
             `offsets` are 0. A kernel may then skip keys by a plan that is fixed when compiling.
     """
@@ -96,8 +99,9 @@ class Call:
     mask: Bool[Array, "batch #heads time keys"] | None = None
     bias: Float[Array, "heads distances"] | None = None
     sinks: Float[Array, " heads"] | None = None
-    prefix_lengths: Int[Array, " batch"] | None = None
-    segment_ids: Int[Array, "batch time"] | None = None
+    ahead: Int[Array, "batch time"] | None = None
+    behind: Int[Array, "batch time"] | None = None
+    unstored: tuple[Stored, Stored] | None = None
     mask_is_over_new_tokens: bool = dataclasses.field(default=False, metadata=_STATIC)
     uncached: bool = dataclasses.field(default=False, metadata=_STATIC)
     window: int | None = dataclasses.field(default=None, metadata=_STATIC)
@@ -132,19 +136,18 @@ class Call:
     def bias_origin(self) -> int:
         """The column of `bias` for distance 0. Distance `d` is `d` columns before it."""
         assert self.bias is not None
-        return self.bias.shape[1] - (1 if self.prefix_lengths is None else self.query.shape[1])
+        return self.bias.shape[1] - (1 if self.ahead is None else self.query.shape[1])
 
     def check(self) -> None:
         """Raises if a field does not fit the others, where a kernel would clamp its indices."""
         _, time, heads, _ = self.query.shape
         if self.bias is not None:
-            reach = _reach(time, self.capacity, self.window, self.prefix_lengths is not None)
+            keys = self.capacity + (0 if self.unstored is None else time)
+            reach = _reach(time, keys, self.window, self.ahead is not None)
             if self.bias.shape != (shape := (heads, sum(reach) + 1)):
                 raise ValueError(f"This call needs a `bias` of {shape}, not {self.bias.shape}.")
         if self.sinks is not None and self.sinks.shape != (heads,):
             raise ValueError(f"This call needs `sinks` of {(heads,)}, not {self.sinks.shape}.")
-        if self.segment_ids is not None and not self.uncached:
-            raise ValueError("`segment_ids` are only for a call with no cache.")
 
     def features(self) -> frozenset[str]:
         """The optional fields that are set, such as `"mask"` or `"key.scale"`.
@@ -184,18 +187,16 @@ class Call:
         steps = queries[None, None, :, None]
         age = offsets + steps - positions
         new = positions - offsets
-        seen = age >= 0
+
+        def of_queries(limits: Int[Array, "batch time"]) -> Array:
+            return jnp.take(limits, queries, axis=1, mode="clip")[:, None, :, None]
+
+        seen = age >= (0 if self.ahead is None else -of_queries(self.ahead))
         if self.window is not None:
             seen &= age < self.window
-        if self.prefix_lengths is not None:
-            prefix = self.prefix_lengths[:, None, None, None]
-            seen |= (steps < prefix) & (new >= 0) & (new < prefix)
+        if self.behind is not None:
+            seen &= age <= of_queries(self.behind)
         seen &= (positions >= 0) & (steps < self.lengths[:, None, None, None])
-        if self.segment_ids is not None:
-            of_queries, of_keys = (
-                jnp.take(self.segment_ids, at, axis=1, mode="clip") for at in (queries, slots)
-            )
-            seen &= of_queries[:, None, :, None] == of_keys[:, None, None, :]
         if self.mask is None:
             return seen
         mask = jnp.take(self.mask, queries, axis=2, mode="clip")

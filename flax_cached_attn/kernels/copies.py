@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Int, Shaped
 
 from flax_cached_attn.kernels import native
-from flax_cached_attn.kernels.call import SHORT_CHUNK
+from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored
 from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.lowering import Target, by_target
 from flax_cached_attn.kernels.native import copies as native_copies
@@ -91,6 +92,52 @@ def write(
     choose = Write(wrap=wrap, is_converted=_is_converted(buffer), backend=backend)
     kernel = differentiated_as(plain, functools.partial(by_target, choose))
     return kernel(buffer, tokens, offsets, lengths)
+
+
+def straight_copy(
+    old: Stored,
+    new: Stored,
+    index: Int[Array, " batch"],
+    lengths: Int[Array, " batch"],
+    window: int | None,
+    backend: str,
+) -> tuple[Stored, Int[Array, " batch"]]:
+    """A row's tokens that are within the window, then the new ones; and where the new ones start.
+
+    Args:
+        old: A cache.
+        new: Tokens that it does not hold.
+        index: How many each row has been fed.
+        lengths: How many of the new tokens are real.
+        window: The layer's.
+        backend: The layer's.
+    """
+    capacity, time = old.data.shape[1], new.data.shape[1]
+    past = capacity if window is None else min(capacity, window - 1)
+    offsets = jnp.minimum(index, past)
+    slots = ((index - offsets)[:, None] + jnp.arange(past + time)[None]) % capacity
+
+    def joined(buffer: Array, tokens: Array) -> Array:
+        copy = jax.vmap(lambda row, at: row[at])(buffer, slots)
+        return write(copy, tokens, offsets, lengths, wrap=False, backend=backend)
+
+    copy = jax.tree.map(joined, Stored(old.data, old.scale), Stored(new.data, new.scale))
+    return copy, offsets
+
+
+def in_one_buffer(call: Call) -> Call:
+    """The call with its `unstored` tokens in a copy of the cache."""
+    if call.unstored is None:
+        return call
+    changes: dict[str, Any] = {"unstored": None}
+    for name, new in zip(("key", "value"), call.unstored, strict=True):
+        old = getattr(call, name)
+        copy, offsets = straight_copy(old, new, call.offsets, call.lengths, call.window, "xla")
+        changes[name] = Stored(copy.data, copy.scale, old.straight_through)
+    if call.mask is not None and not call.mask_is_over_new_tokens and call.mask.shape[-1] != 1:
+        beyond = [(0, 0)] * 3 + [(0, call.query.shape[1])]
+        changes["mask"] = jnp.pad(call.mask, beyond, constant_values=True)
+    return dataclasses.replace(call, offsets=offsets, **changes)
 
 
 def take(

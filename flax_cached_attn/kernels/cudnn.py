@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from flax_cached_attn.kernels.backend import BASIC, MASKS, Backend
+from flax_cached_attn.kernels.backend import BASIC, MASKS, SPANS, Backend
 from flax_cached_attn.kernels.call import Call
 from flax_cached_attn.kernels.lowering import Target
 from flax_cached_attn.kernels.reference import real_queries
@@ -75,7 +75,7 @@ def attend(
         leaked = (jnp.isnan(output) & real_queries(call)).any()
         return lax.cond(leaked, lambda: attention(query, *cleaned(), **lengths), lambda: output)
 
-    is_causal = call.mask is None and call.segment_ids is None and call.prefix_lengths is None
+    is_causal = call.mask is None and call.ahead is None and call.behind is None
     if is_causal and 1 < time <= call.capacity:
         output = lax.cond(((call.offsets == 0) | (call.lengths == 0)).all(), from_empty, with_mask)
     elif is_causal and call.window is None and time == 1:
@@ -88,7 +88,7 @@ def attend(
 BACKEND = Backend(
     attend=attend,
     platforms=("cuda",),
-    features=BASIC | MASKS | {"prefix_lengths"},
+    features=BASIC | MASKS | SPANS,
     follows_length_on=(),  # a chunk at an offset, such as a draft, takes a mask over every slot
     check_arrays=_check_arrays,
     check_device=_check_device,

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.kernels import reference
 from flax_cached_attn.kernels.call import Call
+from flax_cached_attn.kernels.copies import in_one_buffer
 from flax_cached_attn.kernels.lowering import Target
 
 # Causal attention runs as this many loops, each over the keys up to its own last query. Four do
@@ -54,6 +55,7 @@ def divides_into_blocks(call: Call) -> bool:
 
 
 def attend(call: Call, plan: Plan | None = None) -> Float[Array, "batch time heads value_dim"]:
+    call = in_one_buffer(call)
     # Any plan is right on any device, so the default device may choose it.
     plan = plan or Plan.of(call, Target.default())
     batch, time, heads, key_dim = call.query.shape
@@ -83,7 +85,7 @@ def attend(call: Call, plan: Plan | None = None) -> Float[Array, "batch time hea
 
 def _is_triangular(call: Call) -> bool:
     """Whether it is known when compiling that query `t` sees no slot after slot `t`."""
-    return call.uncached and call.prefix_lengths is None
+    return call.uncached and call.ahead is None
 
 
 def _block_size(call: Call, plan: Plan) -> int:

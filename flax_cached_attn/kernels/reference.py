@@ -4,11 +4,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from flax_cached_attn.kernels.backend import BASIC, EVERY_PLATFORM, INT8, MASKS, Backend
+from flax_cached_attn.kernels.backend import BASIC, EVERY_PLATFORM, INT8, MASKS, SPANS, Backend
 from flax_cached_attn.kernels.call import Call, Stored
+from flax_cached_attn.kernels.copies import in_one_buffer
 
 
 def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
+    call = in_one_buffer(call)
     query, key, value, visible = as_dense(call)
     scores = jnp.einsum("bthd,bshd->bhts", query, key, precision=call.precision)
     scores = call.capped(scores * call.scale)
@@ -85,7 +87,8 @@ BACKEND = Backend(
     features=BASIC
     | INT8
     | MASKS
-    | {"softcap", "bias", "sinks", "prefix_lengths"}
+    | SPANS
+    | {"softcap", "bias", "sinks", "unstored"}
     | {"key.straight_through", "value.straight_through"},
     follows_length_on=(),
 )

@@ -14,9 +14,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.kernels import joined_heads
-from flax_cached_attn.kernels.backend import BASIC, EVERY_PLATFORM, INT8, MASKS, Backend
+from flax_cached_attn.kernels.backend import BASIC, EVERY_PLATFORM, INT8, MASKS, SPANS, Backend
 from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored
-from flax_cached_attn.kernels.copies import slots_on_a_cpu
+from flax_cached_attn.kernels.copies import in_one_buffer, slots_on_a_cpu
 from flax_cached_attn.kernels.lowering import Target, by_target
 from flax_cached_attn.kernels.reference import real_queries
 
@@ -55,16 +55,19 @@ def for_target(target: Target) -> Callable[[Call], Array]:
 
 
 def attend_on_cpu(call: Call) -> Float[Array, "batch time heads value_dim"]:
+    call = in_one_buffer(call)
     return _blockwise(call, _Plan(128, min(128, call.capacity), call.score_dtype, slots_on_a_cpu))
 
 
 def attend_on_accelerator(call: Call) -> Float[Array, "batch time heads value_dim"]:
+    call = in_one_buffer(call)
     key_block = call.capacity if call.query.shape[1] <= SHORT_CHUNK else 1024
     slots = functools.partial(lax.dynamic_slice_in_dim, axis=1)
     return _blockwise(call, _Plan(512, min(key_block, call.capacity), call.operand_dtype, slots))
 
 
 def attend_on_gpu(call: Call, target: Target) -> Float[Array, "batch time heads value_dim"]:
+    call = in_one_buffer(call)
     batch, time, heads, _ = call.query.shape
     if time <= SHORT_CHUNK:
         return joined_heads.attend(call, target)
@@ -135,13 +138,18 @@ def _slots_in_reach(
 ) -> tuple[Int[Array, ""], Int[Array, ""]]:
     """The range of slots that some row's queries `start` to `start + size` can see."""
     busy = call.lengths > start
-    prefix = 0 if call.prefix_lengths is None else call.prefix_lengths
-    last = jnp.maximum(start + size, prefix)
+    queries = start + jnp.arange(size, dtype=jnp.int32)[None]
+
+    def of_queries(limits: Int[Array, "batch time"]) -> Array:
+        return jnp.take(limits, queries[0], axis=1, mode="clip")
+
+    last = start + size if call.ahead is None else (queries + of_queries(call.ahead)).max(1) + 1
     stop = jnp.where(busy, call.offsets + jnp.minimum(call.lengths, last), 0)
-    if call.window is None:
+    if call.window is None and call.behind is None:
         return jnp.int32(0), jnp.minimum(stop.max(), call.capacity)
-    oldest = start - call.window + 1
-    oldest = jnp.where(start < prefix, jnp.minimum(oldest, 0), oldest)
+    oldest = start - (call.window or call.capacity) + 1
+    if call.behind is not None:
+        oldest = jnp.maximum(oldest, (queries - of_queries(call.behind)).min(1))
     first = jnp.where(stop > call.capacity, 0, call.offsets + oldest)
     first = jnp.where(busy, jnp.maximum(first, 0), call.capacity)
     return first.min(), jnp.minimum(stop.max(), call.capacity)
@@ -197,6 +205,6 @@ BACKEND = Backend(
     attend=attend,
     platforms=EVERY_PLATFORM,
     # `derivatives.attend` must serve these too, since it differentiates every call that this runs.
-    features=BASIC | INT8 | MASKS | {"softcap", "bias", "sinks", "prefix_lengths"},
+    features=BASIC | INT8 | MASKS | SPANS | {"softcap", "bias", "sinks", "unstored"},
     follows_length_on=("cpu",),
 )

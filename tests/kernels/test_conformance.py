@@ -33,7 +33,9 @@ class Case:
     bias: bool = False
     sinks: bool = False
     prefix: tuple | None = None  # of each row
-    segments: int = 0  # their length
+    blocks: int = 0  # their length; every other run of so many queries is one
+    segments: int = 0  # their length, from position 0
+    unstored: bool = False
     uncached: bool = False
 
 
@@ -79,6 +81,10 @@ CASES = {
     "prefix": Case(((0, 150), (0, 140), (7, 3)), 150, 170, prefix=(140, 140, 0), bias=True),
     "short prefix": Case(((0, 6), (0, 4)), 6, 32, prefix=(4, 9), **HALF),
     "prefix past the window": Case(((0, 300), (9, 5)), 300, 309, window=5, prefix=(270, 3), **BOTH),
+    "blocks": Case(((0, 150), (31, 100)), 150, 190, blocks=70, bias=True),
+    "chunks on a ring": Case(((1000, 3), (69, 2)), 3, 80, window=70, segments=70, blocks=2),
+    "unstored": Case(((200, 40), (0, 7), (70, 0)), 40, 200, unstored=True, blocks=30, **BOTH),
+    "unstored int8 ring": Case(((99, 2), (3, 1)), 2, 9, window=9, stored="int8", unstored=True),
     "segments": Case(((0, 140), (0, 30)), 140, 140, segments=25, uncached=True, **HALF),
 }
 
@@ -89,9 +95,11 @@ def build(case, stale_value=np.nan, nudge=(0, 0)):
     `nudge` is added to head 1's bias for distance 2, and to its sink.
     """
     (heads, kv_heads), batch = case.heads, len(case.rows)
+    # Unstored tokens are made as further slots.
+    slots = case.capacity + case.time * case.unstored
     dtype, stored = jnp.dtype(case.dtype), jnp.dtype(case.stored or case.dtype)
     query = noise(batch, case.time, heads, case.dims[0]).astype(dtype)
-    data = [noise(batch, case.capacity, kv_heads, d, seed=1 + i) for i, d in enumerate(case.dims)]
+    data = [noise(batch, slots, kv_heads, d, seed=1 + i) for i, d in enumerate(case.dims)]
     scales = [None, None]
     if stored == jnp.int8:
         data = [np.clip(x * 40, -127, 127) for x in data]
@@ -107,9 +115,7 @@ def build(case, stale_value=np.nan, nudge=(0, 0)):
     if case.sources:
         mask = (np.arange(case.capacity) < np.array(case.sources)[:, None])[:, None, None]
         mask = mask & (noise(*mask.shape, seed=5) > -1)
-    shown = np.broadcast_to(
-        True if mask is None else mask, (batch, heads, case.time, case.capacity)
-    )
+    shown = np.broadcast_to(True if mask is None else mask, (batch, heads, case.time, slots))
 
     # The bias of distance d is `by_distance[:, d]`, where a negative d counts from the end.
     by_distance = noise(heads, 2 * (case.capacity + case.time), seed=6) * case.bias
@@ -118,29 +124,35 @@ def build(case, stale_value=np.nan, nudge=(0, 0)):
     if any(nudge):
         by_distance[1, 2] += nudge[0]
         sinks[1] += nudge[1]
-    segments = np.arange(case.time) // (case.segments or case.time) + np.zeros((batch, 1), int)
+    ahead, behind = np.zeros((2, batch, case.time), np.int32)
 
     expected = np.zeros((batch, case.time, heads, case.dims[1]))
     for b, (offset, length) in enumerate(case.rows):
-        unread = np.ones(case.capacity, bool)
+        unread = np.ones(slots, bool)
         for t in range(length):
             oldest = max(0, offset + t + 1 - case.window) if case.window else 0
             newest = offset + t
             if case.prefix and t < case.prefix[b]:
-                oldest, newest = min(oldest, offset), offset + min(case.prefix[b], length) - 1
+                newest = offset + case.prefix[b] - 1
+            if case.blocks and t // case.blocks % 2 == 0:
+                newest = max(newest, offset + t - t % case.blocks + case.blocks - 1)
             if case.segments:
-                oldest = max(oldest, t - t % case.segments)
-            positions = np.arange(oldest, newest + 1)
+                behind[b, t] = (offset + t) % case.segments
+                oldest = max(oldest, offset + t - behind[b, t])
+            ahead[b, t] = newest - offset - t
+            positions = np.arange(oldest, min(newest + 1, offset + length))
             reach = positions % case.capacity
+            if case.unstored:
+                reach = np.where(positions < offset, reach, case.capacity + positions - offset)
             unread[reach] = False
             for h in range(heads):
-                seen = positions[shown[b, h, t, reach]]
-                slots, kv = seen % case.capacity, h * kv_heads // heads
-                scores = 0.3 * key[b, slots, kv] @ query[b, t, h].astype(np.float64)
+                seen, read = (x[shown[b, h, t, reach]] for x in (positions, reach))
+                kv = h * kv_heads // heads
+                scores = 0.3 * key[b, read, kv] @ query[b, t, h].astype(np.float64)
                 scores = case.softcap * np.tanh(scores / case.softcap) if case.softcap else scores
                 weights = np.exp(scores + by_distance[h, offset + t - seen])
                 expected[b, t, h] = (
-                    weights / (weights.sum() + np.exp(sinks[h])) @ value[b, slots, kv]
+                    weights / (weights.sum() + np.exp(sinks[h])) @ value[b, read, kv]
                 )
         query[b, length:] = np.nan
         if case.sources:  # a masked key may be anything, though its value must be finite
@@ -151,18 +163,22 @@ def build(case, stale_value=np.nan, nudge=(0, 0)):
             data[0][b, unread], data[1][b, unread] = np.nan, stale_value
 
     offsets, lengths = np.array(case.rows, np.int32).T
-    sizes = case.time, case.capacity, case.window, case.prefix is not None
+    sees_ahead = bool(case.prefix or case.blocks)
+    sizes = case.time, slots, case.window, sees_ahead
+    both = tuple(map(Stored, data, scales))
+    cached = jax.tree.map(lambda x: x[:, : case.capacity], both)
     call = Call(
         query=query,
-        key=Stored(data[0], scales[0]),
-        value=Stored(data[1], scales[1]),
+        key=cached[0],
+        value=cached[1],
+        unstored=jax.tree.map(lambda x: x[:, case.capacity :], both) if case.unstored else None,
         offsets=offsets,
         lengths=lengths,
         mask=mask,
         bias=np.float32(by_distance[:, np.asarray(bias_distances(*sizes))]) if case.bias else None,
         sinks=np.float32(sinks) if case.sinks else None,
-        prefix_lengths=case.prefix and np.int32(case.prefix),
-        segment_ids=np.int32(segments) if case.segments else None,
+        ahead=ahead if sees_ahead else None,
+        behind=behind if case.segments else None,
         window=case.window,
         scale=0.3,
         softcap=case.softcap,

@@ -31,7 +31,7 @@ def test_a_new_field_is_refused_by_name(backend, field):
 
 @pytest.mark.parametrize(
     ("field", "shape"),
-    [("bias", (4, 4)), ("bias", (1, 5)), ("sinks", (2,)), ("segment_ids", (2, 1))],
+    [("bias", (4, 4)), ("bias", (1, 5)), ("sinks", (2,))],
 )
 def test_a_field_that_does_not_fit_is_refused(field, shape):
     call, _ = build(CASES["half ring"])

@@ -1,4 +1,4 @@
-"""Random calls with bias, sinks, prefixes and segments, against attention written out in NumPy."""
+"""Random calls with bias, sinks, spans and unstored tokens, against NumPy."""
 
 import dataclasses
 import functools
@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flax_cached_attn.kernels import derivatives, dispatch, native, reference, xla
+from flax_cached_attn.kernels import copies, derivatives, dispatch, native, reference, xla
 from flax_cached_attn.kernels.lowering import Target
 from tests.kernels.test_conformance import BOTH, KERNELS, Case, build
 from tests.toys import close
 
 
 @st.composite
-def cases(draw, times=(1, 3, 20, 70, 210), for_native=False):
+def cases(draw, times=(1, 3, 20, 70, 210)):
     time, uncached = draw(st.sampled_from(times)), draw(st.booleans())
     window = draw(st.none() | st.integers(1, 90))
     capacity = time if uncached else time + (window or 1) - 1 + draw(st.integers(0, 70))
@@ -35,12 +35,15 @@ def cases(draw, times=(1, 3, 20, 70, 210), for_native=False):
         bias=draw(st.sampled_from([True, True, False])),
         sinks=draw(st.booleans()),
         prefix=draw(st.none() | st.tuples(counts, counts)),
-        segments=draw(counts) if uncached and not for_native else 0,
+        blocks=draw(counts),
+        segments=draw(counts),
+        unstored=not uncached and draw(st.booleans()),
         uncached=uncached,
     )
 
 
 def in_small_blocks(call):
+    call = copies.in_one_buffer(call)
     slots = functools.partial(jax.lax.dynamic_slice_in_dim, axis=1)
     return xla._blockwise(call, xla._Plan(8, min(16, call.capacity), call.score_dtype, slots))
 
@@ -57,7 +60,7 @@ def test_the_xla_forms(case):
 
 @pytest.mark.skipif(bool(native.BACKEND.why_not_on(Target.default())), reason="no CPU kernels")
 @settings(max_examples=30)
-@given(cases(for_native=True))
+@given(cases())
 def test_the_native_kernel(case):
     call, expected = build(case)
     close(jax.jit(native.attend)(call), expected)

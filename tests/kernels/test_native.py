@@ -59,7 +59,7 @@ def test_auto_is_native_except_where_that_cannot_run():
 
 
 @pytest.mark.parametrize(
-    "name", ["decode", "long prefill", "ring chunk", "int8 decode", "prefix past the window"]
+    "name", ["decode", "long prefill", "ring chunk", "int8 decode", "blocks", "unstored"]
 )
 def test_damaged_counters_stay_in_bounds(name):
     """Meant for AddressSanitizer; without it, only a wild read shows."""
@@ -74,9 +74,10 @@ def test_damaged_counters_stay_in_bounds(name):
             close(
                 attend(dataclasses.replace(call, offsets=offsets, lengths=lengths))[0], expected[0]
             )
-            if call.prefix_lengths is not None:
-                prefixes = np.int32([call.prefix_lengths[0], length])
-                damaged = dataclasses.replace(call, offsets=offsets, prefix_lengths=prefixes)
+            if call.ahead is not None:
+                ahead, behind = call.ahead.copy(), np.full_like(call.ahead, 10**6)
+                ahead[-1, ::2] = behind[-1, ::3] = length
+                damaged = dataclasses.replace(call, offsets=offsets, ahead=ahead, behind=behind)
                 close(attend(damaged)[0], expected[0])
             written = write(call.key.data, tokens, offsets, lengths * (np.arange(len(lengths)) > 0))
             np.testing.assert_array_equal(written[0], call.key.data[0])
@@ -90,7 +91,9 @@ def test_shapes_are_checked():
         {"value": Stored(call.value.data[:, 1:], call.value.scale)},
         {"key": Stored(call.key.data, call.key.scale[:, 1:])},
         {"lengths": call.lengths[1:]},
-        {"prefix_lengths": call.lengths[1:]},
+        {"ahead": call.lengths[1:, None]},
+        {"behind": call.lengths[1:, None]},
+        {"unstored": (call.key, call.value)},
         {"bias": noise(4, call.capacity - 1)},
         {"sinks": noise(3)},
     ):

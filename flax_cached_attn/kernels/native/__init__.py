@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from flax_cached_attn.kernels.backend import BASIC, INT8, Backend
-from flax_cached_attn.kernels.call import Call
+from flax_cached_attn.kernels.backend import BASIC, INT8, SPANS, Backend
+from flax_cached_attn.kernels.call import Call, Stored
 from flax_cached_attn.kernels.lowering import Target
 from flax_cached_attn.kernels.native.library import status
 
@@ -26,6 +26,8 @@ def _check_arrays(call: Call) -> str | None:
     stored = {str(call.key.data.dtype), str(call.value.data.dtype)}
     if stored not in ({"float32"}, {"bfloat16"}, {"int8"}):
         return f"it reads float32, bfloat16 or int8 storage, not {' with '.join(sorted(stored))}"
+    if call.unstored is not None and call.mask is not None:
+        return "it takes no `mask` with mode='peek'"
     return None
 
 
@@ -33,6 +35,7 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
     def optional(array: Array | None, dtype: type = jnp.float32, ndim: int = 1) -> Array:
         return jnp.zeros((0,) * ndim, dtype) if array is None else array.astype(dtype)
 
+    own_key, own_value = call.unstored or (Stored(optional(None)),) * 2
     output = jax.ShapeDtypeStruct(call.output_shape, jnp.float32)
     return jax.ffi.ffi_call("fca_attend", output, vmap_method="sequential")(
         call.query.astype(jnp.float32),
@@ -42,7 +45,12 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
         optional(call.value.scale),
         call.offsets,
         call.lengths,
-        optional(call.prefix_lengths, jnp.int32),
+        optional(call.ahead, jnp.int32, ndim=2),
+        optional(call.behind, jnp.int32, ndim=2),
+        own_key.data,
+        own_value.data,
+        optional(own_key.scale),
+        optional(own_value.scale),
         optional(call.bias, ndim=2),
         optional(call.sinks),
         optional(None if call.mask is None else call.mask[:, 0, 0], jnp.bool_, ndim=2),
@@ -56,7 +64,7 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
 BACKEND = Backend(
     attend=attend,
     platforms=("cpu",),
-    features=BASIC | INT8 | {"softcap", "bias", "sinks", "prefix_lengths", "key_mask"},
+    features=BASIC | INT8 | SPANS | {"softcap", "bias", "sinks", "key_mask", "unstored"},
     follows_length_on=("cpu",),
     check_arrays=_check_arrays,
     check_device=_check_device,

@@ -14,12 +14,18 @@
 namespace fca {
 
 template <class T>
+struct KeysAndValues {
+  const T *key, *value;                 // [batch, tokens, kv_heads, key_dim or value_dim]
+  const float *key_scale, *value_scale; // [batch, tokens, kv_heads]; read for int8 only
+};
+
+template <class T>
 struct Attention {
   const float* query;                   // [batch, time, heads, key_dim]
-  const T *key, *value;                 // [batch, capacity, kv_heads, key_dim or value_dim]
-  const float *key_scale, *value_scale; // [batch, capacity, kv_heads]; read for int8 only
+  KeysAndValues<T> cache;               // `capacity` tokens in a row
+  KeysAndValues<T> unstored;            // the queries' own tokens if the cache lacks them, or null
   const int32_t *offsets, *lengths;     // [batch]
-  const int32_t* prefix_lengths;        // [batch], or null
+  const int32_t *ahead, *behind;        // [batch, time], or null
   const float* bias;                    // [heads, distances], or null
   const float* sinks;                   // [heads], or null
   const bool* key_mask;                 // [batch, capacity], or null
@@ -41,13 +47,17 @@ struct Attention {
   static constexpr bool kScaled = std::is_same_v<T, int8_t>;
   static constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-  // Some queries of one batch row, and the range of positions that they attend to. The row's first
-  // `prefix` queries all see one another.
-  struct Span { Index b, offset, prefix, first_query, stop_query, first_key, stop_key; };
+  // Some queries of one batch row, and the range of positions that they attend to. The row has
+  // `length` real queries, the first at position `offset`.
+  struct Span { Index b, offset, length, first_query, stop_query, first_key, stop_key; };
 
-  // Where a block of scores begins. `query` and `key` count from the row's first query, and
-  // `token` is that key's place among the [batch, capacity, kv_heads] of the cache.
-  struct Corner { Index query, key, prefix, kv_head, token; };
+  // Where a block of scores begins. `query` and `key` count from the row's first query, and the
+  // scales and the mask start at that key.
+  struct Corner {
+    Index query, key, kv_head;
+    const float *key_scale, *value_scale;
+    const bool* mask;
+  };
 
   Index Group() const { return heads / kv_heads; }
   static Index Keys(const Span& s) { return s.stop_key - s.first_key; }
@@ -58,20 +68,34 @@ struct Attention {
   float& Peak(float* state) const { return state[value_dim]; }
   float& Weight(float* state) const { return state[value_dim + 1]; }
 
+  // Query t sees the keys from `FirstSeen` to `StopSeen`, which count from the row's first query.
+  Index FirstSeen(const Span& s, Index t) const {
+    const Index held = capacity + (unstored.key ? time : 0);
+    Index most = (window ? std::min(window, held) : held) - 1;
+    if (behind) most = std::clamp<Index>(behind[s.b * time + t], 0, most);
+    return std::max(t - most, -s.offset);
+  }
+  Index StopSeen(const Span& s, Index t) const {
+    return ahead ? std::clamp<Index>(t + 1 + ahead[s.b * time + t], t + 1, s.length) : t + 1;
+  }
+
   // Offsets and lengths are clamped here, and everything else is derived from the result.
   Span Queries(Index b, Index first, Index stop) const {
     const Index limit = window ? std::numeric_limits<int32_t>::max() : capacity;
     const Index offset = std::clamp<Index>(offsets[b], 0, limit);
-    const Index length = std::min({time, Index{lengths[b]}, limit - offset});
+    const Index length = std::min({time, Index{lengths[b]}, unstored.key ? time : limit - offset});
     stop = std::min(stop, length);
-    if (stop <= first) return {b, offset, 0, first, first, 0, 0};
-    const Index prefix = prefix_lengths ? std::clamp<Index>(prefix_lengths[b], 0, length) : 0;
-    Index oldest = window ? offset + first + 1 - std::min(window, capacity) : 0;
-    if (first < prefix) oldest = std::min(oldest, offset);
-    Index stop_key = offset + std::max(stop, prefix);
+    if (stop <= first) return {b, offset, length, first, first, 0, 0};
+    Span s{b, offset, length, first, stop, offset + first, offset + stop};
+    for (Index t = first; t < stop; ++t) {
+      s.first_key = std::min(s.first_key, offset + FirstSeen(s, t));
+      s.stop_key = std::max(s.stop_key, offset + StopSeen(s, t));
+    }
     // Masked keys at the end, such as the padding of a source, are not read at all.
-    while (key_mask && !window && stop_key && !key_mask[b * capacity + stop_key - 1]) --stop_key;
-    return {b, offset, prefix, first, stop, std::max<Index>(oldest, 0), stop_key};
+    if (key_mask && !window) {
+      while (s.stop_key > s.first_key && !key_mask[b * capacity + s.stop_key - 1]) --s.stop_key;
+    }
+    return s;
   }
   Span Whole(Index b) const { return Queries(b, 0, time); }
 
@@ -145,23 +169,27 @@ struct Attention {
     const Index token_bytes = std::max<Index>(kv_heads * key_dim * sizeof(T), 1);
     const Index streamed = std::clamp<Index>(2048 / token_bytes * 16, fewest, kBlock);
     const Index block = rows > kFewRows ? kBlock : streamed;
+    Index first_query = span.first_query;
     for (Index position = span.first_key, keys; position < span.stop_key; position += keys) {
-      const Index slot = position % capacity;
-      keys = std::min({block, span.stop_key - position, capacity - slot});
-      // Queries before this block's first key see none of it, unless it begins in the prefix.
       const Index first_key = position - span.offset;
-      const Index first_query =
-          first_key < span.prefix ? span.first_query : std::max(first_key, span.first_query);
+      const bool is_unstored = unstored.key && first_key >= 0;
+      const KeysAndValues<T>& from = is_unstored ? unstored : cache;
+      const Index slots = is_unstored ? time : capacity;
+      const Index slot = is_unstored ? first_key : position % capacity;
+      keys = std::min({block, span.stop_key - position, slots - slot});
+      if (unstored.key && !is_unstored) keys = std::min(keys, -first_key);
+      // The first queries may see none of this block, nor of a later one.
+      while (StopSeen(span, first_query) <= first_key) ++first_query;
       const Index skip = (first_query - span.first_query) * Group();
       const Index busy = rows - skip;
-      const Index next = (span.b * capacity + slot + keys) * kv_heads;
-      Lookahead next_keys(key, next * key_dim * sizeof(T));
-      Lookahead next_values(value, next * value_dim * sizeof(T));
+      const Index next = (span.b * slots + slot + keys) * kv_heads;
+      Lookahead next_keys(from.key, next * key_dim * sizeof(T));
+      Lookahead next_values(from.value, next * value_dim * sizeof(T));
 
       for (Index h = 0; h < head_count; ++h) {
-        const Index token = (span.b * capacity + slot) * kv_heads + first_head + h;
-        const Rows<const T> k{key + token * key_dim, kv_heads * key_dim};
-        const Rows<const T> v{value + token * value_dim, kv_heads * value_dim};
+        const Index token = (span.b * slots + slot) * kv_heads + first_head + h;
+        const Rows<const T> k{from.key + token * key_dim, kv_heads * key_dim};
+        const Rows<const T> v{from.value + token * value_dim, kv_heads * value_dim};
         const Rows<const float> q{queries + h * per_query + skip * query_stride, query_stride};
         const Rows<float> state{states + h * per_head + skip * StateSize(), StateSize()};
         const Rows<const float> weights{scores.data, kBlock};
@@ -172,9 +200,12 @@ struct Attention {
         } else {
           MultiplyTransposed(q, k, scores, busy, key_dim, keys, next_keys);
         }
-        const Corner corner{first_query, first_key, span.prefix, first_head + h, token};
-        bias ? Softmax<true>(corner, scores, state, busy, keys)
-             : Softmax<false>(corner, scores, state, busy, keys);
+        const Index scale_at = kScaled ? token : 0;
+        const Corner corner{first_query, first_key, first_head + h,
+                            from.key_scale + scale_at, from.value_scale + scale_at,
+                            key_mask ? key_mask + span.b * capacity + slot : nullptr};
+        bias ? Softmax<true>(span, corner, scores, state, busy, keys)
+             : Softmax<false>(span, corner, scores, state, busy, keys);
         if (busy > kFewRows) {
           const auto packed = Pack(v, value_copy, keys, value_dim);
           Multiply(weights, packed, state, busy, keys, value_dim, true);
@@ -187,20 +218,19 @@ struct Attention {
 
   // Turns a block of scores into weights.
   template <bool kBiased>
-  void Softmax(const Corner& corner, Rows<float> scores, Rows<float> states, Index rows,
-               Index keys) const {
+  void Softmax(const Span& span, const Corner& corner, Rows<float> scores, Rows<float> states,
+               Index rows, Index keys) const {
     alignas(64) float key_scales[kBlock], value_scales[kBlock];
     if constexpr (kScaled) {
       for (Index j = 0; j < Padded(keys); ++j) {
-        key_scales[j] = j < keys ? key_scale[corner.token + j * kv_heads] : 0;
-        value_scales[j] = j < keys ? value_scale[corner.token + j * kv_heads] : 0;
+        key_scales[j] = j < keys ? corner.key_scale[j * kv_heads] : 0;
+        value_scales[j] = j < keys ? corner.value_scale[j * kv_heads] : 0;
       }
     }
     alignas(64) float shown[kBlock];
     if (key_mask) {
-      const bool* const mask = key_mask + corner.token / kv_heads;
       for (Index j = 0; j < Padded(keys); ++j) {
-        shown[j] = j < keys && mask[j];
+        shown[j] = j < keys && corner.mask[j];
         if (kScaled && !shown[j]) value_scales[j] = 0;  // it may be NaN
       }
     }
@@ -209,9 +239,8 @@ struct Attention {
       float *const row = scores[r], *const state = states[r];
       // The query sees keys `first` to `stop` of the block, in which its own is number `own`.
       const Index own = t - corner.key;
-      const int32_t stop = std::min(keys, std::max(t + 1, corner.prefix) - corner.key);
-      const Index oldest = t < corner.prefix ? std::min<Index>(t + 1 - window, 0) : t + 1 - window;
-      const int32_t first = window ? std::clamp<Index>(oldest - corner.key, 0, keys) : 0;
+      const int32_t stop = std::clamp<Index>(StopSeen(span, t) - corner.key, 0, keys);
+      const int32_t first = std::clamp<Index>(FirstSeen(span, t) - corner.key, 0, keys);
       const Index bias_at = (corner.kv_head * group + member) * distances + bias_origin - own;
       if (++member == group) member = 0, ++t;
 

@@ -8,6 +8,8 @@
 namespace fca {
 namespace {
 
+using Limits = ffi::BufferR2<ffi::S32>;
+
 // An optional operand is empty when the call does not have it.
 template <class Buffer>
 auto DataOrNull(const Buffer& buffer) {
@@ -17,7 +19,9 @@ auto DataOrNull(const Buffer& buffer) {
 // The keys, values and scales may hold a stack of layers as further rows, of which `layer` is read.
 ffi::Error Attend(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> query, ffi::AnyBuffer key,
                   ffi::AnyBuffer value, Floats key_scale, Floats value_scale, Counts offsets,
-                  Counts lengths, Counts prefix_lengths, ffi::BufferR2<ffi::F32> bias, Floats sinks,
+                  Counts lengths, Limits ahead, Limits behind, ffi::AnyBuffer own_key,
+                  ffi::AnyBuffer own_value, Floats own_key_scale, Floats own_value_scale,
+                  ffi::BufferR2<ffi::F32> bias, Floats sinks,
                   ffi::BufferR2<ffi::PRED> key_mask, ffi::BufferR0<ffi::S32> layer,
                   ffi::Result<ffi::BufferR4<ffi::F32>> output, int64_t window, float scale,
                   float softcap) {
@@ -27,26 +31,35 @@ ffi::Error Attend(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> query, ffi::AnyB
   const auto k = key.dimensions();
   const Index rows = k[0], capacity = k[1], kv_heads = k[2];
   const Index value_dim = output->dimensions()[3];
-  const bool scales_fit = HasShape(key_scale, {rows, capacity, kv_heads}) &&
-                          HasShape(value_scale, {rows, capacity, kv_heads});
-  if (!HasShape(key, {rows, capacity, kv_heads, key_dim}) ||
-      !HasShape(value, {rows, capacity, kv_heads, value_dim}) ||
+  const auto fit = [&](auto& keys, auto& values, auto& key_scales, auto& value_scales, Index n,
+                       Index tokens) {
+    const bool scales_fit = HasShape(key_scales, {n, tokens, kv_heads}) &&
+                            HasShape(value_scales, {n, tokens, kv_heads});
+    return HasShape(keys, {n, tokens, kv_heads, key_dim}) &&
+           HasShape(values, {n, tokens, kv_heads, value_dim}) &&
+           keys.element_type() == key.element_type() &&
+           values.element_type() == key.element_type() &&
+           (key.element_type() != ffi::S8 || scales_fit);
+  };
+  const bool has_own = own_key.element_count();
+  if (!fit(key, value, key_scale, value_scale, rows, capacity) ||
+      (has_own && !fit(own_key, own_value, own_key_scale, own_value_scale, batch, time)) ||
       !HasShape(*output, {batch, time, heads, value_dim}) || !HasShape(offsets, {batch}) ||
-      !HasShape(lengths, {batch}) || key.element_type() != value.element_type() ||
-      (key.element_type() == ffi::S8 && !scales_fit) || capacity < 1 || kv_heads < 1 ||
+      !HasShape(lengths, {batch}) || capacity < 1 || kv_heads < 1 ||
       heads % kv_heads || window < 0 || rows < batch || (batch && rows % batch)) {
     return ffi::Error::InvalidArgument("the queries, keys, values and scales do not fit together");
   }
   if (output->element_count() == 0) return ffi::Error::Success();
 
-  const Index ahead = DataOrNull(prefix_lengths) ? time - 1 : 0;
-  const Index behind = std::max((window ? std::min(window, capacity) : capacity) - 1, ahead);
+  const Index later = DataOrNull(ahead) ? time - 1 : 0, held = capacity + (has_own ? time : 0);
+  const Index earlier = (window ? std::min(window, held) : held) - 1;
   const Index distances = bias.dimensions()[1];
-  if ((DataOrNull(prefix_lengths) && !HasShape(prefix_lengths, {batch})) ||
-      (DataOrNull(key_mask) && !HasShape(key_mask, {batch, capacity})) ||
+  if ((DataOrNull(ahead) && !HasShape(ahead, {batch, time})) ||
+      (DataOrNull(behind) && !HasShape(behind, {batch, time})) ||
+      (DataOrNull(key_mask) && (has_own || !HasShape(key_mask, {batch, capacity}))) ||
       (DataOrNull(sinks) && !HasShape(sinks, {heads})) ||
-      (DataOrNull(bias) && (bias.dimensions()[0] != heads || distances <= behind + ahead))) {
-    return ffi::Error::InvalidArgument("the prefixes, bias, sinks or mask do not fit the queries");
+      (DataOrNull(bias) && (bias.dimensions()[0] != heads || distances <= earlier + later))) {
+    return ffi::Error::InvalidArgument("the spans, bias, sinks or mask do not fit the queries");
   }
 
   const Index first_row = std::clamp<Index>(*layer.typed_data(), 0, rows / batch - 1) * batch;
@@ -55,14 +68,17 @@ ffi::Error Attend(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> query, ffi::AnyB
 
   const auto run = [&](auto element) {
     using T = decltype(element);
-    Attention<T>{query.typed_data(), static_cast<const T*>(key.untyped_data()) + first * key_dim,
-                 static_cast<const T*>(value.untyped_data()) + first * value_dim,
-                 key_scale.typed_data() + first_scale, value_scale.typed_data() + first_scale,
-                 offsets.typed_data(), lengths.typed_data(),
-                 DataOrNull(prefix_lengths), DataOrNull(bias), DataOrNull(sinks),
+    const auto data = [](auto& buffer) { return static_cast<const T*>(buffer.untyped_data()); };
+    const KeysAndValues<T> cache{data(key) + first * key_dim, data(value) + first * value_dim,
+                                 key_scale.typed_data() + first_scale,
+                                 value_scale.typed_data() + first_scale};
+    const KeysAndValues<T> own{has_own ? data(own_key) : nullptr, data(own_value),
+                               own_key_scale.typed_data(), own_value_scale.typed_data()};
+    Attention<T>{query.typed_data(), cache, own, offsets.typed_data(), lengths.typed_data(),
+                 DataOrNull(ahead), DataOrNull(behind), DataOrNull(bias), DataOrNull(sinks),
                  DataOrNull(key_mask),
                  output->typed_data(), batch, time, heads, kv_heads, key_dim, value_dim, capacity,
-                 distances, distances - 1 - ahead, window, scale, softcap}
+                 distances, distances - 1 - later, window, scale, softcap}
         .Run(Workers(pool));
     return ffi::Error::Success();
   };
@@ -83,7 +99,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
         .Arg<ffi::BufferR4<ffi::F32>>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
         .Arg<Floats>().Arg<Floats>().Arg<Counts>().Arg<Counts>()
-        .Arg<Counts>().Arg<ffi::BufferR2<ffi::F32>>().Arg<Floats>()
+        .Arg<Limits>().Arg<Limits>()
+        .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Floats>().Arg<Floats>()
+        .Arg<ffi::BufferR2<ffi::F32>>().Arg<Floats>()
         .Arg<ffi::BufferR2<ffi::PRED>>().Arg<ffi::BufferR0<ffi::S32>>()
         .Ret<ffi::BufferR4<ffi::F32>>()
         .Attr<int64_t>("window").Attr<float>("scale").Attr<float>("softcap"));
