@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn.attention.rotary import Rotary
+from flax_cached_attn.attention.spans import Groups
 from flax_cached_attn.cache import counters, storage
 from flax_cached_attn.cache.entry import Linear, Ring
 from flax_cached_attn.core.sharding import Split
@@ -152,6 +153,8 @@ def _step(
         kept_values, values, _ = append(old_values, value)
         after = after.replace(key=kept_keys, value=kept_values)
 
+    groups = Groups(tokens.prefix_lengths, None, tokens.segment_ids)
+    ahead, behind = groups.spans(offsets, time, None)
     output = kernel(
         Call(
             query=query,
@@ -162,8 +165,8 @@ def _step(
             mask=None if tokens.mask is None else tokens.mask.swapaxes(1, 2),
             bias=terms.bias,
             sinks=terms.sinks,
-            prefix_lengths=tokens.prefix_lengths,
-            segment_ids=tokens.segment_ids,
+            ahead=ahead,
+            behind=behind,
             mask_is_over_new_tokens=options.mask_is_over_new_tokens,
             window=options.window,
             scale=options.scale,

@@ -23,6 +23,9 @@ def attention(
     causal=True,
     window=None,
     prefix=0,
+    block_ids=None,
+    chunk_size=None,
+    value_dim=None,
     mask=True,
     rope=False,
     int8=False,
@@ -35,6 +38,8 @@ def attention(
     at_query, at_key = np.arange(len(query)), np.arange(len(key))
     if rope:
         query, key = rotated(query, at_query), rotated(key, at_key)
+    if value_dim:
+        value = key
     if int8:
         key, value = in_eight_bits(key), in_eight_bits(value)
     key, value = (np.repeat(x, query.shape[1] // x.shape[1], axis=1) for x in (key, value))
@@ -44,11 +49,17 @@ def attention(
     distances = at_query[:, None] - at_key
     if bias:
         scores = scores + bias(distances)
-    seen = (distances >= 0) & (distances < (window or np.inf)) if causal else True
-    seen = seen | ((at_query[:, None] < prefix) & (at_key < prefix))
+    seen = (distances >= 0) | (not causal) | ((at_query[:, None] < prefix) & (at_key < prefix))
+    if block_ids is not None:
+        runs = np.cumsum(np.diff(block_ids, prepend=-1) != 0)
+        seen |= (runs[:, None] == runs) & (block_ids > 0)
+    if window:
+        seen &= distances < window
+    if chunk_size:
+        seen &= at_query[:, None] // chunk_size == at_key // chunk_size
     weights = np.exp(scores) * (seen & mask)
     total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
-    return np.einsum("hqk,khd->qhd", weights / total, value)
+    return np.einsum("hqk,khd->qhd", weights / total, value)[..., :value_dim]
 
 
 def multi_head(params, x, source=None, **options):

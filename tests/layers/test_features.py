@@ -122,7 +122,7 @@ def test_any_split(api, features, data):
     [
         ("linen", "bias sinks rope softcap", False),
         ("nnx", "bias sinks rope ring", True),
-        slow("linen", "", True),
+        ("linen", "prefix", True),
         slow("nnx", "bias sinks softcap weights", False),
     ],
 )
@@ -132,12 +132,15 @@ def test_each_segment_is_a_sequence_of_its_own(api, features, causal, data):
     params, call, _ = built(api, features, decode=False, causal=causal)
     x, lengths = noise(ROWS, TOTAL, FEATURES), counts(data, TOTAL)
     ends = np.random.default_rng(data.draw(st.integers(0, 99))).random((ROWS, TOTAL)) < 0.25
-    segment_ids = 9 - np.cumsum(ends, axis=1)
-    output = np.asarray(call(None, x, lengths=lengths, segment_ids=segment_ids)[0])
+    runs, prefix = np.cumsum(ends, axis=1), counts(data, 4 if "prefix" in features else 0)
+    arguments = {"prefix_lengths": prefix} if "prefix" in features else {}
+    # An id that comes again is another sequence.
+    output = np.asarray(call(None, x, lengths=lengths, segment_ids=runs % 2, **arguments)[0])
     for row, length in enumerate(lengths):
-        for segment in set(segment_ids[row, :length]):
-            at = np.flatnonzero(segment_ids[row, :length] == segment)
-            close(output[row, at], expected_of(features, params, x[row, at], causal=causal), 2e-5)
+        for run in set(runs[row, :length]):
+            at = np.flatnonzero(runs[row, :length] == run)
+            expected = expected_of(features, params, x[row, at], causal=causal, prefix=prefix[row])
+            close(output[row, at], expected, 2e-5)
 
 
 @both_apis
