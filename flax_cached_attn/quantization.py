@@ -116,13 +116,14 @@ def _encode(array: Float[Array, "*shape"], sides: tuple[range, range]) -> tuple[
     sizes = jnp.abs(values)
 
     def size_of(values: Array, axes: range, power: float = math.inf) -> Array:
-        """The largest value or, with a power, the mean of that order. It is never 0."""
+        """The largest value or, with a power, that mean of those above 0. It is never 0."""
         found = values.max(tuple(axes), keepdims=True)
         found = jnp.where(found > 0, found, 1)
         if power == math.inf:
             return found
         # Relative to the largest, so that the power neither overflows nor underflows.
-        mean = ((values / found) ** power).mean(tuple(axes), keepdims=True) ** (1 / power)
+        mean = ((values / found) ** power).mean(tuple(axes), keepdims=True, where=values > 0)
+        mean **= 1 / power
         return found * jnp.where(mean > 0, mean, 1)
 
     # Rows start from their typical size, so that an outlier coarsens its column. In Flax's layout

@@ -7,44 +7,28 @@ operation. This module decides what a call means and checks it; `step` and `cros
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.attention import cross, masked, segments, stand_ins
-from flax_cached_attn.attention.layer_cache import LayerCache, Mode, call_lengths
+from flax_cached_attn.attention.arguments import Arguments
+from flax_cached_attn.attention.layer_cache import LayerCache, call_lengths
 from flax_cached_attn.attention.options import Heads, Options
-from flax_cached_attn.attention.step import ScoreTerms, StepOptions, Tokens, step
+from flax_cached_attn.attention.spans import Groups
+from flax_cached_attn.attention.step import KV, ScoreTerms, StepOptions, Tokens, step
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import StaticKeys
-from flax_cached_attn.core.checks import integers, is_traced, per_row
+from flax_cached_attn.core.checks import is_traced
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels.call import bias_distances
 
-Bias = Callable[[Int[Array, " n"]], Float[Array, "#heads n"]]
 Queries = Float[Array, "*batch time heads key_dim"]
 Output = Float[Array, "*batch time heads value_dim"]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments:
-    """A call's keywords as the caller gave them. `CachedAttention.__call__` documents each."""
-
-    mask: Shaped[Array, "..."] | None = None
-    mode: Mode = None
-    lengths: Any = None
-    bias: Bias | None = None
-    sinks: Float[Array, " heads"] | None = None
-    prefix_lengths: Any = None
-    segment_ids: Any = None
-
-    @property
-    def go_beyond_flax(self) -> bool:
-        """Whether they ask for something that a mask and `lengths` cannot express."""
-        extras = (self.bias, self.sinks, self.prefix_lengths, self.segment_ids)
-        return any(extra is not None for extra in extras)
 
 
 class AttentionCall:
@@ -54,6 +38,8 @@ class AttentionCall:
         cached: Whether the call goes through the cache.
         entry: What the cache holds for this layer, if anything.
         lengths: Each row's real tokens; `None` in an uncached call that was given none.
+        shared: Another layer's keys and values, which it reads in place of its own.
+        kv: What it has attended to, for `return_kv`.
     """
 
     def __init__(
@@ -75,35 +61,49 @@ class AttentionCall:
         """
         self.options, self.cache, self.arguments = options, cache, arguments
         self.batch, self.time = shape[:-1], shape[-1]
-        self.cached = cache.is_used(arguments.mode, self.time)
+        self.shared = self.kv = arguments.shared_kv
+        self.cached = cache.is_used(arguments.mode, self.time) and self.shared is None
         self.causal = not options.static_kv and bool(
-            self.cached or options.causal or options.window
+            self.cached or options.causal or options.reach or self.shared is not None
         )
-        self.segment_ids = segments.checked(arguments.segment_ids, shape, self.cached)
+        self.groups = arguments.groups(shape, self.cached)
+        self.segment_ids = self.groups.segment_ids
         self.entry = options.read(cache, self.batch, self.time) if self.cached else None
-        if not self.cached and (own_keys or self.causal):
+        if self.shared is not None:
+            self._check_shared()
+        elif not self.cached and (own_keys or self.causal):
             cache.audit_uncached(arguments.mode, self.time)
         self.stands_in = self.cached and cache.flags.stand_ins
-        if self.cached and cache.flags.drops_masks and not options.static_kv:
+        self.stands_in |= isinstance(self.shared, stand_ins.Shared)
+        self._reads_cache = self.cached or (
+            isinstance(self.shared, KV) and not self.shared.call.uncached
+        )
+        if self._reads_cache and cache.flags.drops_masks and not options.static_kv:
             self.arguments = dataclasses.replace(arguments, mask=None)
         self.lengths: Any = None
         if (self.cached or arguments.lengths is not None) and not self.stands_in:
             self.lengths = call_lengths(self.entry, arguments.lengths, self.batch, self.time)
-        if options.static_kv and self.segment_ids is not None:
+        shares = arguments.return_kv or self.shared is not None
+        if options.static_kv and (shares or self.segment_ids is not None):
             raise ValueError(
-                "`segment_ids` are for self-attention, and this layer has `static_kv`. Keep a "
-                "segment from another's source with `mask`."
+                "`segment_ids`, `return_kv` and `shared_kv` are for self-attention, and this layer "
+                "has `static_kv`. Keep a segment from another's source with `mask`."
             )
-        if arguments.prefix_lengths is not None and not self.causal:
-            raise ValueError(
-                "`prefix_lengths` loosens causal self-attention, and this call is not causal. "
-                "Build the layer with `causal=True` in place of a causal mask."
-            )
+        for name in ("prefix_lengths", "block_ids") if not self.causal else ():
+            if getattr(arguments, name) is not None:
+                raise ValueError(
+                    f"`{name}` loosens causal self-attention, and this call is not causal. "
+                    "Build the layer with `causal=True` in place of a causal mask."
+                )
 
     @property
     def adds_to_mask(self) -> bool:
         """Whether an `attention_fn` would be wrong without the mask that it is given."""
         return self.causal or self.lengths is not None or self.segment_ids is not None
+
+    def returned(self, output: Array) -> Any:
+        """What the layer returns, given its output."""
+        return (output, self.kv) if self.arguments.return_kv else output
 
     def without_padding(
         self, query: Float[Array, "*batch time _"], *others: Any
@@ -113,11 +113,16 @@ class AttentionCall:
             return [query, *others]
         real = masked.real_tokens(self.lengths, self.time)[..., None]
         own = not self.options.static_kv
-        padded = [jnp.where(real, x, 0) if own and x.shape[-2] == self.time else x for x in others]
+        padded = [
+            jnp.where(real, x, 0) if own and jnp.shape(x)[-2:-1] == (self.time,) else x
+            for x in others
+        ]
         return [jnp.where(real, query, 0), *padded]
 
     def positions(self) -> Int[Array, "*batch time"]:
         """Each query's position in its row, or in its segment."""
+        if isinstance(self.shared, KV):
+            return self.shared.positions.reshape(*self.batch, self.time)
         if self.segment_ids is not None:
             return segments.positions(self.segment_ids)
         steps = jnp.broadcast_to(jnp.arange(self.time, dtype=jnp.int32), (*self.batch, self.time))
@@ -146,7 +151,11 @@ class AttentionCall:
                 caller needs the attention weights, which a kernel never holds.
             positions: For `rope`, in place of the tokens' own.
         """
+        if self.shared is not None and project is not None:
+            raise ValueError("A layer that is given `shared_kv` takes only a query.")
         if self.stands_in:
+            if not self.options.static_kv and project is not None:
+                self.kv = stand_ins.Shared(*project(), self.groups)
             return stand_ins.attention(self, query, project, positions)
         options = self.options
         scale = query.shape[-1] ** -0.5 if options.scale is None else options.scale
@@ -156,90 +165,151 @@ class AttentionCall:
             attention = masked.with_scale(attention, float(scale))
         step_options = StepOptions(
             rope=options.rope,
-            window=options.window,
+            window=options.reach,
+            chunk_size=options.chunk_size,
+            value_dim=options.value_dim,
             scale=float(scale),
             softcap=options.logit_softcap,
             precision=precision,
             backend=options.backend,
             split=self.cache.flags.split,
+            peeks=self.cache.peeks,
+            returns_kv=self.arguments.return_kv,
         )
         if options.static_kv and self.cached:
             return self._over_kept_keys(query, project, step_options, attention, needs_weights)
-        if project is None:
+        if project is None and self.shared is None:
             raise ValueError(
-                "The keys and values are missing. Only a layer with `static_kv` can do without "
-                "them, and only once its cache holds them."
+                "The keys and values are missing. A layer can do without them only if it is given "
+                "`shared_kv`, or has `static_kv` and a cache that holds them."
             )
-        key, value = project()
+        key, value = (None, None) if project is None else project()
         if positions is None and self.segment_ids is not None:
             positions = self.positions()
-        tokens = Tokens(query, key, value, self.lengths, None, positions, self.segment_ids)
+        tokens = Tokens(query, key, value, self.lengths, None, positions, self.groups)
 
-        is_square = key.shape[-3] == self.time and not options.static_kv
-        if not (is_square or options.static_kv) and (self.adds_to_mask or options.rope):
+        keys = self.time if key is None else key.shape[-3]
+        is_square = keys == self.time and not options.static_kv
+        is_for_self = self.adds_to_mask or options.rope or self.arguments.return_kv
+        if not (is_square or options.static_kv) and is_for_self:
             raise ValueError(
-                f"There are {self.time} queries and {key.shape[-3]} keys, but a cache, `causal`, "
-                "`window`, `rope`, `lengths` and `segment_ids` are for self-attention. Build "
-                "cross-attention with `static_kv=True` or `decode=False`, and hide its padding "
-                "with `mask`."
+                f"There are {self.time} queries and {keys} keys, but a cache, `causal`, "
+                "`window`, `rope`, `lengths`, `segment_ids` and `return_kv` are for "
+                "self-attention. Build cross-attention with `static_kv=True` or `decode=False`, "
+                "and hide its padding with `mask`."
             )
         if self.causal or (is_square and self.arguments.go_beyond_flax):
             return self._by_step(tokens, step_options, attention if needs_weights else None)
         tokens = dataclasses.replace(
             tokens, mask=self.arguments.mask, lengths=self.lengths if is_square else None
         )
-        bias = self._bias_over_source(query, key.shape[-3])
+        bias = self._bias_over_source(query, keys)
         return masked.bidirectional(attention, tokens, options.rope, bias, self._sinks(query))
 
     def _by_step(
         self, tokens: Tokens, step_options: StepOptions, attention: masked.Attention | None
     ) -> Output:
         """Self-attention through a kernel, or through `attention` in a kernel's place."""
-        query, entry, slots = tokens.query, None, None
+        query, source, slots, groups = tokens.query, self.shared, None, tokens.groups
         lengths = self.time if self.lengths is None else self.lengths
         lengths = jnp.full(self.batch, lengths, jnp.int32)
-        prefix = self._prefix_lengths() if self.causal else lengths
+        if self._reads_cache and self.cache.flags.continues and groups.block_ids is not None:
+            # A generated token cannot see the rest of its block, which is yet to be drawn.
+            query = jnp.where((groups.block_ids > 0)[..., None, None], jnp.nan, query)
+            groups = dataclasses.replace(groups, block_ids=None)
+        if not self.causal:
+            groups = dataclasses.replace(groups, prefix_lengths=lengths)
         if self.cached:
-            held, writes = self._entry_for(tokens.key, tokens.value)
-            slots = None if self.options.window else held.capacity
-            if prefix is not None:
-                held = counters.with_prefix(held, prefix if writes else 0, self.cache.path)
-            if writes:
-                counters.check_room(held, self.lengths, self.cache.path)
-                self.cache.before_appending(held, self.lengths, self.time)
-                entry = held
-                prefix = None if held.prefix is None else jnp.maximum(held.prefix - held.index, 0)
-            elif self.cache.only_allocates:
-                self.cache.write(held)
-            else:
-                self.cache.write(held := self.cache.checked_against_others(held))
+            held, groups, is_read = self._entry_to_read(tokens.key, tokens.value, groups)
+            source, slots = held if is_read else None, held.capacity
+            if not (is_read or self.cache.only_allocates):
                 query = jnp.where((held.fault != 0)[..., None, None, None], jnp.nan, query)
-        prefix = None if prefix is None or self.time == 1 else jnp.asarray(prefix)
+        elif source is not None:
+            groups = self._groups_of_reader(groups)
+            slots = None if source.call.uncached else source.call.capacity
+        if groups.prefix_lengths is not None:
+            groups = dataclasses.replace(groups, prefix_lengths=jnp.asarray(groups.prefix_lengths))
 
         mask, over_new_tokens = masked.for_kernel(
-            self.arguments.mask, query.shape, slots, entry is not None
+            self.arguments.mask, query.shape, None if self.options.reach else slots, bool(source)
         )
-        # A model that was not told of the prefix may well pass a causal mask.
-        is_from_cache = self.causal and self.arguments.prefix_lengths is None
-        if mask is not None and prefix is not None and is_from_cache:
-            mask = masked.opened_within(mask, prefix)
+        # A model that was not told of a prefix or of blocks may well pass a causal mask.
+        is_told = self.groups.see_ahead(self.time) or not self.causal
+        if mask is not None and groups.see_ahead(self.time) and not is_told:
+            mask = masked.opened_within(mask, groups.spans(0 * lengths, self.time, None)[0])
         bias = None
         if self.arguments.bias is not None:
-            capacity = self.time if entry is None else entry.capacity
-            distances = bias_distances(self.time, capacity, self.options.window, prefix is not None)
-            bias = self._bias(query, distances)
-        output, entry = step(
+            is_apart = source.call.unstored if self.shared else self.cache.peeks
+            keys = (
+                self.time if source is None else (slots or self.time) + self.time * bool(is_apart)
+            )
+            distances = bias_distances(
+                self.time, keys, self.options.reach, groups.see_ahead(self.time)
+            )
+            bias = self.arguments.bias_table(query.shape[-2], distances)
+        output, entry, self.kv = step(
             dataclasses.replace(step_options, mask_is_over_new_tokens=over_new_tokens),
-            entry,
-            dataclasses.replace(
-                tokens, query=query, lengths=lengths, mask=mask, prefix_lengths=prefix
-            ),
+            source,
+            dataclasses.replace(tokens, query=query, lengths=lengths, mask=mask, groups=groups),
             ScoreTerms(bias, self._sinks(query)),
             None if attention is None else self._as_kernel(attention),
         )
         if entry is not None:
+            if groups.block_ids is not None:
+                entry = counters.after_blocks(entry, groups.block_ids, source.index)
             self.cache.write(entry)
         return output
+
+    def _entry_to_read(self, key: Heads, value: Heads, groups: Groups) -> tuple[Any, Groups, bool]:
+        """The entry, ready for this call; the groups of its tokens; and whether they go in it."""
+        cache, prefix, blocks = self.cache, groups.prefix_lengths, groups.block_ids
+        held, is_read = self._entry_for(key, value)
+        if self.entry is None and not cache.only_allocates:
+            held = cache.checked_against_others(held)
+        blocks, held = (
+            held.next_blocks if blocks is None else blocks,
+            held.replace(next_blocks=None),
+        )
+        if prefix is not None:
+            held = counters.with_prefix(held, prefix if is_read else 0, cache.path)
+        if blocks is not None:
+            held = counters.before_blocks(held, blocks, self.lengths, cache.path)
+        if not is_read:
+            cache.write(held)
+            return held, groups, False
+        if not cache.peeks:
+            counters.check_room(held, self.lengths, cache.path)
+            cache.before_appending(held, self.lengths, self.time)
+        prefix = None if held.prefix is None else jnp.maximum(held.prefix - held.index, 0)
+        return held, Groups(prefix, blocks), True
+
+    def _check_shared(self) -> None:
+        kv, options = self.shared, self.options
+        if not isinstance(kv, KV | stand_ins.Shared):
+            raise TypeError(f"`shared_kv` must be what `return_kv=True` gave, got {kv!r:.80}.")
+        if self.cache.has_entry():
+            raise self.cache.misfit("a layer that is given `shared_kv` stores nothing")
+        if not isinstance(kv, KV):
+            return
+        ours = (options.reach, options.chunk_size), (math.prod(self.batch), self.time)
+        if ours != (theirs := (kv.layout[:2], kv.positions.shape)):
+            raise ValueError(
+                "A layer that is given `shared_kv` needs the `window` and `chunk_size`, and the "
+                f"rows and tokens, of the call that returned it: {theirs}. It has {ours}."
+            )
+
+    def _groups_of_reader(self, own: Groups) -> Groups:
+        """Those of the layer that shares its keys, but for any that this call names."""
+        theirs, index = jax.tree.map(
+            lambda x: x.reshape(self.batch + x.shape[1:]), (self.shared.groups, self.shared.index)
+        )
+        for name in ("prefix_lengths", "block_ids") if self._reads_cache else ():
+            if getattr(own, name) is not None and getattr(theirs, name) is None:
+                raise ValueError(f"Give `{name}` also to the layer whose cache this one reads.")
+        if own.prefix_lengths is not None:
+            left = jnp.maximum(own.prefix_lengths - index, 0)
+            own = dataclasses.replace(own, prefix_lengths=left)
+        return own.over(theirs)
 
     def _entry_for(self, key: Heads, value: Heads) -> tuple[Any, bool]:
         """The layer's entry or a new one, and whether this call stores its tokens there."""
@@ -255,7 +325,7 @@ class AttentionCall:
         if cache.only_allocates:
             return entry, False
         sized_by_input = mode is None and cache.input_gives_size
-        if options.max_length is not None or (options.window and not sized_by_input):
+        if options.max_length is not None or (options.reach and not sized_by_input):
             return entry, True
         if not sized_by_input:
             raise CacheError(
@@ -301,29 +371,6 @@ class AttentionCall:
             )
         return functools.partial(masked.as_kernel, attention, self.batch)
 
-    def _prefix_lengths(self) -> Any:
-        if (given := self.arguments.prefix_lengths) is None:
-            return None
-        given = per_row("prefix_lengths", integers("prefix_lengths", given), self.batch)
-        if not is_traced(given) and (given < 0).any():
-            raise ValueError(f"`prefix_lengths` cannot be negative; got {given.tolist()}.")
-        return given
-
-    def _bias(self, query: Queries, distances: Int[Array, " n"]) -> Float[Array, "heads n"]:
-        heads, (n,) = query.shape[-2], distances.shape
-        if not callable(self.arguments.bias):
-            raise TypeError(
-                "`bias` must be a function from `[n]` distances to `[heads, n]`, since a cached "
-                f"call has no fixed matrix of scores; got {type(self.arguments.bias).__name__}."
-            )
-        table = jnp.asarray(self.arguments.bias(distances))
-        if table.shape not in ((heads, n), (1, n)):
-            raise ValueError(
-                f"For {n} distances, `bias` must return [heads, n], here {(heads, n)}; it "
-                f"returned {table.shape}."
-            )
-        return jnp.broadcast_to(table, (heads, n)).astype(jnp.result_type(table, jnp.float32))
-
     def _bias_over_source(
         self, query: Queries, keys: int
     ) -> Float[Array, "*batch heads time keys"] | None:
@@ -333,16 +380,8 @@ class AttentionCall:
         distances = self.positions()[..., None] - jnp.arange(keys).reshape(
             (1,) * (len(self.batch) + 1) + (-1,)
         )
-        table = self._bias(query, distances.astype(jnp.int32).ravel())
+        table = self.arguments.bias_table(query.shape[-2], distances.astype(jnp.int32).ravel())
         return jnp.moveaxis(table.reshape(-1, *distances.shape), 0, -3)
 
     def _sinks(self, query: Queries) -> Float[Array, " heads"] | None:
-        if self.arguments.sinks is None:
-            return None
-        sinks = jnp.asarray(self.arguments.sinks[...])  # which also reads an `nnx.Param`
-        if sinks.shape != query.shape[-2:-1]:
-            raise ValueError(
-                f"`sinks` has shape {sinks.shape}; expected one logit for each of the "
-                f"{query.shape[-2]} heads."
-            )
-        return sinks.astype(jnp.result_type(sinks, jnp.float32))
+        return self.arguments.sink_logits(query.shape[-2])

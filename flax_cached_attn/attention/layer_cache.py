@@ -14,7 +14,7 @@ from flax_cached_attn.core.checks import integers, per_row
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.model.protocol import PassFlags
 
-Mode = Literal["full", "prefill", "decode"] | None
+Mode = Literal["full", "prefill", "decode", "peek"] | None
 AnyEntry = TypeVar("AnyEntry", bound=Entry)
 
 
@@ -27,6 +27,7 @@ class LayerCache(abc.ABC):
         decode: Whether a call with no `mode` uses the cache.
         flags: What the caller of the model wants from this pass.
         only_allocates: Whether this pass makes an empty cache and stores nothing in it.
+        peeks: Whether this call only reads the cache. `is_used` sets it.
     """
 
     layer_name: str
@@ -34,12 +35,17 @@ class LayerCache(abc.ABC):
     decode: bool
     flags: PassFlags
     only_allocates: bool
+    peeks = False
     # Whether a layer with no cache and no `max_length` takes its input as the size of one.
     input_gives_size = False
 
     @abc.abstractmethod
     def read_leaves(self) -> Mapping[str, Any]:
         """The layer's arrays by name, which are none if it has no cache yet."""
+
+    @abc.abstractmethod
+    def has_entry(self) -> bool:
+        """Whether it has arrays. It need not be allowed to change them."""
 
     @abc.abstractmethod
     def write_leaves(self, leaves: Mapping[str, Array]) -> None:
@@ -50,7 +56,7 @@ class LayerCache(abc.ABC):
         return
 
     def checked_against_others(self, entry: AnyEntry) -> AnyEntry:
-        """A new, empty entry, with a fault if the model's other layers already hold tokens."""
+        """A new, empty entry, with a fault if other layers held tokens before this pass."""
         return entry
 
     @property
@@ -60,8 +66,16 @@ class LayerCache(abc.ABC):
 
     def is_used(self, mode: Mode, time: int) -> bool:
         """Whether a call of `time` tokens in this mode goes through the cache."""
-        if mode not in (None, "full", "prefill", "decode"):
-            raise ValueError(f"Unknown mode {mode!r}; use 'full', 'prefill', 'decode' or None.")
+        if mode not in (None, "full", "prefill", "decode", "peek"):
+            raise ValueError(
+                f"Unknown mode {mode!r}; use 'full', 'prefill', 'decode', 'peek' or None."
+            )
+        if mode == "peek" and self.flags.audit:
+            raise ModelContractError(
+                f"{self.layer_name}{self.place} is called with mode='peek', and stores nothing, so "
+                "a later step would not see these tokens. Generate with another mode."
+            )
+        self.peeks = mode == "peek" and not self.only_allocates
         if mode == "decode" and time != 1:
             raise ValueError(f"mode='decode' takes one token, got {time}; use mode='prefill'.")
         cached = self.decode if mode is None else mode != "full"
@@ -78,10 +92,16 @@ class LayerCache(abc.ABC):
             self._audit(entry, time)
         if entry is not None:
             check_kind(entry, self.path, batch, kind, **fields)
+        elif self.peeks:
+            raise CacheError(
+                f"mode='peek' reads a cache, and {self.layer_name}{self.place} was given none. "
+                "Pass the one that a prefill returned, or make one with `init_cache`."
+            )
         return cast("AnyEntry | None", entry)
 
     def write(self, entry: Entry) -> None:
-        self.write_leaves(leaves_of(entry))
+        if not self.peeks:
+            self.write_leaves(leaves_of(entry))
 
     def misfit(self, reason: str) -> CacheError:
         return CacheError(

@@ -6,13 +6,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Shaped
 
 from flax_cached_attn.attention.rotary import Rotary
 from flax_cached_attn.attention.step import Tokens
 from flax_cached_attn.kernels import reference
 from flax_cached_attn.kernels.call import Call
+from flax_cached_attn.kernels.copies import in_one_buffer
 
 # (query, key, value, mask, bias), in Flax's layout. There may be fewer key heads than query heads.
 Attention = Callable[[Array, Array, Array, Any, Any], Array]
@@ -117,7 +119,7 @@ def bidirectional(
 
 def as_kernel(attention: Attention, batch: tuple[int, ...], call: Call) -> Array:
     """Serves a kernel's call by masked attention over every slot."""
-    rows = call.query.shape[0]
+    rows, call = call.query.shape[0], in_one_buffer(call)
 
     def with_batch_axes(x: Array) -> Array:
         return jnp.broadcast_to(x, (rows, *x.shape[1:])).reshape(batch + x.shape[1:])
@@ -183,11 +185,11 @@ def for_kernel(
 
 
 def opened_within(
-    mask: Bool[Array, "*batch time #heads keys"], prefix_lengths: Int[Array, "*batch"]
+    mask: Bool[Array, "*batch time #heads keys"], ahead: Any
 ) -> Bool[Array, "*batch time #heads keys"]:
-    """Takes the causality out of a mask within each row's prefix, which starts at key 0.
+    """Takes the causality out of a mask, for the `[*batch, time]` tokens that each sees `ahead`.
 
-    A token there also sees a later one that sees it. A key that is hidden even from its own query,
+    A token also sees such a later one that sees it. A key that is hidden even from its own query,
     as padding is, stays hidden.
     """
     time = mask.shape[-3]
@@ -195,15 +197,12 @@ def opened_within(
         return mask
     square = mask[..., :time]
     sees_itself = jnp.diagonal(square, axis1=-3, axis2=-1)[..., None, :, :]
-    inside = real_tokens(prefix_lengths, time)
-    both_inside = inside[..., :, None, None] & inside[..., None, None, :]
-    square |= both_inside & square.swapaxes(-1, -3) & sees_itself & _later(time, mask.ndim)
+    queries, keys = (
+        jax.lax.broadcasted_iota(jnp.int32, square.shape, mask.ndim - n) for n in (3, 1)
+    )
+    within = (keys > queries) & (keys <= queries + ahead[..., None, None])
+    square |= within & square.swapaxes(-1, -3) & sees_itself
     return jnp.concatenate([square, mask[..., time:]], -1)
-
-
-def _later(time: int, rank: int) -> Bool[Array, "*ones time 1 time"]:
-    """Whether each key comes after each query."""
-    return with_rank((jnp.arange(time)[:, None] < jnp.arange(time)[None])[:, None], rank)
 
 
 def with_rank(mask: Any, rank: int) -> Bool[Array, "..."]:

@@ -102,7 +102,10 @@ def over_tokens(
             new, y = _checked(step(state, x), state)
             return _where(is_real, new, state), y
 
-        inputs = (x, masked.real_tokens(lengths, shape[1]), restarts)
+        # A step that divides by a norm of zeros would make the gradients NaN, though it is dropped.
+        real = masked.real_tokens(lengths, shape[1])
+        x = _where(real, x, jax.tree.map(jnp.ones_like, x))
+        inputs = (x, real, restarts)
         if shape[1] == 1 or makes_parameters:
             last, y = one_token(state, jax.tree.map(lambda leaf: leaf[:, 0], inputs))
             if shape[1] == 1:

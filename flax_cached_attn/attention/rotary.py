@@ -7,7 +7,7 @@ from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn.core.checks import count, is_traced
 
@@ -117,6 +117,13 @@ class Rotary:
         cos, sin = self._paired(cos, cos), self._paired(-sin, sin)
         rotated = (x[..., :dims] * cos + self._paired(b, a) * sin).astype(x.dtype)
         return rotated if dims == x.shape[-1] else jnp.concatenate([rotated, x[..., dims:]], -1)
+
+    def turns(self, head_dim: int) -> Bool[np.ndarray, " head_dim"]:
+        """Which dimensions of a head it changes."""
+        dims = self.dims or head_dim
+        pairs = self._frequencies(dims) != 0
+        turned = np.tile(pairs, 2) if self.pairing == "halves" else pairs.repeat(2)
+        return np.pad(turned, (0, max(head_dim - dims, 0)))
 
     def _paired(
         self, first: Float[Array, "*shape pairs"], second: Float[Array, "*shape pairs"]

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from flax_cached_attn.core.checks import integers
+from flax_cached_attn.core.checks import as_array, integers
 
 
 def checked(
@@ -20,12 +20,18 @@ def checked(
             "`segment_ids` pack several sequences into a row, and a row of a cache holds one. "
             "Use them with mode='full'."
         )
-    segment_ids = integers("segment_ids", segment_ids)
-    if segment_ids.shape != shape:
+    return jnp.asarray(per_token("segment_ids", segment_ids, shape))
+
+
+def per_token(name: str, ids: Any, shape: tuple[int, ...]) -> Int[Any, "*batch time"]:
+    """Ids, or flags, for tokens of this shape."""
+    ids = as_array(ids)
+    ids = integers(name, ids.astype("int32") if ids.dtype == bool else ids)
+    if ids.shape != shape:
         raise ValueError(
-            f"`segment_ids` has shape {segment_ids.shape}; expected one id for each token, {shape}."
+            f"`{name}` has shape {ids.shape}; expected one id for each token, {shape}."
         )
-    return jnp.asarray(segment_ids)
+    return ids
 
 
 def positions(segment_ids: Int[Array, "*batch time"]) -> Int[Array, "*batch time"]:

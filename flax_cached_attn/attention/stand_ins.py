@@ -6,7 +6,7 @@ alone, so whatever else mixes tokens in the trace, or follows their index, is th
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.interpreters import batching, mlir
 from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn.attention import masked
+from flax_cached_attn.attention.spans import Groups
 
 
 def _marker(name: str) -> Primitive:
@@ -40,6 +41,14 @@ SLOT_MASK = _marker("slot_mask")
 ENTER, LEAVE = _marker("enter_recurrent"), _marker("leave_recurrent")
 
 
+class Shared(NamedTuple):
+    """Stands in for `step.KV`."""
+
+    key: Float[Array, "*batch time kv_heads key_dim"]
+    value: Float[Array, "*batch time kv_heads value_dim"]
+    groups: Groups
+
+
 def attention(
     call: Any,
     query: Float[Array, "*batch time heads key_dim"],
@@ -48,14 +57,18 @@ def attention(
 ) -> Float[Array, "*batch time heads value_dim"]:
     """Stands in for `AttentionCall.attend`."""
     arguments, rank = call.arguments, query.ndim
-    key, value = (stored.data for stored in call.entry.stored) if project is None else project()
+    if call.kv is not None:
+        key, value, _ = call.kv
+    else:
+        key, value = (x.data for x in call.entry.stored) if project is None else project()
     output = jnp.zeros_like(query, shape=(*query.shape[:-1], value.shape[-1]))
     terms = [query.mean(-1, keepdims=True)]
-    if project is not None:
+    if project is not None or call.kv is not None:
         axes = (-3, -2) if call.options.static_kv else (-2,)
         terms += [value.mean(axes, keepdims=True), key.mean((*axes, -1), keepdims=True)]
-    if positions is not None:
-        terms.append(jnp.sin(positions)[..., None, None])
+    for per_token in (positions, call.groups.block_ids):
+        if per_token is not None:
+            terms.append(jnp.sin(per_token)[..., None, None])
     for per_row in (arguments.lengths, arguments.prefix_lengths):
         if per_row is not None:
             terms.append(jnp.sin(jnp.asarray(per_row))[..., None, None, None])
@@ -79,19 +92,18 @@ def _show_mask(call: Any, mask: Bool[Array, "*#batch #heads #time #time"]) -> No
     options, time = call.options, call.time
     keys = jnp.arange(time).reshape((1,) * (mask.ndim - 1) + (time,))
     queries = keys.swapaxes(-1, -2)
-    rule = keys <= queries
-    if call.arguments.prefix_lengths is not None:
-        rule |= keys < jnp.broadcast_to(call.arguments.prefix_lengths, call.batch).reshape(
-            (*call.batch, 1, 1, 1)
-        )
+    groups, start = call.groups.over(call.kv.groups), jnp.zeros(call.batch, jnp.int32)
+    ahead, behind = groups.spans(start, time, options.chunk_size)
+    rule = keys <= (queries if ahead is None else queries + ahead[..., None, :, None])
+    if behind is not None:
+        rule &= queries - keys <= behind[..., None, :, None]
     if options.window:
         rule &= queries - keys < options.window
     shape = (*call.batch, mask.shape[-3], time, time)
     MASK.bind(
         jnp.stack([jnp.broadcast_to(x, shape) for x in (mask, rule)], -5),
         path=call.cache.path,
-        window=options.window,
-        is_causal=bool(options.causal or options.window),
+        is_causal=bool(options.causal or options.reach),
     )
 
 

@@ -11,10 +11,11 @@ from flax_cached_attn.cache.entry import (
     BAD_ARGUMENT,
     LEFT_BEHIND,
     NO_SOURCE,
+    OPTIONAL,
     OUT_OF_RANGE,
     OUT_OF_STEP,
     REWOUND_TOO_FAR,
-    SPLIT_PREFIX,
+    SPLIT_BLOCK,
     Entry,
     flagged,
 )
@@ -69,21 +70,48 @@ def with_prefix(entry: AnyEntry, prefix_lengths: Any, path: str = "") -> AnyEntr
 
     A row that holds tokens has had its prefix. It may be given the same again, or 0 for the same.
     """
-    entry = entry.tracking_prefix()
+    entry = entry.tracking("prefix")
     if not is_traced(prefix_lengths) and (np.asarray(prefix_lengths) < 0).any():
         raise ValueError(f"`prefix_lengths` cannot be negative; got {prefix_lengths}.")
     wanted = jnp.broadcast_to(jnp.asarray(prefix_lengths, jnp.int32), entry.index.shape)
     # A prefix of one token is the same as none.
     late = (entry.index > 0) & (wanted > 1) & (wanted != entry.prefix)
+    if entry.block_id is not None:  # A block has moved the mark on.
+        late &= (entry.block_id == 0) | (wanted > entry.prefix)
     if not is_traced(late) and (rows := to_host(late)).any():
         raise CacheError(
             f"{row_name(entry, rows)} is given a prefix of {to_host(wanted)[rows][0]} tokens, but "
             f"already holds tokens that were fed with another{place(path)}. A prefix must arrive "
             "in a row's first call; `reset` the row to start again."
         )
-    fault = jnp.where(wanted < 0, BAD_ARGUMENT, jnp.where(late, SPLIT_PREFIX, 0))
+    fault = jnp.where(wanted < 0, BAD_ARGUMENT, jnp.where(late, SPLIT_BLOCK, 0))
     prefix = jnp.where(entry.index == 0, wanted, entry.prefix)  # type: ignore[arg-type]
     return entry.replace(prefix=prefix, fault=flagged(entry.fault, fault))
+
+
+def before_blocks(
+    entry: AnyEntry, block_ids: Int[Array, "*batch time"], lengths: Any, path: str
+) -> AnyEntry:
+    """Faults the rows whose first new token would continue the block that they end with."""
+    entry = entry.tracking(*OPTIONAL)
+    is_open = (entry.index > 0) & (entry.index == entry.prefix) & (entry.block_id != 0)
+    split = is_open & (block_ids[..., 0] == entry.block_id) & (lengths > 0)
+    if not is_traced(split) and (rows := to_host(split)).any():
+        raise CacheError(
+            f"{row_name(entry, rows)} ends in a block that this call continues{place(path)}. Its "
+            "tokens all see one another, so feed them in one call, or give a new block another id."
+        )
+    return entry.replace(fault=flagged(entry.fault, jnp.where(split, SPLIT_BLOCK, 0)))
+
+
+def after_blocks(entry: AnyEntry, block_ids: Int[Array, "*batch time"], start: Array) -> AnyEntry:
+    """Notes the last block among the tokens that each row has gained since it held `start`."""
+    ends = start[..., None] + 1 + jax.lax.broadcasted_iota(jnp.int32, block_ids.shape, start.ndim)
+    ends = jnp.where((block_ids > 0) & (ends <= entry.index[..., None]), ends, 0)
+    last = jnp.take_along_axis(block_ids, ends.argmax(-1, keepdims=True), -1)[..., 0]
+    is_last = (ends.max(-1) > 0) & (ends.max(-1) >= entry.prefix)
+    marks = {"prefix": ends.max(-1), "block_id": last}
+    return entry.replace(**{n: jnp.where(is_last, x, getattr(entry, n)) for n, x in marks.items()})
 
 
 def advance(entry: AnyEntry, lengths: Int[Array, "*batch"], time: int) -> AnyEntry:
@@ -92,7 +120,7 @@ def advance(entry: AnyEntry, lengths: Int[Array, "*batch"], time: int) -> AnyEnt
     needed = jnp.maximum(entry.index + lengths, entry.index)
     fault = jnp.where((lengths < 0) | (lengths > time), BAD_ARGUMENT, jnp.where(fits, 0, needed))
     if entry.prefix is not None:
-        fault = flagged(fault, jnp.where((needed > 0) & (needed < entry.prefix), SPLIT_PREFIX, 0))
+        fault = flagged(fault, jnp.where((needed > 0) & (needed < entry.prefix), SPLIT_BLOCK, 0))
     # An overflowed row keeps counting, so that the error can name the whole capacity needed.
     still = jnp.where(entry.fault > 0, jnp.maximum(entry.fault + lengths, entry.fault), entry.fault)
     fault = jnp.where(entry.fault == 0, fault, still)
@@ -124,11 +152,11 @@ def raise_fault(entry: Entry, path: str) -> None:
         raise overflow(entry, fault, path)
     causes = {
         REWOUND_TOO_FAR: (
-            "was rewound past its start or into its prefix"
+            "was rewound past its start, or past the end of its prefix or its last block"
             if entry.rewind_limit is None
             else f"was rewound past its start or too far: {entry.why_not_rewound()}"
         ),
-        SPLIT_PREFIX: "was not given its whole prefix (`prefix_lengths`) in its first call",
+        SPLIT_BLOCK: "was not given a whole prefix (`prefix_lengths`) or block in one call",
         NO_SOURCE: "was not given the source of a `static_kv` layer with its first token",
         BAD_ARGUMENT: "was given a length, count or row number that is out of range",
         OUT_OF_STEP: "has different lengths in different layers",
@@ -136,8 +164,8 @@ def raise_fault(entry: Entry, path: str) -> None:
     }
     if entry.stored:
         causes[OUT_OF_RANGE] = (
-            f"had a key or value too large for a {entry.stored[0].data.dtype} cache; use a "
-            "`cache_dtype` with more range, such as bfloat16 or int8"
+            f"had a key or value too large for a {entry.stored[0].data.dtype} cache, or a latent "
+            "one that is NaN; use a `cache_dtype` with more range, such as bfloat16 or int8"
         )
     if fault.any():
         cause = causes.get(int(fault.min()), "is damaged")

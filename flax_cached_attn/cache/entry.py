@@ -5,7 +5,7 @@ into the named arrays of a model's cache, and back.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -22,9 +22,12 @@ REWOUND_TOO_FAR = -1
 BAD_ARGUMENT = -2
 LEFT_BEHIND = -3
 OUT_OF_RANGE = -4
-SPLIT_PREFIX = -5
+SPLIT_BLOCK = -5
 NO_SOURCE = -6
 OUT_OF_STEP = -7
+
+# The counters that an entry gains when it first needs them.
+OPTIONAL = ("prefix", "block_id")
 
 _STATIC = {"static": True}
 
@@ -43,8 +46,10 @@ class Entry:
         index: How many tokens each row holds.
         fault: What went wrong with the row in traced code, which cannot raise.
         pending: One more than the lengths set for the next call; 0 if none are.
-        prefix: How many of the row's first tokens see one another. `None` in a cache that has
-            never had a bidirectional prefix.
+        prefix: Where the row's bidirectional prefix ends, or its last block if that is later. Keys
+            before there have seen later tokens. `None` in a cache that has never had either.
+        block_id: That of the block which ends there, or 0. `None` in one that has had no block.
+        next_blocks: The `block_ids` that generation gives to the next call.
     """
 
     marker: Int8[Array, "*stack"]
@@ -52,6 +57,8 @@ class Entry:
     fault: Int[Array, "*rows"]
     pending: Int[Array, "*rows"]
     prefix: Int[Array, "*rows"] | None = None
+    block_id: Int[Array, "*rows"] | None = None
+    next_blocks: Int[Array, "*rows time"] | None = None
 
     # Whether it holds a key and a value for each of those tokens, in slot `position % capacity`.
     holds_keys: ClassVar[bool] = False
@@ -61,13 +68,13 @@ class Entry:
     # The fields that are not counters; the counters that an empty row has at 0; and the fields
     # that a snapshot copies whole.
     content_fields: ClassVar[tuple[str, ...]] = ()
-    _cleared_fields: ClassVar[tuple[str, ...]] = ("index", "fault", "prefix")
-    _snapshot_fields: ClassVar[tuple[str, ...]] = ("prefix",)
+    _cleared_fields: ClassVar[tuple[str, ...]] = ("index", "fault", *OPTIONAL)
+    _snapshot_fields: ClassVar[tuple[str, ...]] = OPTIONAL
 
     @classmethod
     def empty(cls, batch: tuple[int, ...], **fields: Any) -> Self:
         """An entry with no tokens. `fields` are those of the kind that are not counters."""
-        names = {"pending", *cls._cleared_fields} - {"prefix"}
+        names = {"pending", *cls._cleared_fields} - {*OPTIONAL}
         counters: dict[str, Any] = {name: jnp.zeros(batch, jnp.int32) for name in sorted(names)}
         return cls(marker=jnp.zeros((), jnp.int8), **counters, **fields)
 
@@ -128,14 +135,12 @@ class Entry:
             layout = layout_for(old, self.marker.ndim, self.batch[0])
             return jnp.asarray(old).at[at].set(new, mode="drop", out_sharding=layout)
 
-        if (self.prefix is None) != (other.prefix is None):
-            return self.tracking_prefix().map_rows(put, other.tracking_prefix())
-        return self.map_rows(put, other)
+        return self.tracking(*other.tracked).map_rows(put, other.tracking(*self.tracked))
 
     def reset(self, rows: Bool[Array, "*rows"]) -> Self:
         """With these rows emptied. Stale keys stay where they are, since no query can see them."""
         old = self.fields(self._cleared_fields)
-        return self.replace(**jax.tree.map(lambda leaf: _where(rows, 0, leaf), old))
+        return self.replace(**jax.tree.map(lambda leaf: by_rows(rows, 0, leaf), old))
 
     def grown_to(self, index: Int[Array, "*rows"]) -> Self:
         return self.replace(index=index)
@@ -159,9 +164,15 @@ class Entry:
     def resized(self, capacity: int) -> Self:
         return self
 
-    def tracking_prefix(self) -> Self:
-        """With a `prefix`, which is 0 if it had none."""
-        return self.replace(prefix=jnp.zeros_like(self.index)) if self.prefix is None else self
+    @property
+    def tracked(self) -> tuple[str, ...]:
+        return tuple(name for name in OPTIONAL if getattr(self, name) is not None)
+
+    def tracking(self, *names: str) -> Self:
+        """With these optional counters, which are 0 if it lacked them."""
+        return self.replace(
+            **{n: jnp.zeros_like(self.index) for n in names if n not in self.tracked}
+        )
 
     def is_valid(self) -> Bool[Array, "*rows"]:
         """Whether a row has no fault, and has met no NaN or infinite key."""
@@ -174,7 +185,7 @@ class Entry:
     def restored(self, snapshot: dict[str, Any], lengths: Int[Array, "*rows"]) -> Self:
         """An empty entry with the first `lengths` tokens of the rows of a snapshot."""
         used, old = lengths > 0, self.fields(tuple(snapshot))
-        new = jax.tree.map(lambda kept, empty: _where(used, kept, empty), snapshot, old)
+        new = jax.tree.map(lambda kept, empty: by_rows(used, kept, empty), snapshot, old)
         return self.replace(index=lengths, **new)
 
 
@@ -197,10 +208,14 @@ class Counter(Entry):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Keys(Entry):
-    """The kinds that have keys and values, `[*rows, capacity, kv_heads, dim]`."""
+    """The kinds that have keys and values, `[*rows, capacity, kv_heads, dim]`.
+
+    Attributes:
+        value: `None` in latent attention, whose values are a part of its keys.
+    """
 
     key: Stored
-    value: Stored
+    value: Stored | None = None
 
     content_fields = ("key", "value")
 
@@ -210,12 +225,14 @@ class Keys(Entry):
 
     @property
     def stored(self) -> tuple[Stored, ...]:
-        return self.key, self.value
+        return (self.key,) if self.value is None else (self.key, self.value)
+
+    def with_stored(self, stored: Sequence[Stored]) -> Self:
+        return self.replace(**dict(zip(("key", "value"), stored, strict=False)))
 
     def map_slots(self, function: Callable[..., Any], *others: Self) -> Self:
         """Maps over every leaf that has a slot axis, which is axis `index.ndim`."""
-        key, value = jax.tree.map(function, *(entry.stored for entry in (self, *others)))
-        return self.replace(key=key, value=value)
+        return self.with_stored(jax.tree.map(function, *(x.stored for x in (self, *others))))
 
     def is_valid(self) -> Bool[Array, "*rows"]:
         valid, axis = super().is_valid(), self.index.ndim
@@ -274,7 +291,7 @@ class Ring(Keys):
 
     holds_keys = True
     _cleared_fields = (*Entry._cleared_fields, "oldest")
-    _snapshot_fields = ("prefix", "oldest", "key", "value")
+    _snapshot_fields = (*OPTIONAL, "oldest", "key", "value")
 
     @property
     def rewind_limit(self) -> int:
@@ -331,7 +348,7 @@ class OwnState(Entry):
         return f"recurrent state of {', '.join(arrays)}"
 
     def reset(self, rows: Bool[Array, "*rows"]) -> Self:
-        state = jax.tree.map(lambda leaf: _where(rows, jnp.zeros_like(leaf), leaf), self.state)
+        state = jax.tree.map(lambda leaf: by_rows(rows, jnp.zeros_like(leaf), leaf), self.state)
         return super().reset(rows).replace(state=state)
 
     def is_valid(self) -> Bool[Array, "*rows"]:
@@ -355,5 +372,5 @@ class OwnState(Entry):
         )
 
 
-def _where(rows: Bool[Array, "*rows"], chosen: Any, others: Array) -> Array:
+def by_rows(rows: Bool[Array, "*rows"], chosen: Any, others: Array) -> Array:
     return jnp.where(rows.reshape(rows.shape + (1,) * (others.ndim - rows.ndim)), chosen, others)

@@ -58,7 +58,8 @@ def save_cache(path: str | os.PathLike[str], cache: Cache) -> None:
     # safetensors takes an array's memory as it lies.
     arrays = {name: np.asarray(to_host(leaf), order="C") for name, leaf in named.items()}
     fits_version_1 = all(isinstance(name, str) for names in flat for name in names) and all(
-        isinstance(entry, Linear | Ring | Counter) and entry.prefix is None for entry in layers
+        isinstance(x, Linear | Ring | Counter) and not x.tracked and len(x.stored) != 1
+        for x in layers
     )
 
     # The checksum follows the order in which safetensors lays the arrays out.
@@ -91,7 +92,9 @@ def load_cache(path: str | os.PathLike[str]) -> dict[Any, Any]:
 
 def _with_finite_values(path: str, entry: Entry) -> Entry:
     """The first release stored values that are not finite as they were. Kernels expect none."""
-    if not isinstance(entry, Keys) or np.isfinite(to_host(entry.value.data)).all():
+    if not isinstance(entry, Keys) or entry.value is None:
+        return entry
+    if np.isfinite(to_host(entry.value.data)).all():
         return entry
     key, value = storage.with_finite_values(entry.key.data, entry.value.data)
     return entry.replace(key=Stored(key), value=Stored(value))

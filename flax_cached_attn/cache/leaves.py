@@ -30,10 +30,16 @@ from flax_cached_attn.kernels.call import Stored
 
 _MARKER = re.compile(r"kind_(linear|static|state|ring_[1-9]\d*|positions(_[1-9]\d*)?)")
 _OTHER_NAMES = re.compile(
-    r"cache_(index|fault)|(next|prefix)_lengths|oldest_position|state_\d+"
-    r"|(cached|source)_(key|value)|(key|value)_scale"
+    r"cache_(index|fault)|(next|prefix)_lengths|(last|next)_block_ids|oldest_position|state_\d+"
+    r"|(cached|source)_(key|value)|cached_latent|(key|value)_scale"
 )
+_KEYS = {"cached_key", "cached_latent"}
 _COUNTERS = {"index": "cache_index", "fault": "cache_fault", "pending": "next_lengths"}
+_OPTIONAL = {
+    "prefix": "prefix_lengths",
+    "block_id": "last_block_ids",
+    "next_blocks": "next_block_ids",
+}
 
 
 def is_entry_leaf(name: Any) -> bool:
@@ -43,8 +49,7 @@ def is_entry_leaf(name: Any) -> bool:
 
 def leaves_of(entry: Entry) -> dict[str, Array]:
     """An entry's arrays, by the names that they have in a cache."""
-    named = {name: getattr(entry, field) for field, name in _COUNTERS.items()}
-    named["prefix_lengths"] = entry.prefix
+    named = {name: getattr(entry, field) for field, name in (_COUNTERS | _OPTIONAL).items()}
     match entry:
         case Counter():
             kind = f"positions_{entry.size}" if entry.size else "positions"
@@ -57,10 +62,15 @@ def leaves_of(entry: Entry) -> dict[str, Array]:
         case OwnState():
             kind = "state"
             named |= {f"state_{i}": leaf for i, leaf in enumerate(entry.state)}
-    for name, stored in zip(("key", "value"), entry.stored, strict=False):
-        named[f"{'source' if kind == 'static' else 'cached'}_{name}"] = stored.data
-        named[f"{name}_scale"] = stored.scale
+    names = _stored_names(kind, is_latent=len(entry.stored) == 1)
+    for (field, name), stored in zip(names.items(), entry.stored, strict=False):
+        named[name], named[f"{field}_scale"] = stored.data, stored.scale
     return {f"kind_{kind}": entry.marker} | {k: v for k, v in named.items() if v is not None}
+
+
+def _stored_names(kind: str, is_latent: bool) -> dict[str, str]:
+    start = "source" if kind == "static" else "cached"
+    return {"key": "cached_latent"} if is_latent else {x: f"{start}_{x}" for x in ("key", "value")}
 
 
 def read_entry(node: Cache, path: str) -> Entry | None:
@@ -79,11 +89,12 @@ def read_entry(node: Cache, path: str) -> Entry | None:
 
     kind, _, number = marker.removeprefix("kind_").partition("_")
     fields = {"marker": take(marker)} | {field: take(name) for field, name in _COUNTERS.items()}
-    if kind in ("linear", "ring") and "prefix_lengths" in leaves:
-        fields["prefix"] = take("prefix_lengths")
-    for name in ("key", "value") if kind in ("linear", "ring", "static") else ():
-        data = take(f"{'source' if kind == 'static' else 'cached'}_{name}")
-        fields[name] = Stored(data, take(f"{name}_scale") if data.dtype == jnp.int8 else None)
+    if kind in ("linear", "ring"):
+        fields |= {field: take(name) for field, name in _OPTIONAL.items() if name in leaves}
+    if kind in ("linear", "ring", "static"):
+        for field, name in _stored_names(kind, "cached_latent" in leaves).items():
+            data = take(name)
+            fields[field] = Stored(data, take(f"{field}_scale") if data.dtype == jnp.int8 else None)
     entry: Entry
     if kind == "positions":
         entry = Counter(**fields, size=int(number) if number else None)
@@ -107,7 +118,7 @@ def read_entry(node: Cache, path: str) -> Entry | None:
 
 def _is_whole(entry: Entry) -> bool:
     rows, rank = entry.index.shape, entry.index.ndim
-    counters = jax.tree.leaves(entry.only_counters().replace(marker=None))
+    counters = jax.tree.leaves(entry.only_counters().replace(marker=None, next_blocks=None))
     content = jax.tree.leaves(entry.fields(entry.content_fields))
     if (
         rows[: entry.marker.ndim] != entry.marker.shape
@@ -121,7 +132,7 @@ def _is_whole(entry: Entry) -> bool:
     return (
         len(slots) == rank + 2
         and (entry.rewind_limit or 0) >= 0
-        and entry.value.data.shape[:-1] == slots
+        and entry.stored[-1].data.shape[:-1] == slots
         and all(x.scale is None or x.scale.shape == slots for x in entry.stored)
     )
 
@@ -170,7 +181,7 @@ def entries(cache: Cache) -> dict[str, Any]:
 def attention_indices(cache: Cache) -> list[Int[Array, "*rows"]]:
     """The self-attention layers' lengths, in a cache that may hold leaves of the model's own."""
     nodes = (node for _, node in _nodes(cache, ""))
-    return [n["cache_index"] for n in nodes if "cached_key" in n and "cache_index" in n]
+    return [n["cache_index"] for n in nodes if "cache_index" in n and _KEYS & n.keys()]
 
 
 def foreign_leaves(cache: Cache) -> dict[str, Any]:

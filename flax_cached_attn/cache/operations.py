@@ -1,5 +1,6 @@
 """Pure functions on a whole model's cache: linen's `"cache"` collection, or NNX's state."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.entry import BAD_ARGUMENT, Cache, Entry
+from flax_cached_attn.cache.entry import BAD_ARGUMENT, OPTIONAL, Cache, Entry, OwnState, by_rows
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.core.checks import as_array, count, integers, is_traced, per_row, to_host
 from flax_cached_attn.errors import CacheError
@@ -74,11 +75,44 @@ def with_prefix_lengths(cache: Cache, prefix_lengths: Any) -> Any:
     return map_entries(change, cache)
 
 
+def with_block_ids(cache: Cache, block_ids: Int[Array, "*batch time"] | None) -> Any:
+    """Gives every self-attention layer the `block_ids` of the next call; `None` takes them back."""
+
+    def change(path: str, entry: Entry) -> Entry:
+        if block_ids is None or not entry.holds_keys:
+            return entry.replace(next_blocks=None)
+        spread = jnp.broadcast_to(block_ids, (*entry.index.shape, block_ids.shape[-1]))
+        return entry.replace(next_blocks=spread)
+
+    return map_entries(change, cache)
+
+
+def recording_blocks(cache: Cache) -> Any:
+    """With the leaves that its self-attention layers would gain with their first block."""
+    return map_entries(lambda _, x: x.tracking(*OPTIONAL) if x.holds_keys else x, cache)
+
+
+def taken_back(cache: Cache, n: Int[Array, " batch"], before: Cache) -> Any:
+    """`rewind`, for rows that go back either nowhere or to where they were in `before`.
+
+    Recurrent state, which cannot be rewound, is taken from there.
+    """
+    earlier = entries(before)
+
+    def change(path: str, entry: Entry) -> Entry:
+        amount = jnp.broadcast_to(n, entry.index.shape)
+        if not isinstance(entry, OwnState):
+            return entry.rewind(amount)
+        return entry.map_rows(functools.partial(by_rows, amount == 0), earlier[path])
+
+    return map_entries(change, cache)
+
+
 def rewind(cache: Cache, n: Any) -> Any:
     """Drops each row's last `n` tokens, a scalar or `[*batch]`. No key is moved.
 
     A ring can always go back by its `rewind_slack` from the furthest that it has been. Recurrent
-    state cannot go back, nor can a row go back into its bidirectional prefix.
+    state cannot go back, nor can a row go back past the end of its prefix or its last block.
     """
     n = integers("n", n)
     if not is_traced(n) and (n < 0).any():
@@ -99,8 +133,8 @@ def rewind(cache: Cache, n: Any) -> Any:
                 cause = f"it holds {held}"
             elif held - wanted < prefix:
                 cause = (
-                    f"its first {prefix} of {held} are a prefix (`prefix_lengths`) and have seen "
-                    "one another; `reset` the row and feed it again"
+                    f"its first {prefix} of {held} end with a prefix (`prefix_lengths`) or a "
+                    "block, whose tokens have seen one another; `reset` the row and feed it again"
                 )
             else:
                 cause = entry.why_not_rewound()

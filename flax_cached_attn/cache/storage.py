@@ -1,5 +1,6 @@
 """Stores keys and values. Encoding (float or int8) is independent of placement."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn.cache.entry import Linear, Ring
 from flax_cached_attn.kernels.call import Stored
-from flax_cached_attn.kernels.copies import take, write
+from flax_cached_attn.kernels.copies import straight_copy, take, write
 
 
 def allocate(like: Float[Array, "*batch time kv_heads dim"], capacity: int, dtype: Any) -> Stored:
@@ -86,32 +87,20 @@ def append(
     """
     new = encode(tokens, old.data.dtype)
     window, time = entry.window, tokens.shape[1]
-
-    def written(buffers: Stored, offsets: Array, wrap: bool) -> Stored:
-        return jax.tree.map(
-            lambda buffer, part: write(buffer, part, offsets, lengths, wrap=wrap, backend=backend),
-            buffers,
-            Stored(new.data, new.scale),
-        )
-
-    kept = written(old, entry.index, wrap=window is not None)
+    put = functools.partial(
+        write, offsets=entry.index, lengths=lengths, wrap=window is not None, backend=backend
+    )
+    kept = jax.tree.map(put, old, Stored(new.data, new.scale))
     if window is None or time + window - 1 <= entry.capacity:
         return kept, Stored(kept.data, kept.scale, new.straight_through), entry.index
-
-    # So long a chunk overwrites keys that its own first queries need. They read a straight copy
-    # of the last window followed by the chunk.
-    offsets = jnp.minimum(entry.index, window - 1)
-    slots = (
-        (entry.index - offsets)[:, None] + jnp.arange(window - 1 + time)[None]
-    ) % entry.capacity
-    copy = jax.tree.map(lambda ring: jax.vmap(lambda row, at: row[at])(ring, slots), old)
-    copy = written(copy, offsets, wrap=False)
+    # So long a chunk overwrites keys that its own first queries need.
+    copy, offsets = straight_copy(old, new, entry.index, lengths, window, backend)
     return kept, Stored(copy.data, copy.scale, new.straight_through), offsets
 
 
 def slots_of(
     entry: Linear | Ring, rows: Int[Array, " n"], slots: Int[Array, "n width"], backend: str
-) -> tuple[Stored, Stored]:
+) -> tuple[Stored, ...]:
     """The keys and values in these slots of these rows, as they are stored."""
     stack, rank = entry.marker.shape, entry.index.ndim
     layers = jnp.arange(math.prod(stack), dtype=jnp.int32).reshape(*stack, 1, 1)
@@ -125,7 +114,7 @@ def slots_of(
 
 def overwrite(
     entry: Linear | Ring,
-    stored: tuple[Stored, Stored],
+    stored: tuple[Stored, ...],
     offsets: Int[Array, " batch"],
     lengths: Int[Array, " batch"],
     backend: str,
@@ -138,5 +127,4 @@ def overwrite(
         counts = (jnp.broadcast_to(x, entry.index.shape).ravel() for x in (offsets, lengths))
         return write(*flat, *counts, wrap=bool(entry.window), backend=backend).reshape(buffer.shape)
 
-    key, value = jax.tree.map(put, entry.stored, stored)
-    return entry.replace(key=key, value=value)
+    return entry.with_stored(jax.tree.map(put, entry.stored, stored))

@@ -8,10 +8,12 @@ from flax.linen import kw_only_dataclasses
 from jaxtyping import Array, Float, Int, Shaped
 
 from flax_cached_attn.attention import inputs, masked
-from flax_cached_attn.attention.layer import Arguments, AttentionCall, Bias
+from flax_cached_attn.attention.arguments import Arguments, Bias
+from flax_cached_attn.attention.layer import AttentionCall
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.options import Options
 from flax_cached_attn.attention.rotary import Rotary
+from flax_cached_attn.attention.step import KV
 from flax_cached_attn.linen.layer_cache import LinenCache
 
 
@@ -30,6 +32,7 @@ class AttentionBase(nn.Module):
     backend: str = "auto"
     # By keyword only, so that the fields of a subclass keep their places.
     static_kv: bool = kw_only_dataclasses.field(default=False, kw_only=True)
+    chunk_size: int | None = kw_only_dataclasses.field(default=None, kw_only=True)
 
 
 class CachedAttention(AttentionBase):
@@ -42,6 +45,8 @@ class CachedAttention(AttentionBase):
         rope: A `Rotary`, applied to queries and keys at each row's own positions.
         window: A query sees itself and the `window - 1` tokens before it, in every mode. The
             cache is then a ring of `window + rewind_slack` slots, and never overflows.
+        chunk_size: A query sees only the tokens of its own chunk of so many positions, up to
+            itself. The cache is then a ring too.
         rewind_slack: How far a ring can always be rewound.
         cache_dtype: A float type, or `jnp.int8`. `None`: that of the keys.
         scale: Multiplies the scores. `None`: `1 / sqrt(head_dim)`.
@@ -49,6 +54,8 @@ class CachedAttention(AttentionBase):
         backend: `"auto"`, `"reference"`, `"xla"`, `"native"`, `"cuda"`, `"cudnn"` or `"pallas"`.
         static_kv: Cross-attention. A cached call keeps the keys and values that come with a row's
             first token, and ignores later ones.
+        value_dim: Latent attention, called as `(query, key)`. The values are the keys' first so
+            many features, and are stored once.
 
     Example:
         >>> import jax.numpy as jnp, flax_cached_attn as fca
@@ -58,6 +65,8 @@ class CachedAttention(AttentionBase):
         >>> fca.cache_lengths(state["cache"]).tolist()
         [3, 1]
     """
+
+    value_dim: int | None = kw_only_dataclasses.field(default=None, kw_only=True)
 
     def __call__(
         self,
@@ -72,7 +81,10 @@ class CachedAttention(AttentionBase):
         sinks: Float[Array, " heads"] | None = None,
         prefix_lengths: Any = None,
         segment_ids: Int[Array, "*batch time"] | None = None,
-    ) -> Float[Array, "*batch time heads value_dim"]:
+        block_ids: Int[Array, "*batch time"] | None = None,
+        return_kv: bool = False,
+        shared_kv: KV | None = None,
+    ) -> Any:
         """Attends. Query head `h` reads KV head `h // (heads // kv_heads)`.
 
         Args:
@@ -82,7 +94,8 @@ class CachedAttention(AttentionBase):
             value: The values that go with the keys.
             mask: Lasts one call, and is combined with causality. In cached modes its last axis
                 is the new tokens or, except on a ring, the capacity; with `static_kv`, the source.
-            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            mode: `"full"` (no cache), `"prefill"`, `"decode"` (one token) or `"peek"` (which reads
+                the cache and stores nothing). `None`: by `decode`.
             lengths: `[*batch]` real tokens in each row, which is padded on the right. 0 leaves a
                 row as it is.
             bias: A function from int32 `[n]` distances, query position minus key position, to
@@ -92,19 +105,15 @@ class CachedAttention(AttentionBase):
                 must arrive in one call.
             segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
                 rotary positions start again wherever the id changes.
+            block_ids: `[*batch, time]`. A run of equal ids above 0 is a block, whose tokens see one
+                another. It must arrive in one call.
+            return_kv: Whether to return `(output, kv)`, for later layers of this pass to share.
+            shared_kv: Such a `kv`. The layer then takes only a query, and stores nothing.
         """
-        query, project = inputs.projected(query, key, value)
-        arguments = Arguments(
-            mask=mask,
-            mode=mode,
-            lengths=lengths,
-            bias=bias,
-            sinks=sinks,
-            prefix_lengths=prefix_lengths,
-            segment_ids=segment_ids,
-        )
-        call = AttentionCall(Options.of(self), LinenCache(self), query.shape[:-2], arguments)
+        arguments, options = Arguments.among(locals()), Options.of(self)
+        query, project = inputs.projected(query, key, value, options)
+        call = AttentionCall(options, LinenCache(self), query.shape[:-2], arguments)
         attention = functools.partial(
             masked.attention_fn, function=nn.dot_product_attention, softcap=self.logit_softcap
         )
-        return call.attend(query, project, attention)
+        return call.returned(call.attend(query, project, attention))

@@ -9,10 +9,12 @@ import flax.linen as nn
 from jaxtyping import Array, Float, Int, Shaped
 
 from flax_cached_attn.attention import masked
+from flax_cached_attn.attention.arguments import Arguments, Bias
 from flax_cached_attn.attention.inputs import three_inputs
-from flax_cached_attn.attention.layer import Arguments, AttentionCall, Bias
+from flax_cached_attn.attention.layer import AttentionCall
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.options import Options
+from flax_cached_attn.attention.step import KV
 from flax_cached_attn.core.checks import count
 from flax_cached_attn.core.sharding import dot_general
 from flax_cached_attn.kernels.matmul import stored_dot_general
@@ -35,6 +37,8 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
         rope: A `Rotary`, applied to queries and keys at each row's own positions.
         window: A query sees itself and the `window - 1` tokens before it, in every mode. The
             cache is then a ring of `window + rewind_slack` slots, and never overflows.
+        chunk_size: A query sees only the tokens of its own chunk of so many positions, up to
+            itself. The cache is then a ring too.
         rewind_slack: How far a ring can always be rewound.
         cache_dtype: A float type, or `jnp.int8`. `None`: that of the keys.
         scale: Multiplies the scores. `None`: `1 / sqrt(head_dim)`.
@@ -64,7 +68,10 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
         sinks: Float[Array, " heads"] | None = None,
         prefix_lengths: Any = None,
         segment_ids: Int[Array, "*batch time"] | None = None,
-    ) -> Float[Array, "*batch time out_features"]:
+        block_ids: Int[Array, "*batch time"] | None = None,
+        return_kv: bool = False,
+        shared_kv: KV | None = None,
+    ) -> Any:
         """Projects the inputs, attends, and projects the result.
 
         Args:
@@ -78,7 +85,8 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
             sow_weights: Whether to sow the attention weights into `"intermediates"`.
             mask: Lasts one call, and is combined with causality. In cached modes its last axis
                 is the new tokens or, except on a ring, the capacity; with `static_kv`, the source.
-            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            mode: `"full"` (no cache), `"prefill"`, `"decode"` (one token) or `"peek"` (which reads
+                the cache and stores nothing). `None`: by `decode`.
             lengths: `[*batch]` real tokens in each row, which is padded on the right. 0 leaves a
                 row as it is.
             bias: A function from int32 `[n]` distances, query position minus key position, to
@@ -88,24 +96,20 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
                 must arrive in one call.
             segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
                 rotary positions start again wherever the id changes.
+            block_ids: `[*batch, time]`. A run of equal ids above 0 is a block, whose tokens see one
+                another. It must arrive in one call.
+            return_kv: Whether to return `(output, kv)`, for later layers of this pass to share.
+            shared_kv: Such a `kv`. The layer then takes only a query, and stores nothing.
         """
         if inputs_kv is not None:
             if inputs_k is not None or inputs_v is not None:
                 raise ValueError("Pass `inputs_kv`, or `inputs_k` and `inputs_v`, but not both.")
             warnings.warn("Flax deprecates `inputs_kv`; use `inputs_k`.", DeprecationWarning, 1)
             inputs_k = inputs_kv
-        inputs = three_inputs(inputs_q, inputs_k, inputs_v, self.static_kv)
+        inputs = three_inputs(inputs_q, inputs_k, inputs_v, self.static_kv or shared_kv is not None)
         features = inputs_q.shape[-1]
         head_dim, kv_heads = self._head_layout(features)
-        arguments = Arguments(
-            mask=mask,
-            mode=mode,
-            lengths=lengths,
-            bias=bias,
-            sinks=sinks,
-            prefix_lengths=prefix_lengths,
-            segment_ids=segment_ids,
-        )
+        arguments = Arguments.among(locals())
         call = AttentionCall(
             Options.of(self),
             LinenCache(self),
@@ -116,7 +120,8 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
         inputs = call.without_padding(*inputs)
 
         def projection(features: Any, product: Any, product_cls: Any, **fields: Any) -> nn.Module:
-            if call.cached and self.backend in ("auto", "native") and not (product or product_cls):
+            is_a_step = call.cached or (self.decode and shared_kv is not None)
+            if is_a_step and self.backend in ("auto", "native") and not (product or product_cls):
                 product, fields["promote_dtype"] = stored_dot_general, promote_all_but_kernel
             return nn.DenseGeneral(
                 features,
@@ -183,7 +188,7 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
             precision=self.precision,
             needs_weights=drops or sow_weights or customised,
         )
-        return projection(
+        out = projection(
             self.out_features or features,
             self.out_dot_general,
             self.out_dot_general_cls,
@@ -191,7 +196,8 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
             axis=(-2, -1),
             kernel_init=self.out_kernel_init or self.kernel_init,
             bias_init=self.out_bias_init or self.bias_init,
-        )(attended)
+        )
+        return call.returned(out(attended))
 
     @nn.nowrap
     def _head_layout(self, features: int) -> tuple[int, int]:
@@ -236,7 +242,10 @@ class SelfAttention(MultiHeadDotProductAttention, nn.SelfAttention):
         sinks: Float[Array, " heads"] | None = None,
         prefix_lengths: Any = None,
         segment_ids: Int[Array, "*batch time"] | None = None,
-    ) -> Float[Array, "*batch time out_features"]:
+        block_ids: Int[Array, "*batch time"] | None = None,
+        return_kv: bool = False,
+        shared_kv: KV | None = None,
+    ) -> Any:
         """Projects the input, attends to it, and projects the result.
 
         Args:
@@ -246,7 +255,8 @@ class SelfAttention(MultiHeadDotProductAttention, nn.SelfAttention):
             sow_weights: Whether to sow the attention weights into `"intermediates"`.
             mask: Lasts one call, and is combined with causality. In cached modes its last axis
                 is the new tokens or, except on a ring, the capacity; with `static_kv`, the source.
-            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            mode: `"full"` (no cache), `"prefill"`, `"decode"` (one token) or `"peek"` (which reads
+                the cache and stores nothing). `None`: by `decode`.
             lengths: `[*batch]` real tokens in each row, which is padded on the right. 0 leaves a
                 row as it is.
             bias: A function from int32 `[n]` distances, query position minus key position, to
@@ -256,6 +266,10 @@ class SelfAttention(MultiHeadDotProductAttention, nn.SelfAttention):
                 must arrive in one call.
             segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
                 rotary positions start again wherever the id changes.
+            block_ids: `[*batch, time]`. A run of equal ids above 0 is a block, whose tokens see one
+                another. It must arrive in one call.
+            return_kv: Whether to return `(output, kv)`, for later layers of this pass to share.
+            shared_kv: Such a `kv`. The layer then takes only a query, and stores nothing.
         """
         return super().__call__(
             inputs_q,
@@ -269,4 +283,7 @@ class SelfAttention(MultiHeadDotProductAttention, nn.SelfAttention):
             sinks=sinks,
             prefix_lengths=prefix_lengths,
             segment_ids=segment_ids,
+            block_ids=block_ids,
+            return_kv=return_kv,
+            shared_kv=shared_kv,
         )

@@ -9,10 +9,9 @@ from jaxtyping import Array, Int
 
 from flax_cached_attn.attention.layer_cache import AnyEntry, LayerCache
 from flax_cached_attn.cache.entry import LEFT_BEHIND, Entry
-from flax_cached_attn.cache.leaves import attention_indices
 from flax_cached_attn.core.checks import is_traced, to_host
 from flax_cached_attn.errors import CacheError
-from flax_cached_attn.linen import own_counters
+from flax_cached_attn.linen import surroundings
 from flax_cached_attn.linen.scopes import flags_of
 
 
@@ -29,8 +28,12 @@ class LinenCache(LayerCache):
         self.flags = flags_of(layer)
         self.only_allocates = layer.is_initializing() or self.flags.allocate
 
+    def has_entry(self) -> bool:
+        return "cache_index" in self._layer.variables.get("cache", {})
+
     def read_leaves(self) -> Mapping[str, Any]:
-        if not self._layer.is_mutable_collection("cache"):
+        surroundings.note_start(self._layer)
+        if not (self.peeks or self._layer.is_mutable_collection("cache")):
             raise CacheError(
                 f"{self.layer_name}{self.place} writes to the cache: pass `mutable=['cache']` to "
                 "`apply`, and name 'cache' in the `variable_axes` of any `nn.scan` or `nn.vmap` "
@@ -43,12 +46,12 @@ class LinenCache(LayerCache):
             self._layer.put_variable("cache", name, leaf)
 
     def before_appending(self, entry: Entry, lengths: Int[Array, "*batch"], time: int) -> None:
-        own_counters.check(self._layer, entry, lengths, time)
+        surroundings.check_own_counters(self._layer, lengths, time)
 
     def checked_against_others(self, entry: AnyEntry) -> AnyEntry:
         # Such a cache was made for a model with fewer layers, and this one would forget the past.
-        for index in attention_indices(self._layer.scope.root.variables().get("cache", {}))[:1]:
-            if not is_traced(index) and to_host(index).any():
-                raise self.misfit("it has nothing for this layer, though others hold tokens")
-            return entry.replace(fault=jnp.where(jnp.any(index), LEFT_BEHIND, entry.fault))
-        return entry
+        if (index := surroundings.held_before(self._layer)) is None:
+            return entry
+        if not is_traced(index) and to_host(index).any():
+            raise self.misfit("it has nothing for this layer, though others hold tokens")
+        return entry.replace(fault=jnp.where(jnp.any(index), LEFT_BEHIND, entry.fault))

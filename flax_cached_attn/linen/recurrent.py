@@ -44,7 +44,7 @@ class Recurrent(nn.Module):
             step: `step(state, x_t) -> (state, y_t)`, for one token of every row.
             initial: The state of a row with no tokens: a pytree of `[batch, ...]` arrays.
             x: A `[batch, time, ...]` array, or a pytree of them.
-            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            mode: As for the attention layers.
             lengths: `[batch]` real tokens in each row, which is padded on the right.
             segment_ids: With no cache, the state starts again wherever the id changes.
         """
@@ -69,7 +69,7 @@ class Recurrent(nn.Module):
                 be that after each row's first `lengths` tokens; the rest of `x` is zeros.
             initial: The state of a row with no tokens: a pytree of `[batch, ...]` arrays.
             x: A `[batch, time, ...]` array, or a pytree of them.
-            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            mode: As for the attention layers.
             lengths: `[batch]` real tokens in each row, which is padded on the right.
         """
         return recurrence.over_chunk(LinenCache(self), function, initial, x, mode, lengths)

@@ -8,11 +8,15 @@ from flax.nnx.nn.attention import dot_product_attention_weights
 from jaxtyping import Array, Float, Int, Shaped
 
 from flax_cached_attn.attention import inputs, masked
+from flax_cached_attn.attention.arguments import Arguments, Bias
 from flax_cached_attn.attention.cross import Projection
-from flax_cached_attn.attention.layer import Arguments, AttentionCall, Bias
+from flax_cached_attn.attention.layer import AttentionCall
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.options import Options
 from flax_cached_attn.attention.rotary import Rotary
+from flax_cached_attn.attention.spans import Groups
+from flax_cached_attn.attention.stand_ins import Shared
+from flax_cached_attn.attention.step import KV
 from flax_cached_attn.core.checks import count
 from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache
 
@@ -45,13 +49,16 @@ class AttentionBase(CachedLayer):
         capacity = 0 if self.static_kv else count("max_length", length)
         self._start_cache(Options.of(self).empty_entry(like, like, capacity), stack)
 
-    def _surveyed(self, cache: NNXCache, query: Array, project: Projection | None) -> Array:
+    def _surveyed(
+        self, cache: NNXCache, query: Array, project: Projection | None
+    ) -> tuple[Array, Shared]:
         """Reports the inputs of a call, and gives an output of its shape that depends on them."""
         key, value = (query, query) if project is None else project()
         followed = (query,) if self.static_kv else (query, key)
         marks = cache.report([x.shape[-3] for x in followed], *followed)
         output = jnp.zeros_like(query, shape=(*query.shape[:-1], value.shape[-1]))
-        return output + (sum(marks) + jnp.any(key + value[..., :1] != 0)).astype(query.dtype)
+        output += (sum(marks) + jnp.any(key + value[..., :1] != 0)).astype(query.dtype)
+        return output, Shared(key, value, Groups())
 
 
 class CachedAttention(AttentionBase):
@@ -64,6 +71,8 @@ class CachedAttention(AttentionBase):
         rope: A `Rotary`, applied to queries and keys at each row's own positions.
         window: A query sees itself and the `window - 1` tokens before it, in every mode. The
             cache is then a ring of `window + rewind_slack` slots, and never overflows.
+        chunk_size: A query sees only the tokens of its own chunk of so many positions, up to
+            itself. The cache is then a ring too.
         rewind_slack: How far a ring can always be rewound.
         cache_dtype: A float type, or `jnp.int8`. `None`: that of the keys.
         scale: Multiplies the scores. `None`: `1 / sqrt(head_dim)`.
@@ -71,6 +80,8 @@ class CachedAttention(AttentionBase):
         backend: `"auto"`, `"reference"`, `"xla"`, `"native"`, `"cuda"`, `"cudnn"` or `"pallas"`.
         static_kv: Cross-attention. A cached call keeps the keys and values that come with a row's
             first token, and ignores later ones.
+        value_dim: Latent attention, called as `(query, key)`. The values are the keys' first so
+            many features, and are stored once.
 
     Example:
         >>> import jax.numpy as jnp, flax_cached_attn as fca
@@ -96,6 +107,8 @@ class CachedAttention(AttentionBase):
         logit_softcap: float | None = None,
         backend: str = "auto",
         static_kv: bool = False,
+        chunk_size: int | None = None,
+        value_dim: int | None = None,
     ) -> None:
         self.decode = decode
         self._set_options(
@@ -110,6 +123,8 @@ class CachedAttention(AttentionBase):
                 logit_softcap=logit_softcap,
                 backend=backend,
                 static_kv=static_kv,
+                chunk_size=chunk_size,
+                value_dim=value_dim,
             )
         )
 
@@ -126,8 +141,11 @@ class CachedAttention(AttentionBase):
         sinks: Float[Array, " heads"] | None = None,
         prefix_lengths: Any = None,
         segment_ids: Int[Array, "*batch time"] | None = None,
+        block_ids: Int[Array, "*batch time"] | None = None,
+        return_kv: bool = False,
+        shared_kv: KV | None = None,
         decode: bool | None = None,
-    ) -> Float[Array, "*batch time heads value_dim"]:
+    ) -> Any:
         """Attends. Query head `h` reads KV head `h // (heads // kv_heads)`.
 
         Args:
@@ -137,7 +155,8 @@ class CachedAttention(AttentionBase):
             value: The values that go with the keys.
             mask: Lasts one call, and is combined with causality. In cached modes its last axis
                 is the new tokens or, except on a ring, the capacity; with `static_kv`, the source.
-            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            mode: `"full"` (no cache), `"prefill"`, `"decode"` (one token) or `"peek"` (which reads
+                the cache and stores nothing). `None`: by `decode`.
             lengths: `[*batch]` real tokens in each row, which is padded on the right. 0 leaves a
                 row as it is.
             bias: A function from int32 `[n]` distances, query position minus key position, to
@@ -147,26 +166,23 @@ class CachedAttention(AttentionBase):
                 must arrive in one call.
             segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
                 rotary positions start again wherever the id changes.
+            block_ids: `[*batch, time]`. A run of equal ids above 0 is a block, whose tokens see one
+                another. It must arrive in one call.
+            return_kv: Whether to return `(output, kv)`, for later layers of this pass to share.
+            shared_kv: Such a `kv`. The layer then takes only a query, and stores nothing.
             decode: Overrides the attribute.
         """
-        query, project = inputs.projected(query, key, value)
+        arguments, options = Arguments.among(locals()), Options.of(self)
+        query, project = inputs.projected(query, key, value, options)
         cache = NNXCache(self, decode, mode)
-        if cache.is_surveyed:
-            return self._surveyed(cache, query, project)
-        arguments = Arguments(
-            mask=mask,
-            mode=mode,
-            lengths=lengths,
-            bias=bias,
-            sinks=sinks,
-            prefix_lengths=prefix_lengths,
-            segment_ids=segment_ids,
-        )
+        if cache.is_surveyed and shared_kv is None:
+            output, kv = self._surveyed(cache, query, project)
+            return (output, kv) if return_kv else output
         attention: masked.Attention = _masked_attention
         if self.logit_softcap is not None:
             attention = masked.with_softcap(attention, self.logit_softcap, None)
-        call = AttentionCall(Options.of(self), cache, query.shape[:-2], arguments)
-        return call.attend(query, project, attention)
+        call = AttentionCall(options, cache, query.shape[:-2], arguments)
+        return call.returned(call.attend(query, project, attention))
 
     def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
         """Starts an empty cache, which takes the shape and dtype of its heads from the first call.

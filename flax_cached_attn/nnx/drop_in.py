@@ -11,11 +11,13 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, Shaped
 
 from flax_cached_attn.attention import masked
+from flax_cached_attn.attention.arguments import Arguments, Bias
 from flax_cached_attn.attention.inputs import three_inputs
-from flax_cached_attn.attention.layer import Arguments, AttentionCall, Bias
+from flax_cached_attn.attention.layer import AttentionCall
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.options import Options
 from flax_cached_attn.attention.rotary import Rotary
+from flax_cached_attn.attention.step import KV
 from flax_cached_attn.nnx.attention import AttentionBase
 from flax_cached_attn.nnx.layer_cache import NNXCache
 
@@ -39,6 +41,8 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
         rope: A `Rotary`, applied to queries and keys at each row's own positions.
         window: A query sees itself and the `window - 1` tokens before it, in every mode. The
             cache is then a ring of `window + rewind_slack` slots, and never overflows.
+        chunk_size: A query sees only the tokens of its own chunk of so many positions, up to
+            itself. The cache is then a ring too.
         rewind_slack: How far a ring can always be rewound.
         cache_dtype: A float type, or `jnp.int8`. `None`: that of the keys.
         scale: Multiplies the scores. `None`: `1 / sqrt(head_dim)`.
@@ -82,6 +86,7 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
         logit_softcap: float | None = None,
         backend: str = "auto",
         static_kv: bool = False,
+        chunk_size: int | None = None,
         **flax_options: Any,
     ) -> None:
         self._set_options(
@@ -96,6 +101,7 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
                 logit_softcap=logit_softcap,
                 backend=backend,
                 static_kv=static_kv,
+                chunk_size=chunk_size,
             )
         )
         super().__init__(
@@ -132,7 +138,10 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
         sinks: Float[Array, " heads"] | None = None,
         prefix_lengths: Any = None,
         segment_ids: Int[Array, "*batch time"] | None = None,
-    ) -> Float[Array, "*batch time out_features"]:
+        block_ids: Int[Array, "*batch time"] | None = None,
+        return_kv: bool = False,
+        shared_kv: KV | None = None,
+    ) -> Any:
         """Projects the inputs, attends, and projects the result.
 
         Args:
@@ -151,7 +160,8 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
                 other `attention_fn` is passed them.
             mask: Lasts one call, and is combined with causality. In cached modes its last axis
                 is the new tokens or, except on a ring, the capacity; with `static_kv`, the source.
-            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            mode: `"full"` (no cache), `"prefill"`, `"decode"` (one token) or `"peek"` (which reads
+                the cache and stores nothing). `None`: by `decode`.
             lengths: `[*batch]` real tokens in each row, which is padded on the right. 0 leaves a
                 row as it is.
             bias: A function from int32 `[n]` distances, query position minus key position, to
@@ -161,27 +171,25 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
                 must arrive in one call.
             segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
                 rotary positions start again wherever the id changes.
+            block_ids: `[*batch, time]`. A run of equal ids above 0 is a block, whose tokens see one
+                another. It must arrive in one call.
+            return_kv: Whether to return `(output, kv)`, for later layers of this pass to share.
+            shared_kv: Such a `kv`. The layer then takes only a query, and stores nothing.
         """
-        inputs = three_inputs(inputs_q, inputs_k, inputs_v, self.static_kv)
+        inputs = three_inputs(inputs_q, inputs_k, inputs_v, self.static_kv or shared_kv is not None)
         if inputs_q.shape[-1] != self.in_features:
             raise ValueError(
                 f"The input has {inputs_q.shape[-1]} features, but the layer was built with "
                 f"`in_features={self.in_features}`."
             )
         cache, options = NNXCache(self, decode, mode), Options.of(self)
-        if cache.is_surveyed:
+        if cache.is_surveyed and shared_kv is None:
             query, project = self._projections(inputs, qkv_sharding, lambda x: x)
-            return self.out(self._surveyed(cache, query, project), out_sharding=out_sharding)
+            output, kv = self._surveyed(cache, query, project)
+            output = self.out(output, out_sharding=out_sharding)
+            return (output, kv) if return_kv else output
 
-        arguments = Arguments(
-            mask=mask,
-            mode=mode,
-            lengths=lengths,
-            bias=bias,
-            sinks=sinks,
-            prefix_lengths=prefix_lengths,
-            segment_ids=segment_ids,
-        )
+        arguments = Arguments.among(locals())
         if is_causal and (arguments.go_beyond_flax or lengths is not None or self.static_kv):
             options = dataclasses.replace(options, causal=True)
         shape = inputs_q.shape[:-1]
@@ -202,7 +210,7 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
         def rotate(x: Array) -> Array:
             if flax_rope is None:
                 return x
-            counts = call.cached or segment_ids is not None
+            counts = call.cached or segment_ids is not None or shared_kv is not None
             return _rotated(
                 flax_rope, x, call.positions() if positions is None and counts else positions
             )
@@ -232,7 +240,7 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
             needs_weights=not keywords["deterministic"] or sow_weights or customised,
             positions=positions,
         )
-        return self.out(attended, out_sharding=out_sharding)
+        return call.returned(self.out(attended, out_sharding=out_sharding))
 
     def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
         """Starts an empty cache. A stack of layers from `nnx.vmap` gets one for each.

@@ -124,6 +124,9 @@ class NNXCache(LayerCache):
             return self._layer._output.get_value()
         return {name: variable[...] for name, variable in self._layer._cache_variables().items()}
 
+    def has_entry(self) -> bool:
+        return bool(self.read_leaves())
+
     def read(self, *args: Any, **fields: Any) -> Any:
         entry = super().read(*args, **fields)
         if entry is None or entry.prefix is None or self._layer._orders.decode is not None:

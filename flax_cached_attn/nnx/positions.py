@@ -37,7 +37,7 @@ class Positions(CachedLayer):
 
         Args:
             x: Token ids, `[*batch, time]`, or float features, `[*batch, time, features]`.
-            mode: `"full"` (no cache), `"prefill"` or `"decode"` (one token). `None`: by `decode`.
+            mode: As for the attention layers.
             lengths: `[batch]` real tokens in each row, which is padded on the right.
             segment_ids: With no cache, positions start again wherever the id changes.
             decode: Overrides the attribute.

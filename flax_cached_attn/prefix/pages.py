@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from flax_cached_attn.cache.entry import Cache, Entry
+from flax_cached_attn.cache.entry import OPTIONAL, Cache, Entry
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.cache.storage import overwrite, slots_of
 from flax_cached_attn.model.programs import program
@@ -31,7 +31,7 @@ class Summary(NamedTuple):
         valid: Whether it has no fault and no NaN. No part of another row is safe to reuse: within
             a chunk, a NaN reaches earlier tokens too.
         shortest: The fewest tokens to which every layer can cut it back.
-        prefix: The length of its bidirectional prefix.
+        prefix: Where its bidirectional prefix or its last block ends.
     """
 
     valid: Bool[Array, ""]
@@ -53,10 +53,13 @@ def sizes(cache: Cache) -> tuple[int, int]:
 @program()
 def summarize(cache: Cache, row: Int[Array, ""]) -> Summary:
     layers = [_one_row(entry, row) for entry in entries(cache).values()]
+    layers = [entry.tracking(*OPTIONAL) for entry in layers]
+    # Only the token after a block shows that it has ended there.
+    least = [jnp.maximum(x.shortest(), x.prefix + (x.block_id > 0)).max() for x in layers]
     return Summary(
         valid=jnp.stack([entry.is_valid().all() for entry in layers]).all(),
-        shortest=jnp.stack([entry.shortest().max() for entry in layers]).max(),
-        prefix=jnp.stack([entry.tracking_prefix().prefix.max() for entry in layers]).max(),
+        shortest=jnp.stack(least).max(),
+        prefix=jnp.stack([entry.prefix.max() for entry in layers]).max(),
     )
 
 
@@ -105,10 +108,9 @@ def put_snapshots(cache: Cache, snapshots: list[Snapshot], lengths: Int[Array, "
         rows = [snapshot.get(path, {}) for snapshot in snapshots]
         # A snapshot may come from a cache that has had prefixes, though this one has not, or the
         # other way round.
-        if entry.prefix is not None or any("prefix" in row for row in rows):
-            entry = entry.tracking_prefix()
-            none = jnp.zeros((*entry.marker.shape, 1), jnp.int32)
-            rows = [{"prefix": none} | row for row in rows]
+        entry = entry.tracking(*(name for name in OPTIONAL if any(name in row for row in rows)))
+        none = dict.fromkeys(entry.tracked, jnp.zeros((*entry.marker.shape, 1), jnp.int32))
+        rows = [none | row for row in rows]
         return entry.restored(_joined(rows, entry), jnp.broadcast_to(lengths, entry.index.shape))
 
     return map_entries(put, cache)

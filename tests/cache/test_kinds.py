@@ -78,7 +78,7 @@ def test_a_refused_rewind_names_its_cause():
         with pytest.raises(fca.CacheError, match=r"Recurrent_0.*recurrent state"):
             rewind(cache)
     del cache["Recurrent_0"]
-    with pytest.raises(fca.CacheError, match=r"Row 0 .* first 4 of 5 are a prefix"):
+    with pytest.raises(fca.CacheError, match=r"Row 0 .* first 4 of 5 end with a prefix"):
         fca.rewind(cache, 2)
     assert fca.cache_lengths(fca.rewind(cache, [1, 2])).tolist() == [4, 1]
 

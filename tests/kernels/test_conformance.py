@@ -128,10 +128,12 @@ def build(case, stale_value=np.nan, nudge=(0, 0)):
 
     expected = np.zeros((batch, case.time, heads, case.dims[1]))
     for b, (offset, length) in enumerate(case.rows):
-        unread = np.ones(slots, bool)
+        unread, stale = np.ones((2, slots), bool)
         for t in range(length):
             oldest = max(0, offset + t + 1 - case.window) if case.window else 0
             newest = offset + t
+            if case.segments:
+                stale[np.arange(oldest, newest) % case.capacity] = False
             if case.prefix and t < case.prefix[b]:
                 newest = offset + case.prefix[b] - 1
             if case.blocks and t // case.blocks % 2 == 0:
@@ -160,7 +162,7 @@ def build(case, stale_value=np.nan, nudge=(0, 0)):
         if stored == jnp.int8:
             scales[0][b, unread] = scales[1][b, unread] = np.nan
         else:
-            data[0][b, unread], data[1][b, unread] = np.nan, stale_value
+            data[0][b, unread], data[1][b, unread & stale] = np.nan, stale_value
 
     offsets, lengths = np.array(case.rows, np.int32).T
     sees_ahead = bool(case.prefix or case.blocks)

@@ -170,8 +170,12 @@ def test_bfloat16_shards(tmp_path):
             {k: v for k, v in tensors.items() if places[k] == file}, folder / file
         )
     _, variables = matches(folder, "llama")
+    assert {leaf.dtype for leaf in jax.tree.leaves(variables)} == {jnp.dtype("float32")}
+    _, variables = fca.models.load(folder)
     stays = native.status().automatic and jax.default_backend() == "cpu"
-    assert variables["params"]["embedding"].dtype == (jnp.bfloat16 if stays else jnp.float32)
+    assert variables["params"]["embedding"].dtype == (
+        jnp.bfloat16 if stays or jax.default_backend() != "cpu" else jnp.float32
+    )
     model, variables = fca.models.load(folder, jnp.bfloat16)
     close(jax.jit(model.apply)(variables, TOKENS), logits_of("llama"), 0.15)
 

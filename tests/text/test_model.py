@@ -168,7 +168,7 @@ def test_a_call_adds_to_the_generation_config_or_overrides_it(folder):
     assert model.generate("a", logit_bias={b: 99}).tokens == [b, b]
     assert model.generate("a", logit_bias=[{a: 99}], max_new_tokens=3) == "aaa"
     assert model.generate("a", logit_bias={b: 99}, stop="c", max_new_tokens=3) == "bbb"
-    assert model.generate("a", regex="[ab]{3}") == "bbb"
+    assert model.generate("a", regex="b[ab]{2}", logit_bias={b: 99}) == "bbb"
 
 
 def test_what_the_generation_config_asks_in_vain_is_refused(folder, command):

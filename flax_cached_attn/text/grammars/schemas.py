@@ -130,7 +130,9 @@ def _with_exact_bounds(schema: Any) -> Any:
             sign = _INWARD[name]
             limit = max(sign * int(value) + name.startswith("exclusive"), -_LARGEST)
             near = float(limit) if float(limit) >= limit else math.nextafter(limit, math.inf)
-            copy[name] = sign * int(near)
+            del copy[name]
+            inclusive = "minimum" if sign > 0 else "maximum"
+            copy[inclusive] = sign * int(max(near, sign * copy.get(inclusive, sign * near)))
         elif name not in ("const", "enum"):
             copy[name] = _with_exact_bounds(value)
     return copy
