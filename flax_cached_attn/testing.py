@@ -1,5 +1,6 @@
 """A check to run on your own model."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,18 +8,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from flax_cached_attn.attention.spans import Groups
 from flax_cached_attn.cache.leaves import entries
-from flax_cached_attn.cache.operations import check_cache, resize_cache, with_lengths
-from flax_cached_attn.decoding import model_check
+from flax_cached_attn.cache.operations import check_cache, with_lengths
+from flax_cached_attn.core.trees import PackedTree
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.model.empty_cache import empty_cache
-from flax_cached_attn.model.protocol import AttentionLog, Method, PassFlags, adapt, framework_of
+from flax_cached_attn.model.protocol import (
+    AttentionLog,
+    Method,
+    Model,
+    PassFlags,
+    adapt,
+    framework_of,
+)
+from flax_cached_attn.proof.masks import Request, TooLong
+from flax_cached_attn.proof.traces import Inputs, Subject, types_of
+from flax_cached_attn.proof.verdict import Proof
 
 __all__ = ["assert_cache_consistent"]
 
-# The lengths to which a short input is drawn out: the first that the model takes.
-_LONG = (512, 256, 128, 64, 32, 16, 8)
-_MOST_OUTPUTS = 2**25
+# Masks are checked on the first of these lengths that the model takes.
+_LONG = (4096, 1024, 256, 64, 16)
 
 
 def assert_cache_consistent(
@@ -34,8 +45,9 @@ def assert_cache_consistent(
 ) -> None:
     """Checks that a model gives the same outputs however its input is split into calls.
 
-    It compares one prefill with two chunks, with single tokens, and with padded ragged chunks.
-    A short input is also drawn out to as many as 512 tokens, which shows a mask of limited reach.
+    It proves the model from its trace, as `generate` does, and checks its masks on the input,
+    repeated to as many as 4,096 tokens. It then compares one prefill with two chunks,
+    single tokens and ragged chunks, which also tests the function of a `Recurrent`.
 
     Args:
         model: A linen module built on this package's layers with `decode=True`, or an NNX module
@@ -50,18 +62,19 @@ def assert_cache_consistent(
         **kwargs: More `model_kwargs`, where their names are not among those above.
 
     Raises:
-        AssertionError: With the first difference and its likely cause.
+        AssertionError: With the line of the model that is at fault, or the first difference.
     """
     if framework_of(model) == "nnx" and inputs is None:
         variables, inputs = None, variables
-    adapted, log = adapt(model, variables, method), AttentionLog()
+    adapted = adapt(model, variables, method)
     if inputs is None:
         raise TypeError("`assert_cache_consistent` needs `inputs`, such as `[batch, time]` ids.")
     inputs = jnp.asarray(inputs)
     if inputs.ndim < 2 or inputs.shape[1] < 2:
         raise ValueError(f"`inputs` must be [batch, time, ...] with time >= 2, got {inputs.shape}.")
     batch, time = inputs.shape[:2]
-    kwargs = _joined(batch, kwargs, model_kwargs or {}, row_kwargs or {})
+    rows = dict(row_kwargs or {})
+    kwargs = _joined(batch, kwargs, model_kwargs or {}, rows)
     takes_positions = "positions" in adapted.parameters and "positions" not in kwargs
 
     def keywords(positions: Any) -> dict[str, Any]:
@@ -72,18 +85,20 @@ def assert_cache_consistent(
             PassFlags(allocate=True, audit=True, unsized=True),
             jnp.zeros((batch, 1), jnp.int32),
         )
-        jax.eval_shape(
+        _, unsized = jax.eval_shape(
             lambda m, x: m.apply({}, (x,), keywords(start), audit), adapted, inputs[:, :1]
         )
         empty = empty_cache(adapted, (inputs,), keywords(start.repeat(time, 1)), time)
+        shared = {name: value for name, value in kwargs.items() if name not in rows}
+        _prove(adapted, shared, rows, takes_positions, inputs, unsized)
     except (CacheError, ModelContractError) as error:
         raise AssertionError(str(error)) from error
-    apply = jax.jit(lambda m, cache, x, at: m.apply(cache, (x,), keywords(at), PassFlags(), log))
+    apply = jax.jit(lambda m, cache, x, at: m.apply(cache, (x,), keywords(at), PassFlags()))
 
-    def fed_in(chunks: Sequence[Any], inputs: Any = inputs, cache: Any = empty) -> np.ndarray:
+    def fed_in(chunks: Sequence[Any]) -> np.ndarray:
         """The outputs if each call takes so many tokens of each row."""
-        time, done = inputs.shape[1], np.zeros(batch, int)
-        rows: list[list[np.ndarray]] = [[] for _ in range(batch)]
+        cache, done = empty, np.zeros(batch, int)
+        outputs: list[list[np.ndarray]] = [[] for _ in range(batch)]
         for chunk in chunks:
             counts = np.broadcast_to(chunk, batch)
             columns = np.minimum(done[:, None] + np.arange(counts.max()), time - 1)
@@ -98,13 +113,12 @@ def assert_cache_consistent(
                     f"array; it returned {jax.tree.map(jnp.shape, output)}."
                 )
             for row, piece in enumerate(np.asarray(output)):
-                rows[row].append(piece[: counts[row]])
+                outputs[row].append(piece[: counts[row]])
             done += counts
         check_cache(cache)
-        return np.stack([np.concatenate(pieces) for pieces in rows])
+        return np.stack([np.concatenate(pieces) for pieces in outputs])
 
     whole = fed_in([time])
-    uncached = [path for path, keys in log.keys.items() if keys == time]
     if not np.isfinite(whole.astype(np.float64)).all():
         raise AssertionError("The outputs of one prefill are not finite.")
     layers = entries(empty).values()
@@ -113,9 +127,6 @@ def assert_cache_consistent(
         tolerance = 1e-4 if min(widths) >= 4 else 3e-2
     whole = whole.astype(np.float64)
     bound = tolerance * np.abs(whole).max()
-
-    def agrees_at_first() -> bool:
-        return bool(np.abs(fed_in([1] * 3).astype(np.float64) - whole[:, :3]).max() <= bound)
 
     ragged = 1 + np.arange(batch) % (time - 1)
     splits: dict[str, list[Any]] = {
@@ -126,41 +137,32 @@ def assert_cache_consistent(
     for name, chunks in splits.items():
         errors = np.abs(fed_in(chunks).astype(np.float64) - whole).reshape(batch, time, -1).max(-1)
         for step, row in np.argwhere(~(bound >= errors.T))[:1]:
-            in_first_call = step < np.broadcast_to(chunks[0], batch)[row]
-            cause = _cause(
-                name,
-                in_first_call,
-                takes_positions or any(entry.gives_positions for entry in layers),
-            )
-            if name != "ragged chunks" and step > 2 and not in_first_call and agrees_at_first():
-                cause = model_check.OWN_MASK
-            for path in uncached[:1]:
-                cause = model_check.flax_layer_cause(path)
             raise AssertionError(
                 f"Fed as {name}, row {row} differs from one prefill at position {step}, by "
-                f"{errors[row, step]:.3g} where {bound:.3g} is allowed. {cause}"
+                f"{errors[row, step]:.3g} where {bound:.3g} is allowed. Look for a `Recurrent` "
+                "whose function loses some of its state or reads the padding, or raise `tolerance`."
             )
 
-    limits = [entry.limit for entry in layers if entry.gives_positions and entry.limit]
-    longest = min([_MOST_OUTPUTS // whole[:, 0].size, *limits])
-    for length in (n for n in _LONG if time < n <= longest):
-        longer = inputs[:, np.random.default_rng(0).integers(0, time, length)]
-        cache = resize_cache(empty, length)
-        try:
-            whole = fed_in([length], longer, cache).astype(np.float64)
-        except (AssertionError, IndexError, TypeError, ValueError):
-            continue  # The model has a block size.
-        if not np.isfinite(whole).all():
-            continue  # It has run off a table of positions.
-        errors = np.abs(fed_in([length // 2] * 2, longer, cache).astype(np.float64) - whole)
-        # Among so many tokens rounding has outliers, but a mask changes all of the last ones.
-        typical = np.median(errors[:, -length // 8 :].reshape(batch, length // 8, -1).max(-1))
-        if not typical <= (bound := tolerance * np.abs(whole).max()):
-            raise AssertionError(
-                f"Drawn out to {length} tokens and fed as two chunks, the input differs from one "
-                f"prefill by {typical:.3g} where {bound:.3g} is allowed. {model_check.OWN_MASK}"
-            )
-        break
+
+def _prove(
+    model: Model, shared: Any, rows: Any, takes_positions: bool, inputs: Any, cache: Any
+) -> None:
+    def call(given: Inputs, flags: PassFlags, log: AttentionLog) -> Any:
+        model, shared = given.shared
+        keywords = shared.unpack() | given.rows
+        keywords |= {"positions": given.positions} if takes_positions else {}
+        return model.apply(given.cache, (given.tokens,), keywords, flags, log)[0]
+
+    given, time = Inputs((model, PackedTree.pack(shared)), rows, inputs, {}), inputs.shape[1]
+    limit = min(filter(None, (entry.limit for entry in entries(cache).values())), default=None)
+    subject = Subject(model.name, call, types_of(given._replace(cache=cache)), limit)
+    proof = Proof(subject)
+    lengths = [min(n, limit or n) for n in _LONG] if proof.builds_masks else []
+    for length in [n for n in lengths if n > time] + [time] * proof.builds_masks:
+        repeated = given._replace(tokens=np.asarray(inputs)[:, np.arange(length) % time])
+        request = Request(repeated, np.full(len(inputs), length, np.int32), Groups())
+        with contextlib.suppress(*[TooLong] * (length > time)):
+            return proof.masks.check(lambda: subject, lambda: request, 0, length, 0, False)  # noqa: B023
 
 
 def _joined(
@@ -177,14 +179,3 @@ def _joined(
                 "What all rows share goes in `model_kwargs`."
             )
     return {**kwargs, **shared, **rows}
-
-
-def _cause(split: str, in_first_call: bool, has_positions: bool) -> str:
-    if in_first_call:
-        return (
-            "That is within the first call, so the model looks at later tokens or at the input's "
-            "length: look for attention without `decode=True`, or pooling or normalising over time."
-        )
-    if split == "ragged chunks":
-        return model_check.MIXED_ROWS
-    return model_check.position_cause(has_positions)

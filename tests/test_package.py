@@ -16,7 +16,17 @@ import flax_cached_attn as fca
 
 ROOT, SOURCE = Path(__file__).parent.parent, Path(fca.__file__).parent
 LEVELS = ["core", "kernels", "rewriting", "cache", "model", "attention", "linen", "nnx", "sampling"]
-LEVELS += ["decoding", "prefix", "generation", "testing", "quantization", "models", "text", "cli"]
+LEVELS += [
+    "proof",
+    "decoding",
+    "prefix",
+    "generation",
+    "testing",
+    "quantization",
+    "models",
+    "text",
+    "cli",
+]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

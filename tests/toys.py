@@ -230,3 +230,10 @@ def rows(result):
     """The tokens of a result, without their padding."""
     tokens, lengths = np.asarray(result.tokens), np.asarray(result.lengths)
     return [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)]
+
+
+def started(*args, **options):
+    """The `Rows` of a stream that has given its first token."""
+    stream = fca.stream(*args, **options)
+    next(stream)
+    return stream._rows

@@ -106,7 +106,7 @@ def _filled(
         return jax.tree.map(chosen, storage.encode(new, dtype), old)
 
     key, value = storage.with_finite_values(key, value, dtype)
-    return entry.replace(key=merged(entry.key, key), value=merged(entry.value, value))
+    return entry.with_stored([*map(merged, entry.stored, (key, value))])
 
 
 def _no_source(cache: LayerCache) -> CacheError:

@@ -35,7 +35,8 @@ class Options:
 
     @classmethod
     def of(cls, layer: Any) -> "Options":
-        return cls(**{f.name: getattr(layer, f.name, f.default) for f in dataclasses.fields(cls)})
+        fields = dataclasses.fields(cls)
+        return cls(**{f.name: getattr(layer, f.name) for f in fields if hasattr(layer, f.name)})
 
     @property
     def reach(self) -> int | None:

@@ -201,7 +201,7 @@ def _stored(
     else:
         dtype = entry.key.data.dtype
         bad = storage.out_of_range(key, value, dtype)
-        new = storage.with_finite_values(key, value, dtype)
+        new: tuple[Array, ...] = storage.with_finite_values(key, value, dtype)
         if options.value_dim:  # Stored values are finite, so here no key can carry a NaN.
             bad, new = ~jnp.isfinite(new[0]).all((2, 3)), new[1:]
         if bad is not None:

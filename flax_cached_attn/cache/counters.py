@@ -65,7 +65,7 @@ def check_room(entry: Entry, lengths: Any, path: str) -> None:
         )
 
 
-def with_prefix(entry: AnyEntry, prefix_lengths: Any, path: str = "") -> AnyEntry:
+def with_prefix(entry: Any, prefix_lengths: Any, path: str = "") -> Any:
     """Sets how many of each row's first tokens see one another.
 
     A row that holds tokens has had its prefix. It may be given the same again, or 0 for the same.
@@ -85,7 +85,7 @@ def with_prefix(entry: AnyEntry, prefix_lengths: Any, path: str = "") -> AnyEntr
             "in a row's first call; `reset` the row to start again."
         )
     fault = jnp.where(wanted < 0, BAD_ARGUMENT, jnp.where(late, SPLIT_BLOCK, 0))
-    prefix = jnp.where(entry.index == 0, wanted, entry.prefix)  # type: ignore[arg-type]
+    prefix = jnp.where(entry.index == 0, wanted, entry.prefix)
     return entry.replace(prefix=prefix, fault=flagged(entry.fault, fault))
 
 
@@ -104,7 +104,7 @@ def before_blocks(
     return entry.replace(fault=flagged(entry.fault, jnp.where(split, SPLIT_BLOCK, 0)))
 
 
-def after_blocks(entry: AnyEntry, block_ids: Int[Array, "*batch time"], start: Array) -> AnyEntry:
+def after_blocks(entry: Any, block_ids: Int[Array, "*batch time"], start: Array) -> Any:
     """Notes the last block among the tokens that each row has gained since it held `start`."""
     ends = start[..., None] + 1 + jax.lax.broadcasted_iota(jnp.int32, block_ids.shape, start.ndim)
     ends = jnp.where((block_ids > 0) & (ends <= entry.index[..., None]), ends, 0)

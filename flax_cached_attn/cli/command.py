@@ -5,6 +5,7 @@ import gc
 import os
 import secrets
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +18,9 @@ from flax_cached_attn._version import __version__
 from flax_cached_attn.cli import arguments, console, conversation, json_lines, prompts
 from flax_cached_attn.cli.console import say
 from flax_cached_attn.generation.drafts import PromptLookup
+from flax_cached_attn.generation.options import GenerateOptions
 from flax_cached_attn.kernels import dispatch
+from flax_cached_attn.model import waiting
 from flax_cached_attn.sampling import row_options
 from flax_cached_attn.text import grammars
 from flax_cached_attn.text.chat import TEMPLATE_FILE
@@ -56,6 +59,7 @@ def _run(args: argparse.Namespace) -> int:
     lines = json_lines.Reader(args.jsonl) if args.jsonl else None
     _start_quickly()
     options = _options(args)
+    waiting.PATIENCE = threading.TIMEOUT_MAX  # The command says when it compiles.
 
     model = TextModel.load(
         args.model,
@@ -102,7 +106,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
     )
     if args.json_schema is not None and not args.json_schema.lstrip().startswith("{"):
         options["json_schema"] = prompts.read_text(args.json_schema)
-    row_options.parse(options, max_new_tokens=1, prompts=1)
+    row_options.parse(GenerateOptions.among(options), max_new_tokens=1, prompts=1)
     grammars.check(options)
     return options
 

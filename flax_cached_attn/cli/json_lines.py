@@ -33,7 +33,7 @@ _OPTIONS = {*NUMBERS, *grammars.KINDS, "max_new_tokens", "stop"}
 _OPTIONS |= {"tools", "continue_final_message", "template_variables"}
 _FIELDS = {*_OPTIONS, "id", "prompt", "messages", "system", "seed", "logit_bias"}
 # Any other field is the user's own data, unless it is plainly meant to change the answer.
-_OTHER_OPTIONS = TextOptions.__annotations__.keys() - {"key", "method", "draft", "cache"} | {
+_OTHER_OPTIONS = vars(TextOptions()).keys() - {"key", "method", "draft", "cache"} | {
     *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "n", "best_of"),
     *("response_format", "tool_choice", "functions", "stop_sequences", "stop_strings"),
     *("stop_token_ids", "do_sample", "num_beams", "system_prompt", "chat_template_kwargs"),

@@ -83,3 +83,8 @@ def per_row(name: str, array: Any, batch: tuple[int, ...]) -> Any:
             f"`{name}` has shape {array.shape}; expected a scalar or one value per row, {batch}."
         )
     return (jax.numpy if is_traced(array) else np).broadcast_to(array, batch)
+
+
+def numpy_for(*trees: Any) -> Any:
+    """`jax.numpy` if any leaf is traced, and otherwise NumPy, with which nothing compiles."""
+    return jax.numpy if is_traced(trees) else np

@@ -16,8 +16,8 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -31,6 +31,8 @@ from flax_cached_attn.core.code import (
     read_code,
 )
 
+# Hashable, which mypy does not grant to a tuple that holds a class.
+Key: TypeAlias = Any
 EXACT = frozenset({type(None), bool, int, str, bytes})
 # Code that has one of these words may read an attribute whose name it computes.
 _REFLECTION = frozenset({"getattr", "attrgetter", "methodcaller", "vars", "__dict__"})
@@ -41,7 +43,7 @@ _LINENS_OWN = frozenset({"_state", "parent", "scope"})
 _exact_structures: collections.deque[PyTreeDef] = collections.deque(maxlen=32)
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any) -> Key:
     """A snapshot of the value's attributes, items, class and closure, and what its code names."""
     return _Walk().run(value)
 
@@ -94,13 +96,13 @@ class _Walk:
     """
 
     def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}
-        self._objects: list[tuple[Callable[[Any, Any], Hashable], Any]] = []
+        self._numbers: dict[Key, int] = {}
+        self._objects: list[tuple[Callable[[Any, Any], Key], Any]] = []
         self._words: set[Any] = set()
         self._waiting: list[tuple[int, dict[str, Any]]] = []
         self._model_packages: set[str] = set()
 
-    def run(self, value: Any) -> Hashable:
+    def run(self, value: Any) -> Key:
         key, done = [self.visit(value)], 0
         while done < len(self._objects):
             describe, value = self._objects[done]
@@ -110,8 +112,8 @@ class _Walk:
                 key.extend(self._called_for())
         return tuple(key)
 
-    def visit(self, value: Any) -> Hashable:
-        kind = type(value)
+    def visit(self, value: Any) -> Key:
+        kind: Any = type(value)
         if kind in EXACT:
             self._words.add(value)
             return kind, value
@@ -119,15 +121,15 @@ class _Walk:
             return kind, repr(value)  # NaN equals itself, and -0.0 is not 0.0
         if kind is tuple:
             return kind, self._each(value)
-        return self._number(_describer(kind), value)  # type: ignore[arg-type]
+        return self._number(_describer(kind), value)
 
-    def _number(self, describe: Callable[[Any, Any], Hashable], value: Any) -> int:
+    def _number(self, describe: Callable[[Any, Any], Key], value: Any) -> int:
         number = self._numbers.setdefault((describe, id(value)), len(self._objects))
         if number == len(self._objects):
             self._objects.append((describe, value))
         return number
 
-    def _each(self, values: Iterable[Any]) -> Hashable:
+    def _each(self, values: Iterable[Any]) -> Key:
         values = tuple(values)
         kinds = tuple(map(type, values))
         if not EXACT.issuperset(kinds):
@@ -135,10 +137,10 @@ class _Walk:
         self._words.update(values)
         return kinds, values
 
-    def _named(self, values: Mapping[Any, Any]) -> Hashable:
+    def _named(self, values: Mapping[Any, Any]) -> Key:
         return (self._each(values.keys()), self._each(values.values())) if values else None
 
-    def _called_for(self) -> Iterable[Hashable]:
+    def _called_for(self) -> Iterable[Key]:
         takes_all = not self._words.isdisjoint(_REFLECTION)
         for number, members in self._waiting:
             for name in [name for name in members if takes_all or name in self._words]:
@@ -147,9 +149,10 @@ class _Walk:
     def _is_followed(self, module: str | None) -> bool:
         return not is_installed(module) or package_of(module) in self._model_packages
 
-    def _object(self, value: Any) -> Hashable:
-        kind, attributes = type(value), _attributes(value)
-        content: Hashable = None
+    def _object(self, value: Any) -> Key:
+        kind: Any = type(value)
+        attributes = _attributes(value)
+        content: Key = None
         if isinstance(value, Mapping):
             content = self._named(value)
             if package_of(kind.__module__) in LIBRARIES:
@@ -162,27 +165,28 @@ class _Walk:
             content = _Identity(value)  # a sentinel, which is compared with `is`
         return self._kind(kind), content, self._named(attributes)
 
-    def _linen_module(self, module: Any) -> Hashable:
+    def _linen_module(self, module: Any) -> Key:
         # Flax builds a module again from its fields, so no other attribute reaches a trace.
         names = [name for name in module.__dataclass_fields__ if name != "parent"]
         bound = module.scope and (module.scope.variables(), module.scope.rngs)
         fields = self._each(getattr(module, name, None) for name in names)
         return self._kind(type(module)), fields, self.visit(bound)
 
-    def _kind(self, cls: type) -> Hashable:
+    def _kind(self, cls: type) -> Key:
         """All that an existing instance gets from its class."""
         bases = _own_bases(cls)
         if bases and _flax_names(cls):
             self._model_packages.update(package_of(base.__module__) for base in bases)
         return cls, tuple([self._number(_Walk._members, base) for base in bases])
 
-    def _class(self, cls: type) -> Hashable:
+    def _class(self, cls: type) -> Key:
         """Code that holds a class may also make new instances."""
         return self._kind(cls), self._each(vars(base).get("__init__") for base in _own_bases(cls))
 
-    def _members(self, cls: type) -> Hashable:
+    def _members(self, cls: type) -> Key:
         called_by_flax = _flax_names(cls)
-        is_followed, members, methods = self._is_followed(cls.__module__), {}, {}
+        is_followed, members = self._is_followed(cls.__module__), dict[str, Any]()
+        methods: dict[str, Any] = {}
         for name, member in tuple(vars(cls).items()):
             is_special = name.startswith(("__", "_pytree__"))
             if name in _NOT_TRACED or (is_special and not callable(member)):
@@ -197,19 +201,19 @@ class _Walk:
         self._waiting.append((self._number(_Walk._members, cls), methods))
         return self._named(members)
 
-    def _python_module(self, module: types.ModuleType) -> Hashable:
+    def _python_module(self, module: types.ModuleType) -> Key:
         if self._is_followed(module.__name__):
             variables = {k: v for k, v in tuple(vars(module).items()) if not k.startswith("__")}
             self._waiting.append((self._number(_Walk._python_module, module), variables))
         return _Identity(module)
 
-    def _function(self, function: types.FunctionType) -> Hashable:
+    def _function(self, function: types.FunctionType) -> Key:
         scope, code = function.__globals__, read_code(function.__code__)
         module = scope.get("__name__")
         if _is_method_wrapper(function):
             return code.digest, self.visit(function.__wrapped__)  # type: ignore[attr-defined]
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        held = [function.__defaults__, function.__kwdefaults__]
+        held: list[Any] = [function.__defaults__, function.__kwdefaults__]
         held += [item for item in vars(function).items() if item[0] != "__signature__"]
         held += [_contents(cell) for name, cell in cells if name != "__class__"]
         if self._is_followed(module):
@@ -220,13 +224,13 @@ class _Walk:
                 held.append(sys.modules.get(str(module)))
         return code.digest, module, self._each(held)
 
-    def _numpy(self, array: np.ndarray | np.generic) -> Hashable:
+    def _numpy(self, array: np.ndarray | np.generic) -> Key:
         if array.dtype.hasobject:
             return array.shape, self._each(array.flat)
         content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         return np.isscalar(array), array.dtype, array.shape, hashlib.sha256(content.data).digest()
 
-    def _structure(self, structure: PyTreeDef) -> Hashable:
+    def _structure(self, structure: PyTreeDef) -> Key:
         """A pytree's nodes may hold any static data, such as the function of a `Partial`."""
         if structure in tuple(_exact_structures):
             return structure
@@ -238,12 +242,12 @@ class _Walk:
         return self.visit(structure.node_data()), self._each(structure.children())
 
 
-def _parts(*names: str) -> Callable[[_Walk, Any], Hashable]:
+def _parts(*names: str) -> Callable[[_Walk, Any], Key]:
     return lambda walk, x: (type(x), walk._each(getattr(x, name, None) for name in names))
 
 
 # How to describe an object: the first row that its type matches.
-_DESCRIBERS: tuple[tuple[Any, Callable[[_Walk, Any], Hashable]], ...] = (
+_DESCRIBERS: tuple[tuple[Any, Callable[[_Walk, Any], Key]], ...] = (
     (type, _Walk._class),
     (Summarized, lambda walk, x: (tuple(map(walk._kind, x.classes)), walk._each(x.parts))),
     (types.FunctionType, _Walk._function),
@@ -263,7 +267,7 @@ _DESCRIBERS: tuple[tuple[Any, Callable[[_Walk, Any], Hashable]], ...] = (
 
 
 @functools.lru_cache(maxsize=1024)
-def _describer(kind: type) -> Callable[[_Walk, Any], Hashable]:
+def _describer(kind: type) -> Callable[[_Walk, Any], Key]:
     for kinds, describe in _DESCRIBERS:
         if issubclass(kind, kinds):
             return describe
@@ -321,7 +325,7 @@ def _is_exact(values: list[Any]) -> bool:
     return True
 
 
-def _as_key(value: Any) -> Hashable:
+def _as_key(value: Any) -> Key:
     try:
         hash(value)
     except TypeError:

@@ -36,6 +36,13 @@ def as_written(equation: Any, inputs: Values) -> Values:
     return outputs if primitive.multiple_results else [outputs]
 
 
+def called(equation: Any) -> Any:
+    """The jaxpr of the function, if this is a plain call of one, and otherwise `None`."""
+    name = equation.primitive.name
+    is_call = name in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
+    return equation.params.get("jaxpr", equation.params.get("call_jaxpr")) if is_call else None
+
+
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Every operation of a jaxpr, those of inner functions and loops included."""
     pending, seen = [jaxpr], set()

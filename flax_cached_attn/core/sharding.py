@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from flax_cached_attn.core.checks import is_traced, leaf_types
+from flax_cached_attn.core.trees import snapshot
 
 Axes = tuple[str, ...]
 
@@ -118,29 +119,28 @@ class Placement:
         return jax.set_mesh(_automatic(self.mesh)) if self.mesh else contextlib.nullcontext()
 
     def adopt(self, tree: Any) -> Any:
-        """The arrays as the programs take them: on the device, and with no gradient."""
+        """The arrays as the programs take them: on the device, and safe from their owner."""
         if self.mesh is None and all(map(_is_concrete, leaf_types(tree))):
             return tree
 
         def adopt(leaf: Any) -> Any:
             if is_traced(leaf):
-                inexact = jax.numpy.issubdtype(leaf.dtype, np.inexact)
-                return jax.lax.stop_gradient(leaf) if inexact else leaf
-            if isinstance(leaf, np.ndarray):
-                leaf = leaf.copy()  # JAX may use the caller's memory, and read it only later
+                return leaf
             if self.mesh is None:
                 return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf, self.device)
             return _viewed_on(_automatic(self.mesh), leaf)
 
-        return jax.tree.map(adopt, tree)
+        return jax.tree.map(adopt, snapshot(tree))
 
     def anchor(self) -> Array | None:
         """An argument that makes a program run on `device`, and commit its results to it."""
         return None if self.device is None else jax.device_put(np.int32(0), self.device)
 
     def hand_back(self, tree: Any) -> Any:
-        mesh = self.mesh
-        return jax.tree.map(lambda leaf: _viewed_on(mesh, leaf), tree) if mesh else tree
+        """A result as JAX arrays, on the caller's mesh or device."""
+        if (mesh := self.mesh) is not None:
+            return jax.tree.map(lambda leaf: _viewed_on(mesh, leaf), tree)
+        return tree if is_traced(tree) else jax.device_put(tree, self.device)
 
 
 def committed_device(tree: Any) -> Any:
@@ -156,13 +156,14 @@ def keeping_layout(tree: Any) -> Callable[[Any], Any]:
 
     On a mesh the compiler may choose another layout, with which the next call would compile anew.
     """
-    if is_traced(tree):
+    if is_traced(tree) or jax.device_count() == 1:
         return lambda result: result
     shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(tree)]
 
     def as_before(result: Any) -> Any:
         leaves, structure = jax.tree.flatten(result)
-        if is_traced(leaves) or [leaf.sharding for leaf in leaves] == shardings:
+        is_other = is_traced(leaves) or len(leaves) != len(shardings)
+        if is_other or [leaf.sharding for leaf in leaves] == shardings:
             return result
         return jax.tree.unflatten(structure, jax.device_put(leaves, shardings))
 

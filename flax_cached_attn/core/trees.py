@@ -71,7 +71,7 @@ class Static:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Mixed:
+class PackedTree:
     """A pytree of only the arrays in a tree; `unpack` gives the whole tree back, dequantised.
 
     A `jax.Ref` is read when the tree is packed, and a new one is made when it is unpacked.
@@ -81,12 +81,12 @@ class Mixed:
     rest: Static = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def pack(cls, tree: Any) -> "Mixed":
+    def pack(cls, tree: Any) -> "PackedTree":
         leaves, structure = jax.tree.flatten(tree)
         kinds = set(map(type, leaves))
         if all(issubclass(kind, _ARRAYS) for kind in kinds):
             return cls(leaves, Static((structure, (None,) * len(leaves))))
-        arrays, others = [], []
+        arrays, others = [], list[Any]()
         for leaf in leaves:
             if type(leaf) is jax.Ref:
                 arrays.append(_unchanging(leaf, leaf[...]))
@@ -145,7 +145,8 @@ def _same_bits(first: Any, second: Any) -> bool:
     if jax.dtypes.issubdtype(first.dtype, jax.dtypes.prng_key):
         return _same_bits(jax.random.key_data(first), jax.random.key_data(second))
     bits = f"u{min(first.dtype.itemsize, 8)}"
-    return np.array_equal(*(to_host(x).reshape(-1).view(bits) for x in (first, second)))
+    first, second = (to_host(x).reshape(-1).view(bits) for x in (first, second))
+    return np.array_equal(first, second)
 
 
 def statics_in(tree: Any) -> list[Static]:

@@ -2,93 +2,143 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from flax_cached_attn.cache import allocation, stacks
 from flax_cached_attn.cache.entry import Cache, Entry
-from flax_cached_attn.cache.leaves import entries
+from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.core.explicit_axes import Specs
 from flax_cached_attn.core.jaxprs import equations
-from flax_cached_attn.core.quantized import DEQUANTIZE
 from flax_cached_attn.core.trees import statics_in
 from flax_cached_attn.decoding import runner as running
-from flax_cached_attn.decoding.runner import Runner
+from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.kernels.dispatch import Automatic
+from flax_cached_attn.model import waiting
 from flax_cached_attn.model.protocol import AttentionLog, PassFlags
 from flax_cached_attn.rewriting.interpreter import chooser_of
 
+# A model that takes one of these batch sizes, and not only the caller's, is taken to take any.
+_UNUSUAL_BATCHES = 11, 14
+# A model with fewer weights waits for the compiler far longer than for any padding.
+_SMALL_MODEL = 2**24
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+
+@dataclasses.dataclass(eq=False, kw_only=True)
 class ModelInfo:
-    """What generation must know about a model. Two are equal if their caches are alike.
+    """What generation must know about a model. Two are equal if their caches and outputs are alike.
 
     Attributes:
-        shapes: Its cache. A layer with no `max_length` has capacity 0 here.
+        shapes: Its cache, for some batch. A layer with no `max_length` has capacity 0 here.
         held_shapes: That cache as generation holds it, which on a GPU is unstacked.
+        outputs: Their types, for one token of one row.
         backend: Its attention layers', which also decides how their keys are copied.
         step_backend: That backend, or `"xla"` if a GPU would run some layer's `"auto"` on it.
-        rounds_coarsely: Whether it quantizes, or has int8 weights or floats narrower than float32.
+        takes_any_batch: Not so if, say, an argument that all rows share has a batch axis.
         is_random: Whether it draws random numbers.
-        flax_attention: By path, how many keys each of Flax's own attention layers was given.
         cache_specs: If it names explicit mesh axes, the layout of each leaf of its cache.
-        refused_chunks: The widths of prefill that the model has since turned out not to take.
+        proof: That it can be cached, once that has been asked for.
+        refused_chunks: The widths of prefill that it has turned out not to take.
+        loops: The kinds of loop that have been compiled for it.
     """
 
     shapes: Cache
     held_shapes: Cache
+    outputs: Outputs
     backend: str
     step_backend: str
-    vocabulary: int
     takes_logits_at: bool
-    rounds_coarsely: bool
+    takes_any_batch: bool
     is_random: bool
-    flax_attention: dict[str, int]
+    is_small: bool
     cache_specs: Specs = ()
+    proof: Any = None
     refused_chunks: set[int] = dataclasses.field(default_factory=set)
+    loops: set[Hashable] = dataclasses.field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        leaves, structure = jax.tree.flatten((self.held_shapes, self.outputs))
+        self._types = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        self._hash, self.entries = hash(self._types), entries(self.shapes)
+        self.vocabulary: int = self.outputs.logits.shape[-1]
+        self.finds_blocks = any(entry.block_id is not None for entry in self.entries.values())
+        self.is_recurrent = any(x.rewind_limit == 0 and not x.stored for x in self.entries.values())
 
     def __hash__(self) -> int:
-        return hash(self._cache_type)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ModelInfo) and other._cache_type == self._cache_type
-
-    @functools.cached_property
-    def _cache_type(self) -> Hashable:
-        leaves, structure = jax.tree.flatten(self.held_shapes)
-        return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-
-    @functools.cached_property
-    def entries(self) -> dict[str, Entry]:
-        return entries(self.shapes)
+        return isinstance(other, ModelInfo) and other._types == self._types
 
     def limit(self, resizable: bool) -> int | None:
         """The least limit that the linear layers set, or else the least that the others do."""
-        limits = (e.limit for e in self.entries.values() if e.resizable == resizable)
-        return min(filter(None, limits), default=None)
+        return self._limits[resizable]
+
+    def cache_types(self, batch: int, capacity: int) -> Cache:
+        """Of its cache as generation holds it."""
+
+        def sized(path: str, entry: Any) -> Entry:
+            entry = entry.map_rows(lambda leaf: resized(leaf, entry.marker.ndim, batch))
+            slots = functools.partial(resized, axis=entry.index.ndim, size=capacity)
+            return entry.map_slots(slots) if entry.resizable else entry
+
+        return map_entries(sized, self.held_shapes)
+
+    def bytes_of_a_row(self, capacity: int) -> int:
+        fixed, each = self._bytes
+        return fixed + each * capacity
+
+    @functools.cached_property
+    def _bytes(self) -> tuple[int, int]:
+        leaves = (jax.tree.leaves(self.cache_types(1, capacity)) for capacity in (0, 1))
+        empty, one = (sum(x.size * x.dtype.itemsize for x in part) for part in leaves)
+        return empty, one - empty
+
+    @functools.cached_property
+    def _limits(self) -> list[int | None]:
+        limits = [[e.limit for e in self.entries.values() if e.resizable == r] for r in (0, 1)]
+        return [min(filter(None, found), default=None) for found in limits]
+
+
+def resized(leaf: Any, axis: int, size: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*leaf.shape[:axis], size, *leaf.shape[axis + 1 :]), leaf.dtype)
 
 
 def inspect_model(runner: Runner, batch: int) -> ModelInfo:
-    """Checks the model contract by tracing, once for each model and batch size."""
-    leaves, structure = jax.tree.flatten(runner)
+    """Checks the form of a model's cache and outputs. One trace serves all batch sizes."""
+    no_rows = jax.tree.map(lambda leaf: resized(leaf, 0, 0), runner.per_row)
+    leaves, structure = jax.tree.flatten(runner.replace(**no_rows, drops_masks=False))
     types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
-    default_float = jax.dtypes.canonicalize_dtype(float)
-    return _inspect(structure, types, batch, default_float, running.unrolls_scans())
+    # The default float keeps what is traced under `jax_enable_x64` apart.
+    key = structure, types, jax.dtypes.canonicalize_dtype(float), running.unrolls_scans()
+    unusual = _UNUSUAL_BATCHES[batch == _UNUSUAL_BATCHES[0]]
+    general = None if runner.explicit else _for_any_batch(key, unusual)
+    return general or _for_one_batch(key, batch)
 
 
 @functools.lru_cache(maxsize=64)
-def _inspect(
-    structure: Any, types: tuple[Any, ...], batch: int, default_float: Any, may_unstack: bool
-) -> ModelInfo:
-    """`default_float` keeps what is traced under `jax_enable_x64` apart."""
-    log = AttentionLog()
+def _for_any_batch(key: Any, batch: int) -> ModelInfo | None:
+    try:
+        return _inspect(key, batch, takes_any_batch=True)
+    except Exception:  # If the batch size is not the cause, the next trace raises it again.
+        return None
 
-    def trial(runner: Runner, max_length: int | None = None) -> tuple[Array, Any]:
+
+@functools.lru_cache(maxsize=64)
+def _for_one_batch(key: Any, batch: int) -> ModelInfo:
+    return _inspect(key, batch, takes_any_batch=False)
+
+
+@waiting.compiling()
+def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
+    (structure, types, _, may_unstack), log = key, AttentionLog()
+
+    def trial(runner: Runner, max_length: int | None = None) -> tuple[Outputs, Any]:
         flags = PassFlags(allocate=True, audit=True, unsized=True, max_length=max_length)
         tokens = jnp.zeros((batch, 1), jnp.int32)
         return runner.apply(flags, {}, tokens, runner.row_keywords(tokens), log)
@@ -98,7 +148,8 @@ def _inspect(
         runner.apply(PassFlags(), trial(runner, 2)[1], tokens, runner.row_keywords(tokens))
 
     runner = structure.unflatten([jax.ShapeDtypeStruct(*of) for of in types])
-    jaxpr, (logits, shapes) = jax.make_jaxpr(trial, return_shape=True)(runner)
+    runner = runner.replace(**jax.tree.map(lambda leaf: resized(leaf, 0, batch), runner.per_row))
+    jaxpr, (outputs, shapes) = jax.make_jaxpr(trial, return_shape=True)(runner)
     if runner.explicit:  # A cache takes the layout of the keys when they are first written.
         jax.eval_shape(first_write, runner)
     for static in statics_in(runner):
@@ -108,46 +159,29 @@ def _inspect(
         found = entries(shapes)
     except CacheError as error:
         raise ModelContractError(str(error)) from None
-    unstack = may_unstack and any(entry.marker.ndim for entry in found.values())
-    operations = list(equations(jaxpr))
-    info = ModelInfo(
-        shapes=shapes,
-        held_shapes=jax.eval_shape(stacks.unstacked, shapes) if unstack else shapes,
-        backend=log.backend or "auto",
-        step_backend="xla" if any(map(_lacks_cuda, operations)) else log.backend or "auto",
-        vocabulary=logits.shape[-1],
-        takes_logits_at=runner.takes_logits_at,
-        rounds_coarsely=any(map(rounds_coarsely, operations)),
-        is_random=any(map(draws_random_numbers, operations)),
-        flax_attention=log.keys,
-        cache_specs=tuple(runner.explicit.last_cache) if runner.explicit else (),
-    )
     for path, entry in found.items():
         if entry.batch != (batch,):
             raise ModelContractError(
                 f"The layer at '{path}' sees batch shape {entry.batch} when the model is given "
                 f"{batch} rows. Generation needs one row of cache for each row of tokens."
             )
-    return info
+    unstack = may_unstack and any(entry.marker.ndim for entry in found.values())
+    operations, backend = list(equations(jaxpr)), log.backend or "auto"
+    outputs = outputs._replace(logits=outputs.logits.update(dtype=jnp.float32))
+    return ModelInfo(
+        shapes=shapes,
+        held_shapes=jax.eval_shape(stacks.unstacked, shapes) if unstack else shapes,
+        outputs=outputs.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype)),
+        backend=backend,
+        step_backend="xla" if any(map(_lacks_cuda, operations)) else backend,
+        takes_logits_at=runner.takes_logits_at,
+        takes_any_batch=takes_any_batch,
+        is_random=any(e.primitive.name in ("random_bits", "rng_bit_generator") for e in operations),
+        is_small=sum(math.prod(x.shape) for x in runner.model.weights.arrays) < _SMALL_MODEL,
+        cache_specs=tuple(runner.explicit.last_cache) if runner.explicit else (),
+    )
 
 
 def _lacks_cuda(equation: Any) -> bool:
     choose = chooser_of(equation)
     return isinstance(choose, Automatic) and "cuda" not in choose.able
-
-
-def rounds_coarsely(equation: Any) -> bool:
-    """Whether the operation quantizes, or gives a float narrower than float32."""
-    if equation.primitive.name in ("round", "reduce_precision"):
-        return True
-    if equation.primitive is DEQUANTIZE:  # A matmul with 8-bit weights rounds its input.
-        return True
-    dtypes = (getattr(result.aval, "dtype", None) for result in equation.outvars)
-    return any(
-        dtype is not None and jax.dtypes.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-        for dtype in dtypes
-    )
-
-
-def draws_random_numbers(equation: Any) -> bool:
-    return equation.primitive.name in ("random_bits", "rng_bit_generator")

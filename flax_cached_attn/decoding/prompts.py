@@ -1,125 +1,173 @@
-"""Turns the accepted forms of prompts into one: right-padded ids and their lengths."""
+"""Turns the accepted forms of prompts into one: each row's ids, and their number."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Int
 
-from flax_cached_attn.core.checks import as_array, integers, is_traced, per_row, to_host
+from flax_cached_attn.attention.segments import per_token
+from flax_cached_attn.core.checks import as_array, integers, is_traced, numpy_for, per_row
+from flax_cached_attn.core.columns import first_columns, read_columns, with_width
 from flax_cached_attn.sampling.row_options import stack_padded
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Prompts:
-    """Tokens and lengths are NumPy unless they are traced. Padding is 0.
+    """Tokens and lengths are NumPy unless they are traced. Padding is 0, and on the right.
 
     Attributes:
+        tokens: Until they are `padded`, lists stay an array of rows, whose memory follows them.
         kwargs: The model's arguments for each token, lined up with `tokens`.
         prefix_lengths: How many of a row's first tokens all see one another.
-        given_width: If the lengths are traced, the width before any padding of ours.
+        block_ids: For every layer.
     """
 
     tokens: Int[Any, "batch width"]
     lengths: Int[Any, " batch"]
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     prefix_lengths: Int[Any, " batch"] | None = None
-    given_width: int = dataclasses.field(default=0, metadata={"static": True})
+    block_ids: Int[Any, "batch width"] | None = None
 
     @classmethod
-    def of(cls, prompts: Any, options: Mapping[str, Any]) -> "Prompts":
-        prompt_lengths, attention_mask = map(options.get, ("prompt_lengths", "attention_mask"))
+    def of(
+        cls,
+        prompts: Any,
+        prompt_lengths: Any = None,
+        attention_mask: Any = None,
+        kwargs: Mapping[str, Any] | None = None,
+        prefix_lengths: Any = None,
+        block_ids: Any = None,
+    ) -> "Prompts":
         if prompt_lengths is not None and attention_mask is not None:
             raise ValueError("Pass `prompt_lengths` or `attention_mask`, not both.")
-        lengths: Any
-        if hasattr(prompts, "shape"):
-            tokens, lengths = integers("prompts", prompts), None
-        else:
-            tokens, lengths = _from_lists(prompts)
+        given = cls._of_array(prompts) if hasattr(prompts, "shape") else cls._of_lists(prompts)
+        batch, width = shape = len(given), given.longest
+        extras = _checked_kwargs(kwargs or {}, shape), _checked_blocks(block_ids, shape)
+        tokens, lengths = given.tokens, given.lengths
+        if prompt_lengths is not None or attention_mask is not None:
+            if (lengths < width).any():
+                raise ValueError("Lists of different lengths need no `prompt_lengths` or mask.")
+            tokens = given.padded(width).tokens
+            if attention_mask is None:
+                lengths = integers("prompt_lengths", prompt_lengths)
+                lengths = per_row("prompt_lengths", lengths, (batch,))
+            else:
+                (tokens, extras), lengths = _moved_left((tokens, extras), attention_mask)
+            lengths = _checked_lengths(lengths, width)
+            tokens = first_columns(tokens, lengths)
+        kwargs, block_ids = jax.tree.map(lambda x: first_columns(x, lengths), extras)
+        return cls(tokens, lengths, kwargs, _prefix_lengths(prefix_lengths, lengths), block_ids)
+
+    @classmethod
+    def _of_array(cls, prompts: Any) -> "Prompts":
+        tokens = integers("prompts", prompts)
         if tokens.ndim != 2 or 0 in tokens.shape:
             raise ValueError(
                 f"`prompts` has shape {tokens.shape}; expected [batch, time], with neither empty."
             )
-        batch, width = tokens.shape
-        described = prompt_lengths is not None or attention_mask is not None
-        if described and lengths is not None and (lengths < width).any():
-            raise ValueError("Lists of different lengths need no `prompt_lengths` or mask.")
-        kwargs = _checked_kwargs(options.get("prompt_kwargs") or {}, tokens.shape)
-        if attention_mask is not None:
-            (tokens, kwargs), lengths = _moved_left((tokens, kwargs), as_array(attention_mask))
-        elif prompt_lengths is not None:
-            lengths = per_row(
-                "prompt_lengths", integers("prompt_lengths", prompt_lengths), (batch,)
-            )
-        elif lengths is None:
-            lengths = np.full(batch, width, np.int32)
+        return cls(tokens, np.full(len(tokens), tokens.shape[1], np.int32))
 
-        if is_traced(lengths):
-            lengths = jnp.where((lengths > 0) & (lengths <= width), lengths, 0)
-        elif (lengths < 1).any():
-            raise _empty(int(lengths.argmin()))
-        elif (lengths > width).any():
-            raise ValueError(
-                f"`prompt_lengths` holds {lengths.max()}, but `prompts` is {width} wide."
+    @classmethod
+    def _of_lists(cls, prompts: Any) -> "Prompts":
+        if not isinstance(prompts, Sequence) or any(isinstance(row, str) for row in prompts):
+            raise TypeError(
+                f"`prompts` must be lists or an array of token ids, got {prompts!r:.60}. "
+                "For text, use `TextModel`."
             )
-        real = np.arange(width)[None] < lengths[:, None]
-        tokens, kwargs = jax.tree.map(lambda array: _zeroed(array, real), (tokens, kwargs))
-        return cls(tokens, lengths, kwargs, _prefix_lengths(options.get("prefix_lengths"), lengths))
+        rows = [integers("prompts", row) for row in prompts]
+        if not rows or any(row.ndim != 1 for row in rows):
+            raise ValueError(
+                "`prompts` must be a non-empty list of token lists, such as [[5, 0, 6]]."
+            )
+        lengths = _checked_lengths(np.array([len(row) for row in rows], np.int32), 2**31)
+        return cls(stack_padded(rows, 0) if is_traced(rows) else np.fromiter(rows, object), lengths)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def replace(self, **changes: Any) -> "Prompts":
+        return dataclasses.replace(self, **changes)
 
     @property
     def longest(self) -> int:
-        """An upper bound, if the lengths are traced."""
-        if is_traced(self.lengths):
-            return self.given_width or self.tokens.shape[1]
-        return int(self.lengths.max())
+        """The width, if the lengths are traced."""
+        return self.tokens.shape[1] if is_traced(self.lengths) else int(self.lengths.max())
+
+    @property
+    def unbroken(self) -> int:
+        """How many leading tokens must arrive in one call, so that no prefix or block is cut."""
+        if is_traced(self.prefix_lengths, self.block_ids):
+            return self.longest
+        in_blocks: Any = (
+            [] if self.block_ids is None else np.flatnonzero((self.block_ids > 0).any(0))
+        )
+        prefixes = [] if self.prefix_lengths is None else self.prefix_lengths
+        return int(max(np.max(in_blocks, initial=-1) + 1, np.max(prefixes, initial=0)))
+
+    def rows(self) -> list[Int[np.ndarray, " time"]]:
+        """Each without its padding."""
+        return [row[:length] for row, length in zip(self.tokens, self.lengths, strict=True)]
 
     def check_ids(self, vocabulary: int, name: str = "Prompt") -> None:
         if is_traced(self.tokens):
             return
-        for row, column in np.argwhere((self.tokens < 0) | (self.tokens >= vocabulary))[:1]:
+        ids = self.tokens if self.tokens.ndim == 2 else np.concatenate(self.tokens)
+        if ids.size and (ids.min() < 0 or ids.max() >= vocabulary):
+            outside = (row[(row < 0) | (row >= vocabulary)] for row in self.tokens)
+            number, found = next((i, row[0]) for i, row in enumerate(outside) if len(row))
             raise ValueError(
-                f"{name} {row} holds the id {self.tokens[row, column]}, outside the model's "
-                f"vocabulary of {vocabulary}. If it is padding, say so with `prompt_lengths` or "
+                f"{name} {number} holds the id {found}, outside the model's vocabulary of "
+                f"{vocabulary}. If it is padding, say so with `prompt_lengths` or "
                 "`attention_mask`; if not, check the tokenizer."
             )
 
     def for_draft(self, vocabulary: int) -> "Prompts":
         """Only the tokens, with 0 in place of the ids that a smaller embedding table lacks."""
-        tokens = _module(self.tokens).where(self.tokens < vocabulary, self.tokens, 0)
-        return Prompts(tokens, self.lengths)
+        tokens = self.padded(self.longest).tokens
+        return Prompts(numpy_for(tokens).where(tokens < vocabulary, tokens, 0), self.lengths)
 
     def select(self, rows: Any) -> "Prompts":
         return jax.tree.map(lambda leaf: leaf[rows], self)
 
-    def padded_tokens(self, width: int) -> Int[Array, "batch width"]:
-        return with_width(self.tokens, width)
-
     def padded(self, width: int) -> "Prompts":
-        given = self.longest if is_traced(self.lengths) else 0
-        tokens, kwargs = jax.tree.map(lambda x: with_width(x, width), (self.tokens, self.kwargs))
-        return dataclasses.replace(self, tokens=tokens, kwargs=kwargs, given_width=given)
+        tokens = self.tokens
+        if tokens.ndim == 1:
+            tokens = np.zeros((len(self), width), np.int32)
+            for target, row in zip(tokens, self.tokens, strict=True):
+                target[: len(row)] = row[:width]
+        arrays = {"tokens": tokens, "kwargs": self.kwargs, "block_ids": self.block_ids}
+        return self.replace(**jax.tree.map(lambda x: with_width(x, width), arrays))
+
+    def extended(self, tokens: Int[Any, "batch new"], lengths: Int[Any, " batch"]) -> "Prompts":
+        """Each row followed by so many of these tokens, with the arguments that those are given."""
+        longer = self.padded(width := self.longest + tokens.shape[1])
+        xp, total = numpy_for(self, tokens, lengths), self.lengths + lengths
+        after = np.arange(width, dtype=np.int32)[None] - self.lengths[:, None]
+        new = read_columns(xp.asarray(tokens), -self.lengths, width)
+        kwargs = dict(longer.kwargs)
+        if (positions := kwargs.get("positions")) is not None:
+            steps = (after + 1).clip(0).reshape(after.shape + (1,) * (positions.ndim - 2))
+            last = read_columns(positions, self.lengths - 1, 1)
+            kwargs["positions"] = xp.where(steps > 0, last + steps.astype(last.dtype), positions)
+        tokens = first_columns(xp.where(after < 0, longer.tokens, new), total)
+        return longer.replace(tokens=tokens, lengths=total, kwargs=kwargs)
 
 
-def real_tokens(tokens: Any, lengths: Any) -> Iterator[Int[np.ndarray, " time"]]:
-    """Each row without its padding, on the host. Nothing is read until the first is asked for."""
-    yield from (row[:n] for row, n in zip(to_host(tokens), to_host(lengths), strict=True))
-
-
-def _zeroed(array: Any, real: Any) -> Any:
-    real = real.reshape(real.shape + (1,) * (array.ndim - 2))
-    xp = np if isinstance(array, np.ndarray) and not is_traced(real) else jnp
-    return xp.where(real, array, np.zeros((), array.dtype))
-
-
-def with_width(array: Any, width: int) -> Any:
-    """Cuts the second axis, or pads it with zeros."""
-    array, rest = array[:, :width], [(0, 0)] * (array.ndim - 2)
-    xp = np if isinstance(array, np.ndarray) else jnp
-    return xp.pad(array, [(0, 0), (0, width - array.shape[1]), *rest])
+def _checked_lengths(lengths: Any, width: int) -> Any:
+    if is_traced(lengths):
+        return jnp.where((lengths > 0) & (lengths <= width), lengths, 0)
+    if (lengths < 1).any():
+        raise ValueError(
+            f"Prompt {lengths.argmin()} is empty. Give it at least one token, such as the BOS."
+        )
+    if int(lengths.max()) > width:
+        raise ValueError(f"`prompt_lengths` holds {lengths.max()}, but `prompts` is {width} wide.")
+    return lengths
 
 
 def _checked_kwargs(kwargs: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
@@ -131,6 +179,14 @@ def _checked_kwargs(kwargs: Mapping[str, Any], shape: tuple[int, ...]) -> dict[s
                 f"{getattr(leaf, 'shape', None)}. What a whole row shares goes in `row_kwargs`."
             )
     return dict(kwargs)
+
+
+def _checked_blocks(given: Any, shape: tuple[int, ...]) -> Any:
+    if given is None:
+        return None
+    if isinstance(given, Sequence) and given and all(np.ndim(row) == 1 for row in given):
+        given = stack_padded([as_array(row) for row in given], 0)
+    return per_token("block_ids", given, shape)
 
 
 def _prefix_lengths(given: Any, lengths: Any) -> Any:
@@ -145,38 +201,15 @@ def _prefix_lengths(given: Any, lengths: Any) -> Any:
     return prefix
 
 
-def _from_lists(prompts: Any) -> tuple[Any, np.ndarray]:
-    if not isinstance(prompts, Sequence) or any(isinstance(row, str) for row in prompts):
-        raise TypeError(
-            f"`prompts` must be lists or an array of token ids, got {prompts!r:.60}. "
-            "For text, use `TextModel`."
-        )
-    rows = [integers("prompts", row) for row in prompts]
-    if not rows or any(row.ndim != 1 for row in rows):
-        raise ValueError("`prompts` must be a non-empty list of token lists, such as [[5, 0, 6]].")
-    lengths = np.array([len(row) for row in rows], np.int32)
-    if not lengths.all():
-        raise _empty(int(lengths.argmin()))
-    return stack_padded(rows, 0), lengths
-
-
 def _moved_left(arrays: tuple[Any, Any], mask: Any) -> tuple[Any, Any]:
     """The tokens and their arguments, with each row's real ones first; and how many those are."""
-    tokens = arrays[0]
+    tokens, mask = arrays[0], as_array(mask)
     if mask.shape != tokens.shape or not (is_traced(mask) or np.isin(mask, (0, 1)).all()):
         raise ValueError(
             f"`attention_mask` must be 1 for each real token and 0 for padding, in the prompts' "
             f"shape, {tokens.shape}; its shape is {mask.shape}."
         )
-    order = _module(mask).argsort(mask == 0, axis=1, stable=True)
+    order = numpy_for(mask).argsort(mask == 0, axis=1, stable=True)
     rows = np.arange(len(mask))[:, None]
     moved = jax.tree.map(lambda x: (jnp.asarray(x) if is_traced(order) else x)[rows, order], arrays)
     return moved, (mask != 0).sum(1).astype(np.int32)
-
-
-def _module(*arrays: Any) -> Any:
-    return jnp if is_traced(arrays) else np
-
-
-def _empty(row: int) -> ValueError:
-    return ValueError(f"Prompt {row} is empty. Give it at least one token, such as the BOS.")

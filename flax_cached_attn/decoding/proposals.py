@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from flax_cached_attn.cache.operations import taken_back
+from flax_cached_attn.core.columns import read_columns, write_columns
 from flax_cached_attn.core.sharding import while_loop
-from flax_cached_attn.decoding.columns import read_columns, write_columns
 from flax_cached_attn.decoding.state import LoopInputs, LoopState
-from flax_cached_attn.sampling.sampler import ALL_ALLOWED
+from flax_cached_attn.sampling.row_options import ALL_ALLOWED
 
 # Prompt lookup takes the longest match in this range. One token predicts too little to pay.
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 6
@@ -70,18 +71,18 @@ class _Drafting(NamedTuple):
 def _ask_model(
     inputs: LoopInputs, state: LoopState, forced: Proposal | None
 ) -> tuple[LoopState, Proposal]:
-    sampler, drafter = inputs.sampler, inputs.drafter
-    assert drafter is not None
+    sampler, drafter, info = inputs.sampler, inputs.drafter, inputs.draft_info
+    assert drafter is not None and info is not None
 
     def extend(drafting: _Drafting, width: int = 1) -> _Drafting:
         number, state, counts, drawn_from = drafting
         known = state.total + number
         lengths = jnp.where(number < counts, known - state.draft_fed, 0)
         unseen = read_columns(state.tokens, state.draft_fed, width)
-        unseen = jnp.where(unseen < inputs.draft_vocabulary, unseen, 0)
-        logits, cache = drafter.feed_in_lockstep(state.draft_cache, unseen, lengths)
+        unseen = jnp.where(unseen < info.vocabulary, unseen, 0)
+        (logits, _), cache = drafter.feed_packed(state.draft_cache, unseen, lengths)
         # Negative padding cuts off the ids that only the draft has.
-        extra = [(0, 0, 0), (0, inputs.vocabulary - inputs.draft_vocabulary, 0)]
+        extra = [(0, 0, 0), (0, inputs.info.vocabulary - info.vocabulary, 0)]
         logits = lax.pad(logits[:, 0], jnp.float32(-jnp.inf), extra)
         # A constraint's mask holds for the next token only.
         mask = sampler.rows.allowed
@@ -105,11 +106,14 @@ def _ask_model(
         )
         return _Drafting(number + 1, state, counts, drawn_from.at[number].set(processed))
 
-    logits = jnp.zeros((inputs.num_drafts, len(state.tokens), inputs.vocabulary), jnp.float32)
+    logits = jnp.zeros((inputs.num_drafts, len(state.tokens), inputs.info.vocabulary), jnp.float32)
     first = _Drafting(jnp.int32(0), state.replace(cache=None), _allowance(inputs, state), logits)
     # After a fully accepted round the draft model has not yet seen its own last token.
-    _, own, counts, logits = while_loop(
-        lambda drafting: (drafting.number < drafting.counts).any(), extend, extend(first, width=2)
-    )
+    first = extend(first, width=inputs.num_drafts + 1 if info.is_recurrent else 2)
+    _, own, counts, logits = while_loop(lambda x: (x.number < x.counts).any(), extend, first)
+    if info.is_recurrent:  # It forgets all of its drafts, and is fed the accepted ones next time.
+        guessed, sure = own.draft_fed - first.state.draft_fed, first.state.draft_cache.cache
+        cache = own.draft_cache.changed(taken_back, guessed, sure)
+        own = own.replace(draft_cache=cache, draft_fed=first.state.draft_fed)
     drafts = read_columns(own.tokens, own.total, inputs.num_drafts)
     return own.replace(cache=state.cache), Proposal(drafts, counts, logits.swapaxes(0, 1))

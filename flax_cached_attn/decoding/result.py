@@ -19,6 +19,8 @@ class FinishReason(enum.IntEnum):
     """Its logits held NaN or infinity, or a traced input was invalid. No token was drawn."""
     STOP = 3
     """Its text reached a stop string, or its grammar was complete."""
+    ERROR = 4
+    """An engine could not go on with it. Its last update's `error` says why."""
 
 
 @jax.tree_util.register_dataclass
@@ -29,14 +31,15 @@ class Generation:
     Attributes:
         tokens: New tokens only: the EOS is kept, and `pad_id` follows it.
         lengths: How many, counting the EOS.
-        logprobs: Under the model's raw distribution; 0 after the end.
+        logprobs: Theirs, as `logprobs_mode` says; 0 after the end.
         finish_reason: `FinishReason` codes.
         reused: Prompt tokens that a prefix cache supplied.
         drafted: Tokens that a draft proposed.
         accepted: Those of them that are in `tokens`.
         cache: With `return_cache`, one that holds the prompt and every returned token.
         top_tokens: With `top_logprobs=k`, the `k` likeliest tokens at each step, best first.
-        top_logprobs: Theirs, under the raw distribution.
+        top_logprobs: Theirs.
+        aux: With `has_aux`, what the model gave at the position that predicted each token.
     """
 
     tokens: Int[Array, "batch max_new_tokens"]
@@ -49,6 +52,7 @@ class Generation:
     cache: Any = None
     top_tokens: Int[Array, "batch max_new_tokens k"] | None = None
     top_logprobs: Float[Array, "batch max_new_tokens k"] | None = None
+    aux: Any = None
 
 
 @jax.tree_util.register_dataclass
@@ -76,7 +80,11 @@ class Scores:
     Attributes:
         logprobs: Of each token of a continuation; 0 after its end.
         is_greedy: Whether greedy decoding would give the continuation.
+        entropy: With `entropy=True`, that of the distribution from which each token is drawn.
+        aux: With `has_aux`, what the model gave at the position that predicts each token.
     """
 
     logprobs: Float[Array, "batch longest"]
     is_greedy: Bool[Array, " batch"]
+    entropy: Float[Array, "batch longest"] | None = None
+    aux: Any = None

@@ -2,26 +2,39 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, Float, Int, Shaped
 
-from flax_cached_attn.cache import stacks
+from flax_cached_attn.cache import operations, stacks
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries
-from flax_cached_attn.cache.lockstep import Lockstep
-from flax_cached_attn.cache.operations import cache_lengths, with_lengths
+from flax_cached_attn.cache.packed import PackedCache
+from flax_cached_attn.core.columns import first_columns, read_columns
 from flax_cached_attn.core.explicit_axes import ExplicitAxes
 from flax_cached_attn.core.sharding import Split
-from flax_cached_attn.core.trees import Mixed
-from flax_cached_attn.decoding.columns import read_columns
+from flax_cached_attn.core.trees import PackedTree
 from flax_cached_attn.decoding.prompts import Prompts
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.model.protocol import AttentionLog, Model, PassFlags
 from flax_cached_attn.rewriting.accelerate import rewritten
+
+_STATIC = {"static": True}
+_PER_ROW = "row_kwargs", "prompt_kwargs", "position_shifts", "block_ids"
+
+
+class Outputs(NamedTuple):
+    """What a model gives: float32 logits and, with `has_aux`, a pytree with the same first axes."""
+
+    logits: Float[Array, "batch *time vocab"]
+    aux: Any = None
+
+    def map(self, function: Callable[..., Any], *others: "Outputs") -> "Outputs":
+        return jax.tree.map(function, self, *others)
 
 
 @jax.tree_util.register_dataclass
@@ -33,24 +46,34 @@ class Runner:
         kwargs: Those that all rows share.
         row_kwargs: Arrays of `[batch, ...]`.
         prompt_kwargs: Arrays of `[batch, time, ...]`. Outside a prefill, `time` is 0.
-        prefix_lengths: In a prefill, how many of a row's first tokens all see one another.
+        position_shifts: If those hold `positions`, how far each row's last is from its default.
+        block_ids: In a prefill, those that the caller gives to every layer.
+        drops_masks: Whether the model's masks are proved to add nothing to its layers' rule.
         split: Where the cache goes on a mesh.
         explicit: The layouts that the model expects, if it names explicit mesh axes.
     """
 
     model: Model
-    kwargs: Mixed
-    row_kwargs: Mixed
-    prompt_kwargs: Mixed
-    prefix_lengths: Int[Array, " batch"] | None = None
-    split: Split | None = dataclasses.field(default=None, metadata={"static": True})
-    explicit: ExplicitAxes | None = dataclasses.field(default=None, metadata={"static": True})
+    kwargs: PackedTree
+    row_kwargs: PackedTree
+    prompt_kwargs: PackedTree
+    position_shifts: Shaped[Array, "batch 1 *axes"] | None = None
+    block_ids: Int[Array, "batch time"] | None = None
+    has_aux: bool = dataclasses.field(default=False, metadata=_STATIC)
+    drops_masks: bool = dataclasses.field(default=False, metadata=_STATIC)
+    split: Split | None = dataclasses.field(default=None, metadata=_STATIC)
+    explicit: ExplicitAxes | None = dataclasses.field(default=None, metadata=_STATIC)
 
     @classmethod
-    def of(cls, model: Model, batch: int, options: Mapping[str, Any]) -> "Runner":
-        """With the `model_kwargs`, `row_kwargs` and `prompt_kwargs` among a caller's options."""
-        names = "model_kwargs", "row_kwargs", "prompt_kwargs"
-        shared, rows, tokens = (dict(options.get(name) or {}) for name in names)
+    def of(
+        cls,
+        model: Model,
+        batch: int,
+        model_kwargs: Mapping[str, Any] | None = None,
+        row_kwargs: Mapping[str, Any] | None = None,
+        prompt_kwargs: Mapping[str, Any] | None = None,
+    ) -> "Runner":
+        shared, rows, tokens = (dict(x or {}) for x in (model_kwargs, row_kwargs, prompt_kwargs))
         if both := shared.keys() & rows.keys() | (shared.keys() | rows.keys()) & tokens.keys():
             raise ValueError(
                 f"{sorted(both)} cannot be in both of any two of `model_kwargs`, `row_kwargs` and "
@@ -63,22 +86,27 @@ class Runner:
                     f"each of the {batch} prompts; its shape is {getattr(leaf, 'shape', None)}. "
                     "What all rows share goes in `model_kwargs`."
                 )
-        tokens = jax.tree.map(lambda leaf: leaf[:, :0], tokens)
-        return cls(model, Mixed.pack(shared), Mixed.pack(rows), Mixed.pack(tokens))
+        rows = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, rows)
+        tokens = jax.tree.map(lambda x: np.zeros((batch, 0, *x.shape[2:]), x.dtype), tokens)
+        return cls(model, PackedTree.pack(shared), PackedTree.pack(rows), PackedTree.pack(tokens))
 
     def replace(self, **changes: Any) -> "Runner":
         return dataclasses.replace(self, **changes)
 
-    def with_prompts(self, prompts: Prompts) -> "Runner":
-        """For the prefill of these prompts."""
-        kwargs = Mixed.pack(prompts.kwargs)
-        return self.replace(prompt_kwargs=kwargs, prefix_lengths=prompts.prefix_lengths)
+    @property
+    def per_row(self) -> dict[str, Any]:
+        """The fields that have a batch axis."""
+        return {name: getattr(self, name) for name in _PER_ROW}
 
     def select(self, rows: Any) -> "Runner":
         """For a batch of the rows with these numbers."""
-        names = "row_kwargs", "prompt_kwargs", "prefix_lengths"
-        per_row = {name: getattr(self, name) for name in names}
-        return self.replace(**jax.tree.map(lambda leaf: leaf[rows], per_row))
+        return self.replace(**jax.tree.map(lambda leaf: leaf[rows], self.per_row))
+
+    def with_prompts(self, prompts: Prompts) -> "Runner":
+        """For the prefill of these prompts."""
+        arrays = jax.tree.leaves(dict(prompts.kwargs))
+        kwargs = dataclasses.replace(self.prompt_kwargs, arrays=arrays)
+        return self.replace(prompt_kwargs=kwargs, block_ids=prompts.block_ids)
 
     @property
     def takes_logits_at(self) -> bool:
@@ -92,70 +120,90 @@ class Runner:
         *,
         last_only: bool = True,
         in_prompt: Int[Array, " batch"] | None = None,
-    ) -> tuple[Float[Array, "batch #time vocab"], Any]:
-        """Appends each row's first `lengths` tokens. Returns float32 logits and the cache.
+    ) -> tuple[Outputs, Any]:
+        """Appends each row's first `lengths` tokens. Returns the outputs and the cache.
 
         Args:
             cache: If it is unstacked, the scan over its layers is unrolled to update them in place.
             tokens: Padded on the right.
             lengths: The real ones among them.
-            last_only: Whether only each row's last logits are wanted.
+            last_only: Whether only each row's last outputs are wanted.
             in_prompt: Where these tokens begin in each row's prompt, if they are a part of it.
         """
         time, last = tokens.shape[1], jnp.maximum(lengths - 1, 0)
-        steps = jnp.arange(time, dtype=jnp.int32)[None]
-        tokens = jnp.where(steps < lengths[:, None], tokens, 0)
-        at = last if last_only and time > 1 else None
-        positions = None
-        if "positions" in self.model.parameters:
-            # Padding repeats the last position, so that it cannot run off a table.
-            positions = cache_lengths(cache)[:, None] + jnp.minimum(steps, last[:, None])
-        keywords = self.row_keywords(tokens, at, positions, in_prompt)
-        flags = PassFlags(split=None if self.explicit else self.split, continues=in_prompt is None)
+        tokens, at = first_columns(tokens, lengths), last if last_only and time > 1 else None
+        # Padding repeats the last position, so that it cannot run off a table.
+        steps = jnp.minimum(jnp.arange(time, dtype=jnp.int32)[None], last[:, None])
+        positions, extras = operations.cache_lengths(cache)[:, None] + steps, None
+        cache = operations.with_lengths(cache, lengths)
+        if in_prompt is not None:
+            parts = self.prompt_kwargs, self.block_ids
+            extras, blocks = jax.tree.map(lambda x: read_columns(x, in_prompt, time), parts)
+            cache = cache if blocks is None else operations.with_block_ids(cache, blocks)
+        keywords = self.row_keywords(tokens, at, positions, extras)
+        flags = PassFlags(
+            split=None if self.explicit else self.split,
+            continues=in_prompt is None,
+            drops_masks=self.drops_masks,
+        )
 
-        def call(model: Model) -> tuple[Array, Any]:
+        def call(model: Model) -> tuple[Outputs, Any]:
             runner = self.replace(model=model)
             apply = functools.partial(runner.apply, flags, tokens=tokens, keywords=keywords)
             return stacks.by_layers(apply, cache) if stacks.is_unstacked(cache) else apply(cache)
 
-        cache = with_lengths(cache, lengths)
-        logits, cache = call(self.model) if self.explicit else rewritten(call, self.model)
-        if at is not None and logits.shape[1] > 1:
-            logits = jnp.take_along_axis(logits, at[:, None, None], axis=1)
+        outputs, cache = call(self.model) if self.explicit else rewritten(call, self.model)
+        if self.block_ids is not None:
+            cache = operations.with_block_ids(cache, None)
+        if at is not None:
+            outputs = outputs.map(lambda x: read_columns(x, at, 1) if x.shape[1] > 1 else x)
+        logits = outputs.logits.astype(jnp.float32)
         for entry in entries(cache).values():
             # A failed attention layer gives NaN by itself, but a table lookup may just clamp.
             if not entry.holds_keys:
                 failed = entry.fault.reshape(-1, len(tokens)).any(0)
                 logits = jnp.where(failed[:, None, None], jnp.nan, logits)
-        return logits.astype(jnp.float32), cache
+        return Outputs(logits, outputs.aux), cache
 
-    def feed_in_lockstep(
-        self, held: Lockstep, *args: Any, **options: Any
-    ) -> tuple[Float[Array, "batch #time vocab"], Lockstep]:
-        """`feed`, for a cache that a loop carries."""
-        logits, cache = self.feed(held.cache, *args, **options)
-        return logits, Lockstep.of(cache)
+    def feed_packed(
+        self, packed: PackedCache, *args: Any, **options: Any
+    ) -> tuple[Outputs, PackedCache]:
+        """`feed`, for a cache as the programs hold it."""
+        outputs, cache = self.feed(packed.cache, *args, **options)
+        return outputs, PackedCache.of(cache)
 
     def row_keywords(
         self,
         tokens: Int[Array, "batch time"],
         at: Int[Array, " batch"] | None = None,
         positions: Int[Array, "batch time"] | None = None,
-        in_prompt: Int[Array, " batch"] | None = None,
+        extras: PackedTree | None = None,
     ) -> dict[str, Any]:
-        """The arguments of one call that have a batch axis. Positions default to a first call's."""
+        """The arguments of one call that have a batch axis.
 
-        def part(array: Array) -> Array:
-            if in_prompt is None:
-                return jnp.zeros((*tokens.shape, *array.shape[2:]), array.dtype)
-            return read_columns(array, in_prompt, tokens.shape[1])
-
-        keywords = self.row_kwargs.unpack() | jax.tree.map(part, self.prompt_kwargs.unpack())
+        Args:
+            tokens: The call's.
+            at: For `logits_at`.
+            positions: By default, those of a first call.
+            extras: These tokens' `prompt_kwargs`; by default, those of generated tokens.
+        """
+        if positions is None:
+            positions = jax.lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
+        keywords = self.row_kwargs.unpack()
+        if extras is not None:
+            keywords |= extras.unpack()
+        else:
+            zeros = (
+                jnp.zeros(tokens.shape + x.shape[2:], x.dtype) for x in self.prompt_kwargs.arrays
+            )
+            keywords |= dataclasses.replace(self.prompt_kwargs, arrays=list(zeros)).unpack()
+            if (shifts := self.position_shifts) is not None:
+                steps = positions.reshape(positions.shape + (1,) * (shifts.ndim - 2))
+                keywords["positions"] = shifts + steps.astype(shifts.dtype)
         if self.takes_logits_at:
             keywords["logits_at"] = at
         if "positions" in self.model.parameters and "positions" not in self.kwargs.unpack():
-            first_call = jax.lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
-            keywords.setdefault("positions", first_call if positions is None else positions)
+            keywords.setdefault("positions", positions)
         return keywords
 
     def apply(
@@ -165,25 +213,31 @@ class Runner:
         tokens: Int[Array, "batch time"],
         keywords: dict[str, Any],
         log: AttentionLog | None = None,
-    ) -> tuple[Float[Array, "batch #time vocab"], Any]:
-        """One call of the model, with what `row_keywords` gave. Returns its logits and cache."""
+    ) -> tuple[Outputs, Any]:
+        """One call of the model, with what `row_keywords` gave. Returns its outputs and cache."""
 
-        def call(model: Model, shared: Mixed, cache: Cache, rows: Any) -> tuple[Any, Cache]:
+        def call(model: Model, shared: PackedTree, cache: Cache, rows: Any) -> tuple[Any, Cache]:
             tokens, keywords = rows
             return model.apply(cache, (tokens,), shared.unpack() | keywords, flags, log)
 
         run = call if self.explicit is None else functools.partial(self.explicit.run, call)
-        logits, cache = run(self.model, self.kwargs, cache, (tokens, keywords))
+        result, cache = run(self.model, self.kwargs, cache, (tokens, keywords))
         is_last_only = self.takes_logits_at and keywords["logits_at"] is not None
         expected = (len(tokens), 1 if is_last_only else tokens.shape[1])
-        if getattr(logits, "shape", ())[:-1] != expected:
-            found = jax.tree.map(jnp.shape, logits)
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        outputs = Outputs(*result) if self.has_aux and is_pair else Outputs(result)
+        starts = {jnp.shape(leaf)[:2] for leaf in jax.tree.leaves(outputs.aux)}
+        is_right = getattr(outputs.logits, "shape", ())[:-1] == expected
+        if not (is_right and is_pair == self.has_aux and starts <= {expected, tokens.shape}):
+            rows = f"{expected[0]}, {expected[1]}"
+            wanted, remedy = f"one array of logits, [{rows}, vocab]", "`has_aux=True`, or "
+            if self.has_aux:
+                wanted, remedy = f"`(logits, aux)`, whose arrays are all [{rows}, ...]", ""
             raise ModelContractError(
-                f"For tokens of shape {tokens.shape}, {self.model.name} must return one array "
-                f"of logits, [{expected[0]}, {expected[1]}, vocab]; it returned {found}. Pass a "
-                "`method` that returns only the logits."
+                f"For tokens of shape {tokens.shape}, {self.model.name} must return {wanted}; it "
+                f"returned {jax.tree.map(jnp.shape, result)}. Pass {remedy}a `method` that does."
             )
-        return logits, cache
+        return outputs, cache
 
 
 def unrolls_scans() -> bool:

@@ -14,12 +14,15 @@ from flax_cached_attn.kernels.dispatch import cost_follows_length
 
 _LEAST_CHUNK = 16
 _LEAST_STAGE = 512
+_LEAST_STAGE_FOR_MEMORY = 4096
 _GROWTH = 4
 # What one pass of a prefill may hold, over all rows.
 _PASS_TOKENS_ON_CPU = 512
 _PASS_TOKENS_ON_ACCELERATOR = 8192
 _PASS_LOGITS = 2**26
 
+# The most that idle rows may add to a cache.
+MAX_IDLE_BYTES = 2**30
 MAX_BEAMS = 4096
 MAX_FORKED_ROWS = 2**18
 
@@ -39,34 +42,49 @@ def copies_of_each(name: str, value: Any, batch: int, maximum: int | None = None
     return copies
 
 
-def stage_widths(before: int, longest: int, backend: str = "auto") -> list[int]:
+def batch_size(rows: int, is_small: bool) -> int:
+    """The next of 1, 2, 4, 8, 12, 16, 24, 32, 48 and so on. A small model goes from 1 to 8."""
+    size = bucket(rows, 8 if is_small and rows > 1 else 1)
+    return size * 3 // 4 if 8 < rows <= size * 3 // 4 else size
+
+
+def stage_widths(
+    before: int, longest: int, backend: str = "auto", traced: bool = False
+) -> list[int]:
     """The widths that the loop is compiled for, as rows grow from `before` to `longest` tokens.
 
-    Where a step costs the capacity, that grows as the rows fill it. Each stage
-    compiles the model again, so there are few of them.
+    Each stage compiles the model again, so there are few. They start sooner where a step takes time
+    in proportion to the capacity; elsewhere they only save memory, which a traced loop cannot.
     """
-    widths, least = [bucket(longest)], bucket(before + 1, _LEAST_STAGE)
-    while not cost_follows_length(backend) and widths[0] // _GROWTH >= least:
+    widths, follows = [bucket(longest)], cost_follows_length(backend)
+    least = bucket(before + 1, _LEAST_STAGE_FOR_MEMORY if follows else _LEAST_STAGE)
+    while not (follows and traced) and widths[0] // _GROWTH >= least:
         widths.insert(0, widths[0] // _GROWTH)
     return widths
 
 
-def chunk_width(tokens: int, batch: int = 1, logits: int = 0) -> int:
+def chunk_width(
+    tokens: int, batch: int = 1, logits: int = 0, is_small: bool = False, traced: bool = False
+) -> int:
     """How many of so many prompt tokens to feed at a time.
 
     Args:
         tokens: The most that a row has.
         batch: The rows.
         logits: How many the model computes for every token; 0 if it takes `logits_at`.
+        is_small: As `ModelInfo` says.
+        traced: Whether shapes follow the caller's anyway, so that a ladder would save nothing.
     """
-    size = min(bucket(tokens, _LEAST_CHUNK), 1024)
     if on_accelerator():
+        size = 128 if tokens <= 128 else 512 if tokens <= 512 else 1024
         most = _PASS_TOKENS_ON_ACCELERATOR // batch
     else:
         # Padding costs a CPU as much as real tokens do, and a further pass costs little.
-        if size > 128:
-            size = 64 if tokens <= 192 else 128 if tokens <= 384 else 256
+        size = 16 if tokens <= 16 else 64 if tokens <= 192 else 256
+        size = 32 if is_small and tokens <= 256 else size
         most = max(_PASS_TOKENS_ON_CPU // batch, _LEAST_CHUNK)
+    if traced and tokens <= 128:
+        size = bucket(tokens, _LEAST_CHUNK)
     if logits:
         most = min(most, _PASS_LOGITS // (batch * logits))
     while size > max(most, 2):
@@ -94,8 +112,9 @@ def group_shape(batch: int, typical: float = math.inf) -> tuple[int, int]:
     return 1, 128 if native.status().automatic and typical > 64 else 64
 
 
-def prefill_cost(lengths: Int[np.ndarray, " batch"], rows: int, chunk: int) -> int:
+def prefill_cost(lengths: Int[np.ndarray, " batch"], rows: int, chunk: int, is_small: bool) -> int:
     """In tokens, to feed `rows` prompts at a time, the longest first."""
     passes = int((-(-np.sort(lengths)[::-1][::rows] // chunk)).sum())
-    # Each pass also reads the weights, which takes as long as about this many tokens.
-    return passes * (rows * chunk + (256 if on_accelerator() else 16))
+    # Each pass also reads the weights, which takes as long as about this many tokens. For a small
+    # model, the launch takes longer.
+    return passes * (rows * chunk + (256 if on_accelerator() or is_small else 16))

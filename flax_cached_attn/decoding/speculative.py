@@ -8,12 +8,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from flax_cached_attn.cache.operations import rewind
-from flax_cached_attn.decoding.columns import read_columns, write_columns
+from flax_cached_attn.cache.operations import rewind, taken_back
+from flax_cached_attn.core.columns import read_columns, write_columns
 from flax_cached_attn.decoding.proposals import Proposal, propose
 from flax_cached_attn.decoding.state import LoopInputs, LoopState, emit
 from flax_cached_attn.sampling.draws import draw, greedy
 from flax_cached_attn.sampling.sampler import Sampler
+
+
+def check_width(num_drafts: int, is_recurrent: bool) -> int:
+    """The most tokens that the check of a draft feeds."""
+    return num_drafts * (2 if is_recurrent else 1) + 1
 
 
 def speculative_step(inputs: LoopInputs, state: LoopState) -> LoopState:
@@ -28,14 +33,26 @@ def verify(
 ) -> LoopState:
     """Emits the drafts that the target accepts, and one token more."""
     sampler, (drafts, counts, _) = inputs.sampler, proposal
-    width = drafts.shape[1] + 1
-    tokens = write_columns(state.tokens, state.total, drafts)
-    lengths = state.busy(inputs.flush).astype(jnp.int32) + counts
-    chunk = read_columns(tokens, state.fed, width)
-    raw, cache = inputs.runner.feed_in_lockstep(state.cache, chunk, lengths, last_only=False)
+    width, unfed = (
+        drafts.shape[1] + 1,
+        jnp.where(state.busy(inputs.flush), state.total - state.fed, 0),
+    )
+    # Recurrent state cannot go back to the middle of a pass. After a wrong draft it goes back to
+    # the start, and what was accepted is fed again with the next check.
+    refeeds = inputs.info.is_recurrent and inputs.num_drafts > 0
+    size = check_width(inputs.num_drafts, True) if refeeds else width
+    counts = jnp.minimum(counts, size - unfed)
+    proposal, tokens = (
+        proposal._replace(counts=counts),
+        write_columns(state.tokens, state.total, drafts),
+    )
+    chunk, fed = read_columns(tokens, state.fed, size), state.fed + unfed + counts
+    outputs, cache = inputs.runner.feed_packed(state.cache, chunk, unfed + counts, last_only=False)
+    if refeeds:
+        outputs = outputs.map(lambda x: read_columns(x, jnp.maximum(unfed - 1, 0), width))
     known = state.total[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
     process = jax.vmap(sampler.process, (1, None, 1, 1, 1), 1)
-    processed = process(raw, tokens, known, known - state.start[:, None], allowed)
+    processed = process(outputs.logits, tokens, known, known - state.start[:, None], allowed)
 
     def compare() -> tuple[Array, Array]:
         chosen = greedy(processed)
@@ -44,22 +61,23 @@ def verify(
     accepted, chosen = sampler.either(
         lambda: _accept_or_redraw(sampler, state.steps, processed, proposal), compare
     )
-    after = emit(sampler, state, chosen, accepted + 1, raw, processed)
-    fed = state.fed + lengths
+    after = emit(sampler, state, chosen, accepted + 1, outputs, processed)
     if not inputs.num_drafts:
         # These tokens were forced, so only a row that has ended can have been fed too many.
         return after.replace(cache=cache, fed=fed)
 
     kept = jnp.where(state.running, after.total - 1, fed)
+    if refeeds:
+        kept = jnp.where(kept == fed, fed, state.fed)
     after = after.replace(
-        cache=cache.changed(rewind, fed - kept),
+        cache=cache.changed(taken_back, fed - kept, state.cache.cache),
         fed=kept,
         drafted=state.drafted + counts,
         accepted=state.accepted + jnp.minimum(accepted, after.total - state.total),
     )
-    if inputs.drafter is None:
+    if inputs.draft_info is None or inputs.draft_info.is_recurrent:
         return after
-    wrong = jnp.maximum(after.draft_fed - kept, 0)
+    wrong = jnp.where(state.running, jnp.maximum(after.draft_fed - (after.total - 1), 0), 0)
     draft_cache = after.draft_cache.changed(rewind, wrong)
     return after.replace(draft_cache=draft_cache, draft_fed=after.draft_fed - wrong)
 

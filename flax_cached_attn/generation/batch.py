@@ -1,20 +1,27 @@
 """A caller's arguments, checked and in the form that the programs take."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.extend.core
 import numpy as np
+from jaxtyping import Int
 
+from flax_cached_attn.cache.operations import cache_lengths
+from flax_cached_attn.core.checks import as_array, is_traced
+from flax_cached_attn.core.columns import read_columns
 from flax_cached_attn.core.explicit_axes import ExplicitAxes
+from flax_cached_attn.core.fingerprint import fingerprint
 from flax_cached_attn.core.sharding import Placement, under_automatic_axes
 from flax_cached_attn.decoding.prompts import Prompts
 from flax_cached_attn.decoding.runner import Runner
-from flax_cached_attn.decoding.sizes import MAX_BEAMS, copies_of_each
+from flax_cached_attn.decoding.sizes import copies_of_each
 from flax_cached_attn.generation.drafts import Draft, PromptLookup
-from flax_cached_attn.model.protocol import Variables, adapt
-from flax_cached_attn.sampling import row_options
+from flax_cached_attn.generation.options import GenerateOptions
+from flax_cached_attn.model.protocol import Model, Variables, adapt
 from flax_cached_attn.sampling.sampler import Sampler
 
 Result = TypeVar("Result")
@@ -22,11 +29,14 @@ Result = TypeVar("Result")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Batch:
-    """Prompts, with the models that continue them.
+    """Prompts, with the models that continue them. The caller cannot change any of its arrays.
 
     Attributes:
         sampler: For `copies` rows of each prompt, which are its samples or its beams.
         options: The caller's, for what is not parsed here.
+        traced: Whether it runs within a transformation, where the host sees no results.
+        versions: Where they are needed: what stands for the values of the target's weights, and for
+            those of all the other arrays that the rows share.
     """
 
     runner: Runner
@@ -35,91 +45,205 @@ class Batch:
     sampler: Sampler
     copies: int
     placement: Placement
-    options: Mapping[str, Any]
+    options: GenerateOptions
+    traced: bool
+    versions: tuple[Hashable, Hashable]
+
+    def __len__(self) -> int:
+        """Its rows."""
+        return len(self.prompts) * self.copies
+
+    def replace(self, **changes: Any) -> "Batch":
+        return dataclasses.replace(self, **changes)
 
     @property
-    def size(self) -> int:
-        return len(self.prompts.tokens)
-
-    @property
-    def parents(self) -> np.ndarray:
+    def parents(self) -> Int[np.ndarray, " rows"]:
         """The prompt that each row continues."""
-        return np.arange(self.size, dtype=np.int32).repeat(self.copies)
+        return np.arange(len(self), dtype=np.int32) // self.copies
 
-    def row(self, number: int) -> "Batch":
-        """One row as a batch of its own, which samples what it would here."""
-        parent = slice(number // self.copies, number // self.copies + 1)
-        prompts = self.prompts.select(parent)
-        rows = jax.tree.map(lambda leaf: leaf[number : number + 1], self.sampler.rows)
-        if self.sampler.key is not None:
-            place = np.array([number], np.int32)
-            data = row_options.key_data(self.sampler.key)[None]
-            rows = dataclasses.replace(rows, key_data=data, key_row=place)  # type: ignore[arg-type]
-        return dataclasses.replace(
-            self,
-            runner=self.runner.select(parent),
-            drafter=self.drafter and self.drafter.select(parent),
-            prompts=prompts.padded(prompts.longest),
-            sampler=dataclasses.replace(self.sampler, rows=rows, key=None),
-            copies=1,
+    @property
+    def limits(self) -> Int[np.ndarray, " rows"]:
+        return self.sampler.rows.max_new_tokens  # type: ignore[return-value]
+
+    def of_prompts(self, numbers: Int[np.ndarray, " n"], size: int | None = None) -> "Batch":
+        """With these prompts, and then empty ones up to `size`. The sampler stays as it is."""
+        padded = np.resize(numbers, size or len(numbers))
+        if np.array_equal(padded, np.arange(len(self.prompts))) and len(padded) == len(numbers):
+            return self
+        prompts = self.prompts.select(padded)
+        lengths = prompts.lengths * (np.arange(len(padded)) < len(numbers)).astype(np.int32)
+        return self.replace(
+            runner=self.runner.select(padded),
+            drafter=self.drafter and self.drafter.select(padded),
+            prompts=prompts.replace(lengths=lengths),
         )
 
-    def with_own_arrays(self) -> "Batch":
-        """With copies of the rows' NumPy arguments, which the caller may then overwrite."""
+    def rows(self) -> list["Batch"]:
+        """Each row as a batch of its own, which samples what it would here."""
+        sampler = self.sampler.with_row_keys()
+        return [
+            self.of_prompts(parent[None]).replace(sampler=sampler.select(np.array([row])), copies=1)
+            for row, parent in enumerate(self.parents)
+        ]
 
-        def own(runner: Runner) -> Runner:
-            return runner.replace(row_kwargs=jax.tree.map(_copied, runner.row_kwargs))
+    @classmethod
+    def joined(cls, rows: Sequence["Batch"], width: int, sampler: Sampler) -> "Batch":
+        """The inverse of `rows`, for rows of one model whose options have been joined already."""
+        prompts = [row.prompts.padded(width) for row in rows]
+        for name, shape in (("prefix_lengths", (1,)), ("block_ids", (1, width))):
+            if any(getattr(x, name) is not None for x in prompts):
+                none = {name: np.zeros(shape, np.int32)}
+                prompts = [x.replace(**none) if getattr(x, name) is None else x for x in prompts]
 
-        drafter = self.drafter and own(self.drafter)
-        return dataclasses.replace(self, runner=own(self.runner), drafter=drafter)
+        def with_all(runners: list[Any]) -> Any:
+            return runners[0] and runners[0].replace(**concatenated([x.per_row for x in runners]))
+
+        return rows[0].replace(
+            runner=with_all([row.runner for row in rows]),
+            drafter=with_all([row.drafter for row in rows]),
+            prompts=concatenated(prompts),
+            sampler=sampler,
+        )
 
 
-def _copied(array: Any) -> Any:
-    return array.copy() if isinstance(array, np.ndarray) else array
+def concatenated(trees: list[Any]) -> Any:
+    """Trees of one row each, as one of all the rows."""
+
+    def concatenate(*rows: Any) -> Any:
+        on_host = all(isinstance(row, np.ndarray) for row in rows)
+        return (np if on_host else jax.numpy).concatenate(rows)
+
+    return trees[0] if len(trees) == 1 else jax.tree.map(concatenate, *trees)
 
 
 def with_batch(
-    function: Callable[[Batch], Result],
+    function: Callable[..., Result],
     model: Any,
     variables: Variables | None,
     prompts: Any,
     max_new_tokens: Any,
-    options: Mapping[str, Any],
+    options: GenerateOptions,
+    *others: Any,
+    on_host: str | None = None,
+    is_queued: bool = False,
+    differentiable: bool = False,
 ) -> Result:
-    """Calls `function` on the parsed arguments, where any mesh has automatic axes."""
-    draft = options.get("draft")
-    if not isinstance(draft, Draft | PromptLookup | None):
+    """Calls `function(batch, *others)`, where any mesh has automatic axes.
+
+    Args:
+        function: Does the work.
+        model: As for `generate`, like the next four.
+        variables: A linen model's.
+        prompts: Lists or an array.
+        max_new_tokens: One number, or one for each prompt.
+        options: Its other arguments.
+        *others: Further values that may be traced.
+        on_host: The name of what is called, if it cannot be traced.
+        is_queued: Whether the batch must be told apart from later ones with other weights.
+        differentiable: Whether gradients flow to the model's arrays.
+    """
+    if not isinstance(draft := options.draft, Draft | PromptLookup | None):
         raise TypeError(f"`draft` must be a `Draft` or a `PromptLookup`, got {draft!r:.80}.")
-    models = [adapt(model, variables, options.get("method"))]
+    models = [adapt(model, variables, options.method)]
     if isinstance(draft, Draft):
         models.append(adapt(draft.model, draft.variables, draft.method))  # type: ignore[arg-type]
     explicit = [ExplicitAxes.of(model, prompts) for model in models]
+    arguments = models, prompts, vars(options), others
+    on_host = on_host or (None if options.prefix_cache is None else "`prefix_cache`")
+    traced = is_traced(arguments) or (under_jit() if on_host else not _at_top_level())
+    if traced and on_host:
+        raise TypeError(f"{on_host} needs the host, so it cannot be used under `jit`.")
 
     def parse(arguments: Any) -> Result:
-        models, given, options = arguments
-        others = [options.get(name) for name in ("cache", "key", "model_kwargs", "row_kwargs")]
-        placement = Placement.of(models[0], given, (others, models[1:]))
+        models, given, values, others = arguments
+        own = GenerateOptions(**values) if traced else options
+        placed = own.cache, own.key, own.model_kwargs, own.row_kwargs, models[1:]
+        placement = Placement.of(models[0], given, placed)
         with placement.active():
-            prompts = Prompts.of(given, options)
-            size = len(prompts.tokens)
-            if "num_beams" in options:
-                copies = copies_of_each("num_beams", options["num_beams"], size, MAX_BEAMS)
-            else:
-                copies = copies_of_each("num_samples", options.get("num_samples", 1), size)
-            keywords = [{**options, "prompt_kwargs": prompts.kwargs}, vars(draft) if draft else {}]
-            runners = [
-                Runner.of(model, size, own).replace(split=placement.split, explicit=axes)
-                for model, own, axes in zip(models, keywords, explicit, strict=False)
-            ]
-            batch = Batch(
-                runner=runners[0],
-                drafter=runners[1] if isinstance(draft, Draft) else None,
-                prompts=prompts,
-                sampler=Sampler.of(options, max_new_tokens, size, copies),
-                copies=copies,
-                placement=placement,
-                options=options,
-            )
-            return function(batch)
+            batch = _parsed(models, explicit, given, max_new_tokens, own, placement, traced)
+            if is_queued or own.prefix_cache is not None:
+                batch = batch.replace(versions=_versions(batch))
+            return function(_adopted(batch, traced and not differentiable), *others)
 
-    return under_automatic_axes(parse, (models, prompts, dict(options)))
+    return under_automatic_axes(parse, arguments) if traced else parse(arguments)
+
+
+def under_jit() -> bool:
+    """Whether operations are being staged, which they are not under `grad` or `vmap` alone."""
+    return not _at_top_level() and is_traced(jax.device_put(0))
+
+
+def _at_top_level() -> bool:
+    return jax.extend.core.get_opaque_trace_state() == _top_level()
+
+
+@functools.cache
+def _top_level() -> Any:
+    with jax.core.eval_context():
+        return jax.extend.core.get_opaque_trace_state()
+
+
+def _parsed(
+    models: list[Model],
+    explicit: list[ExplicitAxes | None],
+    given: Any,
+    max_new_tokens: Any,
+    options: GenerateOptions,
+    placement: Placement,
+    traced: bool,
+) -> Batch:
+    padding = options.prompt_lengths, options.attention_mask
+    groups = options.prefix_lengths, options.block_ids
+    prompts = Prompts.of(given, *padding, options.prompt_kwargs, *groups)
+    size, draft, drafter = len(prompts), options.draft, None
+    copies = copies_of_each("num_samples", options.num_samples, size)
+    runner = Runner.of(models[0], size, options.model_kwargs, options.row_kwargs, prompts.kwargs)
+    runner = runner.replace(has_aux=bool(options.has_aux), explicit=explicit[0])
+    if (positions := prompts.kwargs.get("positions")) is not None:
+        held = 0 if options.cache is None else as_array(cache_lengths(options.cache))
+        default = (held + prompts.lengths - 1).reshape((size,) + (1,) * (positions.ndim - 1))
+        last = read_columns(positions, prompts.lengths - 1, 1)
+        runner = runner.replace(position_shifts=last - default.astype(last.dtype))
+    if isinstance(draft, Draft):
+        drafter = Runner.of(models[1], size, draft.model_kwargs, draft.row_kwargs)
+        drafter = drafter.replace(split=placement.split, explicit=explicit[1])
+    return Batch(
+        runner=runner.replace(split=placement.split),
+        drafter=drafter,
+        prompts=prompts,
+        sampler=Sampler.of(
+            options, max_new_tokens, size, copies, options.processors, options.pad_id
+        ),
+        copies=copies,
+        placement=placement,
+        options=options,
+        traced=traced,
+        versions=(None, None),
+    )
+
+
+def _versions(batch: Batch) -> tuple[Hashable, Hashable]:
+    """A JAX array never changes, so it is known by identity, and a NumPy array by its content."""
+    runner, drafter = batch.runner, batch.drafter
+    others = runner.kwargs, batch.sampler.processors, drafter and (drafter.model, drafter.kwargs)
+    return fingerprint(runner.model.weights.arrays), fingerprint(jax.tree.leaves(others))
+
+
+def _adopted(batch: Batch, stops_gradients: bool) -> Batch:
+    """With the arrays that all rows share where the programs take them."""
+    adopt = batch.placement.adopt
+    runner, drafter = (
+        x and x.replace(model=adopt(x.model), kwargs=adopt(x.kwargs))
+        for x in (batch.runner, batch.drafter)
+    )
+    sampler = batch.sampler.replace(processors=adopt(batch.sampler.processors))
+    parts = {"runner": runner, "drafter": drafter, "sampler": sampler, "prompts": batch.prompts}
+    return batch.replace(**(without_gradients(parts) if stops_gradients else parts))
+
+
+def without_gradients(tree: Any) -> Any:
+    def stopped(leaf: Any) -> Any:
+        has_gradient = is_traced(leaf) and jax.numpy.issubdtype(leaf.dtype, np.inexact)
+        return jax.lax.stop_gradient(leaf) if has_gradient else leaf
+
+    return jax.tree.map(stopped, tree)

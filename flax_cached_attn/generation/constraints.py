@@ -13,8 +13,8 @@ from jaxtyping import UInt32
 from flax_cached_attn.core.checks import to_host
 from flax_cached_attn.decoding import loop
 from flax_cached_attn.decoding.proposals import Proposal
-from flax_cached_attn.generation.driver import Driver
-from flax_cached_attn.sampling.sampler import ALL_ALLOWED
+from flax_cached_attn.generation.rows import Rows
+from flax_cached_attn.sampling.row_options import ALL_ALLOWED
 
 # A pass of one more token than this costs a CPU little more than a step.
 _MOST_FORCED = 7
@@ -59,18 +59,18 @@ def write_masks(
 
 
 def constrained_step(
-    driver: Driver, constraints: Mapping[int, Constraint], remaining: Mapping[int, int]
-) -> loop.Progress:
+    rows: Rows, constraints: Mapping[int, Constraint], remaining: Mapping[int, int]
+) -> None:
     """One step of every row.
 
     Args:
-        driver: Its sampler has `allowed`.
+        rows: Their sampler has `allowed`.
         constraints: By row.
         remaining: By row, how many more tokens it may emit.
     """
-    inputs, batch = driver.inputs, driver.batch.size
-    most = inputs.num_drafts or min(_MOST_FORCED, driver.target.capacity(_MOST_FORCED + 1) - 1)
-    tokens, counts = np.zeros((batch, most), np.int32), np.zeros(batch, np.int32)
+    inputs, vocabulary = rows.inputs, rows.target.info.vocabulary
+    most = inputs.num_drafts or min(_MOST_FORCED, rows.target.capacity(_MOST_FORCED + 1) - 1)
+    tokens, counts = np.zeros((rows.size, most), np.int32), np.zeros(rows.size, np.int32)
     forced = {}
     for row, constraint in constraints.items():
         forced[row] = list(constraint.forced())[: min(most, remaining[row] - 1)]
@@ -78,19 +78,17 @@ def constrained_step(
     proposal = Proposal(tokens, counts)  # type: ignore[arg-type]
 
     if inputs.drafter is not None or not (inputs.num_drafts or counts.any()):
-        allowed = unconstrained(batch, 1, vocabulary=inputs.vocabulary)
+        allowed = unconstrained(rows.size, 1, vocabulary=vocabulary)
         for row, constraint in constraints.items():
             write_masks(allowed[row], constraint, (), ())
-        rows = dataclasses.replace(
-            inputs.sampler.rows, allowed=driver.placement.adopt(allowed[:, 0])
-        )
-        driver.set_sampler(rows=rows)
+        options = dataclasses.replace(inputs.sampler.rows, allowed=allowed[:, 0])
+        rows.inputs = inputs.replace(sampler=inputs.sampler.replace(rows=options))
         if inputs.drafter is None:
-            return driver.advance(1)
+            return rows.advance(1)
     if inputs.num_drafts:
-        proposal = driver.run(loop.propose, proposal)
+        proposal = rows.run(loop.propose, proposal)
         tokens, counts = to_host(proposal.tokens), to_host(proposal.counts)
-    allowed = unconstrained(batch, most + 1, vocabulary=inputs.vocabulary)
+    allowed = unconstrained(rows.size, most + 1, vocabulary=vocabulary)
     for row, constraint in constraints.items():
         write_masks(allowed[row], constraint, tokens[row, : counts[row]].tolist(), forced[row])
-    return driver.run(loop.verify, proposal, allowed)
+    rows.run(loop.verify, proposal, allowed)

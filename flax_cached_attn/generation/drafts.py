@@ -1,11 +1,12 @@
 """The two ways to ask for speculative decoding: a smaller model, or the row's own text."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flax_cached_attn.core.checks import count
 from flax_cached_attn.decoding.inspection import ModelInfo
+from flax_cached_attn.decoding.speculative import check_width
 from flax_cached_attn.model.protocol import Method, Variables, framework_of
 
 MAX_DRAFT_TOKENS = 1024
@@ -17,7 +18,7 @@ _MOST_PADDING = 4096
 class Draft:
     """A smaller model with the same tokenizer, which proposes up to `num_tokens` at a time.
 
-    An NNX model stands alone, as in `Draft(small)` or `Draft(small, 6)`.
+    Pass an NNX model without `variables`, as in `Draft(small)` or `Draft(small, 6)`.
 
     Attributes:
         min_confidence: It stops proposing after a token to which it gave less probability than
@@ -53,23 +54,28 @@ class PromptLookup:
         count("num_tokens", self.num_tokens, maximum=MAX_DRAFT_TOKENS)
 
 
-def check_pair(target: ModelInfo, draft: ModelInfo | None, num_tokens: int) -> None:
-    if draft is not None and abs(draft.vocabulary - target.vocabulary) > _MOST_PADDING:
+def checked_draft_length(
+    draft: Draft | PromptLookup | None, infos: Sequence[ModelInfo], limit: int | None
+) -> int:
+    """How many tokens to draft, for the target and any draft model, whose `infos` these are."""
+    if draft is None:
+        return 0
+    # The check is one call, which must fit the model's block size.
+    most = MAX_DRAFT_TOKENS if limit is None else (limit - 1) // (1 + infos[0].is_recurrent)
+    num_tokens = min(int(draft.num_tokens), most)
+    if abs(infos[-1].vocabulary - infos[0].vocabulary) > _MOST_PADDING:
         raise ValueError(
-            f"The draft model has a vocabulary of {draft.vocabulary} and the target one of "
-            f"{target.vocabulary}, so their token ids differ. Use a draft with the same tokenizer."
+            f"The draft model has a vocabulary of {infos[-1].vocabulary} and the target one of "
+            f"{infos[0].vocabulary}, so their ids differ. Use a draft with the same tokenizer."
         )
-    for name, info in (("target", target), ("draft", draft)):
-        for path, entry in info.entries.items() if info else ():
-            if entry.rewind_limit is None or entry.rewind_limit >= num_tokens:
-                continue
-            problem = (
-                f"ring at '{path}' has `rewind_slack={entry.rewind_limit}`. Raise that, or lower "
-                "`num_tokens`"
-                if entry.holds_keys
-                else f"recurrent state at '{path}' cannot be rewound. Use no `draft`"
-            )
-            raise ValueError(
-                f"Rejecting {num_tokens} drafts rewinds the cache as far, but the {name}'s "
-                f"{problem}."
-            )
+    for name, info in zip(("target", "draft"), infos, strict=False):
+        refeeds = info.is_recurrent and name == "target"
+        back = check_width(num_tokens, True) if refeeds else num_tokens
+        for path, entry in info.entries.items():
+            if entry.holds_keys and entry.rewind_limit is not None and entry.rewind_limit < back:
+                raise ValueError(
+                    f"Rejecting {num_tokens} drafts rewinds the cache by {back}, but the {name}'s "
+                    f"ring at '{path}' has `rewind_slack={entry.rewind_limit}`. Raise that, or "
+                    "lower `num_tokens`."
+                )
+    return num_tokens

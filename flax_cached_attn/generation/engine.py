@@ -1,7 +1,7 @@
 """Continuous batching for any model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Int
 from flax_cached_attn.core.checks import count
 from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.drafts import Draft, PromptLookup
-from flax_cached_attn.generation.options import RequestOptions, with_options
+from flax_cached_attn.generation.options import GenerateOptions, RequestOptions, with_options
 from flax_cached_attn.generation.requests import Request, Update
 from flax_cached_attn.generation.scheduler import Scheduler
 from flax_cached_attn.model.protocol import Method, Variables, adapt
@@ -35,6 +35,7 @@ class Engine:
         method: The model's method to call.
         model_kwargs: Keyword arguments that all requests share.
         check_model: As for `generate`.
+        has_aux: As for `generate`. Each update then has `aux`.
 
     Example:
         >>> import jax, jax.numpy as jnp, flax.linen as nn, flax_cached_attn as fca
@@ -63,30 +64,24 @@ class Engine:
         method: Method = None,
         model_kwargs: Mapping[str, Any] | None = None,
         check_model: bool = True,
+        has_aux: bool = False,
     ) -> None:
         adapt(model, variables, method)  # raises if these do not make a model
         self._model, self._variables = model, variables
         self._scheduler = Scheduler(max_rows, max_length)
-        self._options = {
-            "prefix_cache": prefix_cache,
-            "draft": draft,
-            "processors": processors,
-            "method": method,
-            "model_kwargs": model_kwargs,
-            "check_model": check_model,
-        }
+        self._options = GenerateOptions.among(locals()).replace(max_rows=None, max_length=None)
 
     @property
     def busy(self) -> bool:
         """Whether some request has not ended."""
         return self._scheduler.busy
 
-    @with_options
+    @with_options(RequestOptions)
     def add(
         self,
         prompt: Sequence[int] | Int[ArrayLike, " time"],
         max_new_tokens: int,
-        **options: Unpack[RequestOptions],
+        **options: Any,
     ) -> Request:
         """Queues a request. One that is invalid or cannot fit raises here, and harms no other.
 
@@ -98,18 +93,22 @@ class Engine:
         """
         if not isinstance(prompt, str) and np.ndim(prompt) != 1:
             raise ValueError(f"`prompt` must be one list of token ids, got {prompt!r:.80}.")
-        given: dict[str, Any] = {**options, **self._options}
-        for name in ("row_kwargs", "prompt_kwargs"):
-            given[name] = jax.tree.map(_as_one_row, given[name])
-        new = count("max_new_tokens", max_new_tokens, minimum=0)
+        for name in options.keys() & {"row_kwargs", "prompt_kwargs"}:
+            options[name] = jax.tree.map(_as_one_row, options[name])
+        if options.get("block_ids") is not None:
+            options["block_ids"] = _as_one_row(options["block_ids"])
+        new, given = count("max_new_tokens", max_new_tokens, 0), self._options.replace(**options)
 
         def add(batch: Batch) -> Request:
-            return self._scheduler.add(batch.row(0))
+            return self._scheduler.add(batch.rows()[0])
 
-        return with_batch(add, self._model, self._variables, [prompt], new, given)
+        model = self._model, self._variables
+        return with_batch(add, *model, [prompt], new, given, on_host="An `Engine`", is_queued=True)
 
     def step(self) -> list[Update]:
         """Admits waiting requests into free rows, and decodes for a short while.
+
+        If it raises, the requests that were concerned end with `ERROR` in the next step's updates.
 
         Returns:
             An update for each request that has new tokens or has ended.

@@ -1,9 +1,8 @@
 """One model's side of a generation on the host: its checks, its caches and its prefill."""
 
 import dataclasses
-import functools
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -12,89 +11,121 @@ from jaxtyping import Int
 from flax_cached_attn.cache import operations, stacks
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries
+from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.checks import as_array, count, is_traced, warn
-from flax_cached_attn.core.sharding import Placement, Split
-from flax_cached_attn.decoding import prefill, sizes
+from flax_cached_attn.core.sharding import Split, keeping_layout
+from flax_cached_attn.decoding import caches, model_check, prefill, sizes
 from flax_cached_attn.decoding.inspection import ModelInfo, inspect_model
-from flax_cached_attn.decoding.model_check import ModelCheck, check_model
-from flax_cached_attn.decoding.pacing import Pace
-from flax_cached_attn.decoding.prefill import Logits, Paused
-from flax_cached_attn.decoding.prompts import Prompts, real_tokens
-from flax_cached_attn.decoding.runner import Runner
+from flax_cached_attn.decoding.prompts import Prompts
+from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.errors import CacheError, CacheOverflowError
+from flax_cached_attn.generation.batch import Batch, without_gradients
+from flax_cached_attn.generation.pacing import SliceSizer
 from flax_cached_attn.prefix.store import Context, PrefixCache
 from flax_cached_attn.sampling.row_options import MAX_NEW_TOKENS
+
+Result = TypeVar("Result")
+# Work that pauses between its runs on the device, and then returns a result.
+Paused = Generator[None, None, Result]
+# A cache that holds the start of each prompt, and how many tokens that is.
+Start = tuple[PackedCache, Int[np.ndarray, " batch"]]
 
 
 class Prefilled(NamedTuple):
     """A cache that holds some prompts.
 
     Attributes:
-        logits: After each prompt's last token.
+        last: The outputs for each prompt's last token.
         reused: The tokens of each that did not have to be fed.
         contexts: Under which a prefix cache files each row.
     """
 
-    cache: Any
-    logits: Logits
+    cache: PackedCache
+    last: Outputs
     reused: Int[np.ndarray, " batch"]
-    contexts: list[Context]
+    contexts: Sequence[Context | None]
 
 
 class Prefiller:
-    """Making one checks the model and the options, and computes nothing.
+    """Making one checks the model and the options. It computes nothing, and keeps no weights.
 
     Attributes:
-        runner: The model and its arguments, where the programs take them.
         held: At least what any row of a continued cache holds, as far as that takes up capacity.
         limit: The least of the model's position table and the `max_length` that holds.
     """
 
-    def __init__(
-        self,
-        runner: Runner,
-        batch: int,
-        placement: Placement,
-        *,
-        name: str = "the model",
-        cache: Cache | None = None,
-        prefix_cache: PrefixCache | None = None,
-        max_length: int | None = None,
-        check_model: bool = False,
-    ) -> None:
-        self.name, self._given, self._placement, self._batch = name, runner, placement, batch
-        self.runner, self.info = _inspected(placement.adopt(runner), batch)
-        self._checks_model, self._prefix_cache = check_model, prefix_cache
-        if check_model and (check := ModelCheck(self.runner, self.info, batch)).is_due(traced=True):
-            check.by_tracing()
-        if max_length is not None:
-            max_length = count("max_length", max_length, maximum=MAX_NEW_TOKENS)
-        self._max_length = max_length
+    def __init__(self, batch: Batch, rows: int | None = None, of_draft: bool = False) -> None:
+        """For batches like this one, of so many `rows` if the model takes only one batch size."""
+        runner, options = batch.drafter if of_draft else batch.runner, batch.options
+        assert runner is not None
+        if of_draft:
+            options = options.replace(cache=None, prefix_cache=None, max_length=None)
+        self._of_draft, self.name = of_draft, "the draft model" if of_draft else "the model"
+        self._placement, self._traced, self._store = (
+            batch.placement,
+            batch.traced,
+            options.prefix_cache,
+        )
+        runner, self.info = _inspected(runner, rows or len(batch.prompts))
+        self.is_proved, self._proof = options.check_model, None
+        if options.check_model and not runner.model.is_bundled:
+            self._proof = model_check.prove(runner, self.info)
+        drops_masks = self._proof is not None and self._proof.drops_masks
+        self.split = runner.split
+        self._settings = {
+            "explicit": runner.explicit,
+            "split": self.split,
+            "drops_masks": drops_masks,
+        }
 
-        self._cache = None if cache is None else placement.adopt(runner.model.import_cache(cache))
-        self._lengths: Any
-        self._lengths, self._given_capacity = (0, 0) if cache is None else self._check_cache(batch)
+        self._max_length = options.max_length
+        self._cache: Any = None
+        if self._max_length is not None:
+            self._max_length = count("max_length", self._max_length, maximum=MAX_NEW_TOKENS)
+        self._lengths, self._given_capacity = np.int32(0), 0
+        if options.cache is not None:
+            cache = without_gradients(runner.model.import_cache(options.cache))
+            self._continue(batch.placement.adopt(cache), len(batch.prompts))
         most = self._given_capacity
         self.held = most if is_traced(self._lengths) else min(most, int(np.max(self._lengths)))
         # A continued cache may outgrow the layers' field.
-        slots = self.info.limit(resizable=True) if cache is None else None
-        if max_length and any(entry.resizable for entry in self.info.entries.values()):
-            slots = max_length
+        slots = self.info.limit(resizable=True) if self._cache is None else None
+        if self._max_length and any(entry.resizable for entry in self.info.entries.values()):
+            slots = self._max_length
         self._limits = {
             "positions": self.info.limit(resizable=False),
             "cache slots (its `max_length`)": slots,
         }
         self.limit = min(filter(None, self._limits.values()), default=None)
-        if prefix_cache is not None:
-            self._check_prefix_cache()
+        if not isinstance(self._store, PrefixCache | None):
+            raise TypeError(f"`prefix_cache` must be a `PrefixCache`, got {self._store!r}.")
+        if self._store is not None and self._cache is not None:
+            raise ValueError(
+                "`prefix_cache` goes by a row's tokens from its start, and those in `cache` are "
+                "not known. Pass one or the other."
+            )
+
+    def prepared(self, runner: Runner) -> Runner:
+        """The runner as the programs take it."""
+        return runner.replace(**self._placement.adopt(runner.per_row), **self._settings)
+
+    def check(self, batch: Batch) -> None:
+        """Raises if the model cannot continue these prompts as asked."""
+        runner, prompts = batch.runner, batch.prompts
+        if self._of_draft and batch.drafter:
+            runner, prompts = batch.drafter, prompts.for_draft(self.info.vocabulary)
+        else:
+            prompts.check_ids(self.info.vocabulary)
+            batch.sampler.check_ids(self.info.vocabulary)
+        self.check_fits(prompts, batch.limits)
+        last = int(batch.options.return_cache) - 1  # which is drawn, but not fed
+        self.check_masks(runner, prompts, max(int(batch.limits.max()) + last, 0))
 
     def check_fits(self, prompts: Prompts, new: Any) -> None:
         """Raises unless the model can take these prompts and so many new tokens for each."""
-        if self._prefix_cache is not None and is_traced(prompts.tokens):
-            raise _host_only()
         lengths: Any = 1 if is_traced(prompts.lengths) else prompts.lengths
         before = lengths + (0 if is_traced(self._lengths) else self._lengths)
-        before, new = np.broadcast_arrays(before, np.reshape(new, (len(prompts.tokens), -1)).max(1))
+        before, new = np.broadcast_arrays(before, np.reshape(new, (len(prompts), -1)).max(1))
         row = (before + new).argmax()
         for what, limit in self._limits.items():
             check_length(int(before[row]), int(new[row]), limit, what, self.name)
@@ -102,120 +133,111 @@ class Prefiller:
             raise ValueError(
                 f"`max_new_tokens` sets the size of arrays; {new.max()} is over {MAX_NEW_TOKENS}."
             )
-        if self._checks_model and len(prompts.tokens) == self._batch:
-            runner = self._with_prompts(self.runner, prompts)
-            runner = check_model(runner, prompts.tokens, prompts.lengths, int(new.max()), self.held)
-            self.runner = self.runner.replace(model=runner.model)
+        if self.info.finds_blocks and prompts.block_ids is not None:
+            raise ValueError(
+                "The model gives its layers `block_ids` itself, so generation cannot give them "
+                "others. If it takes them as an argument, pass them in `prompt_kwargs`."
+            )
+
+    def check_masks(self, runner: Runner, prompts: Prompts, new: int) -> None:
+        """Raises unless the model's own masks hold for these prompts and so many more tokens."""
+        if self._proof is not None and self._proof.builds_masks:
+            longest = self.held if is_traced(self._lengths) else int(np.max(self._lengths))
+            model_check.check_masks(self.prepared(runner), self.info, prompts, new, longest)
+
+    @property
+    def checks_answers(self) -> bool:
+        """Whether the masks depend on the tokens, and so are known only once those are."""
+        return self._proof is not None and self._proof.masks.read_tokens
 
     def capacity(self, width: int) -> int:
         """Of the cache for rows of up to `width` tokens."""
         return min(width, self.limit or width)
 
-    def empty(self, width: int, info: ModelInfo | None = None) -> Any:
-        anchor, split = self._placement.anchor(), self.runner.split
-        return prefill.empty_cache(info or self.info, self.capacity(width), split, anchor)
+    def padded_size(self, rows: int, width: int) -> int:
+        """A batch size from the ladder, if idle rows can change no result and take little room."""
+        info, size = self.info, sizes.batch_size(rows, self.info.is_small)
+        is_fixed = self._placement.mesh or self._cache is not None or info.is_random
+        is_large = (size - rows) * info.bytes_of_a_row(self.capacity(width)) > sizes.MAX_IDLE_BYTES
+        return (
+            size if self.is_proved and info.takes_any_batch and not (is_fixed or is_large) else rows
+        )
 
-    def prefill(self, prompts: Prompts) -> Prefilled:
-        """Prefills the whole batch, after the caller's cache if there is one."""
-        width = sizes.bucket(self.held + prompts.longest)
-        prompts = prompts.padded(width)
-        runner, batch = self._with_prompts(self.runner, prompts), len(prompts.tokens)
-        group = self._group_for(runner, prompts)
-        if group is None:
-            self.check_model(runner, self.info, prompts, self._chunk(prompts, prompts.longest))
-        else:
-            some = np.arange(group.rows)
-            self.check_model(runner.select(some), group.info, prompts.select(some), group.chunk)
+    def empty(self, batch: int, width: int) -> PackedCache:
+        anchor = self._placement.anchor()
+        return caches.empty_cache(self.info, batch, self.capacity(width), self.split, anchor)
 
-        capacity, split = self.capacity(width), self.runner.split
-        if self._cache is None:
-            cache = self.empty(width)
-        elif stacks.is_unstacked(self.info.held_shapes):
-            cache = prefill.converted_cache(self._cache, capacity, split)
-        else:
-            cache = prefill.copy_cache(self._cache, capacity, split, 1, self._placement.anchor())
-        cache, reused, contexts = self.restore(self._given, prompts, cache)
+    def with_groups(self, cache: PackedCache, prompts: Prompts) -> PackedCache:
+        if prompts.prefix_lengths is None and prompts.block_ids is None:
+            return cache
+        return caches.with_groups(cache, prompts.prefix_lengths, prompts.block_ids is not None)
 
-        if group is None:
-            longest = prompts.longest if is_traced(prompts.lengths) else prompts.lengths - reused
-            chunk = self._chunk(prompts, int(np.max(longest)))
-            work = prefill.feed_prompts(runner, self.info, prompts, cache, reused, chunk, Pace())
-            cache, logits = prefill.finish(work)
-        else:
-            logits = jax.numpy.zeros((batch, self.info.vocabulary), np.float32)
-            order, pace = np.argsort(reused - prompts.lengths, kind="stable"), Pace()
-            for first in range(0, batch, group.rows):
-                # The last group is filled up with rows that are then dropped.
-                rows = np.resize(order[first : first + group.rows], group.rows).astype(np.int32)
-                targets = np.where(np.arange(group.rows) < batch - first, rows, batch)
-                part = prefill.copy_rows(cache, rows, None, split)
-                arguments = (
-                    runner.select(rows),
-                    group.info,
-                    prompts.select(rows),
-                    part,
-                    reused[rows],
-                )
-                part = prefill.finish(prefill.feed_prompts(*arguments, group.chunk, pace))
-                part[1].block_until_ready()  # so that no more than one group's cache is held
-                cache, logits = prefill.put_rows((cache, logits), targets, part)
-        self.remember(cache, contexts, real_tokens(prompts.tokens, prompts.lengths))
-        return Prefilled(cache, logits, reused, contexts)
-
-    def prefill_group(
-        self, given: Runner, prompts: Prompts, chunk: int, pace: Pace, shared: Any = None
+    def prefill(
+        self,
+        runner: Runner,
+        prompts: Prompts,
+        width: int,
+        version: Any = None,
+        *,
+        shared: Start | None = None,
+        chunk: int | None = None,
+        sizer: SliceSizer | None = None,
     ) -> Paused[Prefilled]:
-        """Prefills a few rows that are to join a running batch, in a cache of its capacity.
+        """Feeds the prompts, after the caller's cache if there is one.
 
         Args:
-            given: The model with these rows' arguments.
-            prompts: As wide as the batch.
-            chunk: The tokens of a row in one pass.
-            pace: Of the runs, between which it pauses.
-            shared: Or a cache that holds the start of each prompt, and how much of it.
+            runner: With a row for each.
+            prompts: An empty one leaves its row idle.
+            width: The most tokens that a row of the cache is to hold.
+            version: Of the weights, for a prefix cache.
+            shared: What other rows hold of these prompts.
+            chunk: The tokens of a row in one pass, if that should not depend on the prompts.
+            sizer: Of the runs, between which it pauses.
         """
-        runner = self._placement.adopt(self.runner.replace(row_kwargs=given.row_kwargs))
-        runner = runner.replace(prompt_kwargs=self._placement.adopt(given.prompt_kwargs))
-        info = inspect_model(runner, len(prompts.tokens))
-        runner, chunk = self._with_prompts(runner, prompts), self.for_prefixes(prompts, chunk)
-        self.check_model(runner, info, prompts, chunk)
-        if shared is None or self._prefix_cache is not None:
-            cache = self.empty(prompts.tokens.shape[1], info)
-            cache, reused, contexts = self.restore(given, prompts, cache)
-        if shared is not None and (self._prefix_cache is None or shared[1].sum() > reused.sum()):
-            (cache, reused), contexts = shared, [] if self._prefix_cache is None else contexts
-        work = prefill.feed_prompts(runner, info, prompts, cache, reused, chunk, pace)
-        cache, logits = yield from work
-        self.remember(cache, contexts, real_tokens(prompts.tokens, prompts.lengths))
-        return Prefilled(cache, logits, reused, contexts)
+        runner, given, prompts = self.prepared(runner), prompts, prompts.padded(width)
+        (cache, reused), contexts = self._start(runner, prompts, width, version, shared)
+        cache, sizer = self.with_groups(cache, prompts), sizer or SliceSizer.for_model(self.info)
+        longest = (
+            given.longest if is_traced(prompts.lengths) else int((prompts.lengths - reused).max())
+        )
+        rows, chunk = (len(prompts), chunk) if chunk else self._shape_of_a_pass(given, longest)
+        chunk = self.unbroken(given, chunk)
+        if rows == len(prompts):
+            cache, last = yield from self._feed(
+                runner, prompts, cache, reused, chunk, longest, sizer
+            )
+        else:
+            last = self._placement.adopt(prefill.unknown_outputs(self.info, len(prompts), np))
+            order = np.argsort(reused - prompts.lengths, kind="stable")[
+                : prompts.lengths.astype(bool).sum()
+            ]
+            for first in range(0, len(order), rows):
+                # The last group is filled up with rows that are then dropped.
+                some = np.resize(order[first : first + rows], rows).astype(np.int32)
+                targets = np.where(np.arange(rows) < len(order) - first, some, len(prompts))
+                part = caches.copy_rows(cache, some, None, self.capacity(width), self.split)
+                arguments = runner.select(some), prompts.select(some), part, reused[some]
+                done = yield from self._feed(*arguments, chunk, longest, sizer)
+                jax.block_until_ready(done[1])  # so that no more than one group's cache is held
+                cache, last = caches.put_rows((cache, last), targets, done)
+        if any(contexts):
+            self.remember(cache, contexts, prompts.rows())
+        return Prefilled(cache, last, reused, contexts)
 
-    def restore(self, given: Runner, prompts: Prompts, cache: Cache) -> tuple[Any, Any, Any]:
-        """Readies a cache for these prompts. Returns it, the tokens reused, and the contexts."""
-        batch = len(prompts.tokens)
-        if prompts.prefix_lengths is not None:
-            cache = prefill.with_prefixes(cache, prompts.prefix_lengths)
-        if self._prefix_cache is None:
-            return cache, np.zeros(batch, np.int32), []
-        runner = given.with_prompts(prompts)
-        contexts = self._prefix_cache._contexts(runner, batch, self.info.backend)
-        rows = list(real_tokens(prompts.tokens, prompts.lengths))
-        return *self._prefix_cache._restore(cache, contexts, rows), contexts  # type: ignore[arg-type]
-
-    def remember(self, cache: Cache, contexts: list[Any], rows: Iterable[Any]) -> None:
+    def remember(self, cache: PackedCache, contexts: Sequence[Any], rows: list[Any]) -> None:
         """Offers the prefix cache each row that has a context, and holds these tokens."""
         known = next(filter(None, contexts), None)
         # If the model has changed since a stream began, so may its keys have.
-        if self._prefix_cache is None or not known or any(s.has_changed() for s in known.statics):
-            return
-        self._prefix_cache._store(cache, contexts, list(rows))
+        if self._store is not None and known and not any(s.has_changed() for s in known.statics):
+            self._store._store(cache.cache, contexts, rows)
 
-    def widened(self, cache: Cache, width: int, copies: int) -> Any:
-        """A prefill's cache for rows of up to `width` tokens, with each row `copies` times."""
-        if copies == 1 and _linear_capacity(cache) in (0, self.capacity(width)):
-            return cache
-        return prefill.copy_cache(cache, self.capacity(width), self.runner.split, copies)
+    def forked(self, cache: PackedCache, rows: Int[np.ndarray, " n"], width: int) -> PackedCache:
+        """A cache of these rows of another, for up to `width` tokens."""
+        return caches.copy_rows(
+            cache, rows.astype(np.int32), None, self.capacity(width), self.split
+        )
 
-    def returned(self, cache: Cache, width: int, longest: int) -> Any:
+    def returned(self, cache: PackedCache, width: int, longest: int) -> Any:
         """The cache for the caller, in the capacity that they chose if it holds `longest`."""
         size = capacity = self.capacity(width)
         of_layers = self.info.limit(resizable=True)
@@ -228,92 +250,123 @@ class Prefiller:
                 "every call: a traced cache may be full, for all that `generate` can see. Pass "
                 f"`max_length={chosen}` to keep its capacity; a row that overflows is then flagged."
             )
-        if stacks.is_unstacked(cache):
-            return prefill.converted_cache(cache, size, self.runner.split)
-        return cache if size == capacity else prefill.copy_cache(cache, size, self.runner.split, 1)
+        if size == capacity and not stacks.is_unstacked(self.info.held_shapes):
+            return cache.separated()
+        return caches.exported_cache(cache, size, self.split)
 
-    def check_model(self, runner: Runner, info: ModelInfo, prompts: Prompts, chunk: int) -> None:
-        """Runs before a prefill, so that the two never hold a cache at the same time."""
-        check = ModelCheck(runner.replace(prefix_lengths=None), info, len(prompts.tokens))
-        if not self._checks_model or not check.is_due(traced=False):
-            return
-        if is_traced(runner, prompts.tokens, self._cache, jax.device_put(0)):
-            return check.without_numbers() if check.is_due(traced=True) else None
-        width = prompts.tokens.shape[1]
-        probe = functools.partial(
-            check.probe, lambda: self.empty(width, info), width, int(prompts.tokens.max())
-        )
-        check.report(prefill.within_block_size(probe, info, chunk, prompts.longest))
-
-    def _with_prompts(self, runner: Runner, prompts: Prompts) -> Runner:
-        return runner.with_prompts(
-            dataclasses.replace(prompts, kwargs=self._placement.adopt(prompts.kwargs))
-        )
-
-    def _chunk(self, prompts: Prompts, longest: int) -> int:
-        logits = 0 if self.info.takes_logits_at else self.info.vocabulary
-        return self.for_prefixes(prompts, sizes.chunk_width(longest, len(prompts.tokens), logits))
-
-    def for_prefixes(self, prompts: Prompts, chunk: int) -> int:
-        """A bidirectional prefix must arrive in one chunk."""
-        if (prefix := prompts.prefix_lengths) is not None:
-            longest = prompts.longest if is_traced(prefix) else int(prefix.max())
-            chunk = chunk if longest <= chunk else sizes.bucket(longest, 1)
+    def chunk_width(self, tokens: int, batch: int, all_logits: bool = False) -> int:
+        logits = self.info.vocabulary if all_logits or not self.info.takes_logits_at else 0
+        chunk = sizes.chunk_width(tokens, batch, logits, self.info.is_small, self._traced)
         return self.capacity(chunk)
 
-    def _group_for(self, runner: Runner, prompts: Prompts) -> "_Group | None":
-        """How to prefill a few rows at a time, if that saves enough padding and can be done."""
-        batch, lengths = len(prompts.tokens), prompts.lengths
-        if batch == 1 or is_traced(runner, prompts, self._cache, jax.device_put(0)):
-            return None
-        rows, chunk = sizes.group_shape(batch, float(np.median(lengths)))
-        if rows >= batch or self._placement.mesh or self.info.is_random:
-            return None
-        whole = sizes.prefill_cost(lengths, batch, self._chunk(prompts, prompts.longest))
-        chunk = self.for_prefixes(prompts, chunk)
-        # An argument that all rows share may yet have a batch axis.
-        has_batch_axis = any(batch in array.shape for array in runner.kwargs.arrays)
-        saves = sizes.prefill_cost(lengths, rows, chunk) < 0.8 * whole
-        if chunk > prompts.longest or has_batch_axis or not saves:
-            return None
-        try:
-            return _Group(rows, chunk, inspect_model(self.runner.select(np.arange(rows)), rows))
-        except (AssertionError, TypeError, ValueError):  # The model has one batch size.
-            return None
+    def unbroken(self, prompts: Prompts, chunk: int) -> int:
+        """A chunk that cuts no prefix or block. If the model finds those, they may be anywhere."""
+        least = prompts.longest if self.info.finds_blocks else prompts.unbroken
+        return self.capacity(chunk if least <= chunk else sizes.bucket(least, 1))
 
-    def _check_cache(self, batch: int) -> tuple[Any, int]:
-        """The lengths and the linear capacity of the cache to continue."""
-        assert self._cache is not None
-        found = entries(self._cache)
+    def _start(
+        self, runner: Runner, prompts: Prompts, width: int, version: Any, shared: Start | None
+    ) -> tuple[Start, Sequence[Context | None]]:
+        """The cache that holds the most of these prompts, and each row's context."""
+        batch, anchor = len(prompts), self._placement.anchor()
+        none, contexts = np.zeros(batch, np.int32), [None] * batch
+        if self._cache is not None:
+            unstack, size = stacks.is_unstacked(self.info.held_shapes), self.capacity(width)
+            return (
+                caches.imported_cache(self._cache, size, unstack, self.split, anchor),
+                none,
+            ), contexts
+        if self._store is None:
+            return shared or (self.empty(batch, width), none), contexts
+        found = self._store._contexts(runner, prompts, version, self.info.backend)
+        least = 0 if shared is None else int(shared[1].sum())
+        restored = self._store._restore(
+            lambda: self.empty(batch, width), found, prompts.rows(), least
+        )
+        return restored or shared or (self.empty(batch, width), none), found
+
+    def _shape_of_a_pass(self, prompts: Prompts, longest: int) -> tuple[int, int]:
+        """Its rows and its tokens. A few rows at a time may save much padding."""
+        batch, info = len(prompts), self.info
+        whole = batch, self.chunk_width(longest, batch)
+        if self._traced or self._placement.mesh or info.is_random or not info.takes_any_batch:
+            return whole
+        lengths = prompts.lengths[prompts.lengths > 0]
+        rows, chunk = sizes.group_shape(batch, float(np.median(lengths)))
+        costs = [
+            sizes.prefill_cost(lengths, rows, self.unbroken(prompts, chunk), info.is_small)
+            for rows, chunk in ((rows, chunk), whole)
+        ]
+        return (
+            (rows, chunk)
+            if rows < batch and chunk <= longest and costs[0] < 0.8 * costs[1]
+            else whole
+        )
+
+    def _feed(
+        self,
+        runner: Runner,
+        prompts: Prompts,
+        cache: PackedCache,
+        fed: Int[np.ndarray, " batch"],
+        chunk: int,
+        longest: int,
+        sizer: SliceSizer,
+    ) -> Paused[tuple[PackedCache, Outputs]]:
+        """Feeds each prompt from its token `fed` on, in runs that can be interrupted."""
+        runner, info = self.prepared(runner.with_prompts(prompts)), self.info
+        tokens, lengths, first, as_before = (
+            prompts.tokens,
+            prompts.lengths,
+            fed,
+            keeping_layout(cache),
+        )
+        chunks = np.zeros_like(fed) if self._traced else -(-(lengths - fed) // chunk)
+        left = chunks.max()
+        while left > sizer.steps:
+            # Every row keeps its last chunk for the last run, which gives the outputs.
+            left -= sizer.steps
+            until = (first + np.maximum(chunks - left, 0) * chunk).astype(np.int32)
+            cache, last = prefill.prefill(runner, cache, tokens, until, fed, chunk, info)
+            cache, fed = as_before(cache), until
+            sizer.wait_for(last.logits)
+            yield
+
+        # A model may have a block size of which it has told us nothing, and so refuse the padding.
+        if chunk > longest and chunk not in info.refused_chunks:
+            try:
+                return prefill.prefill(runner, cache, tokens, lengths, fed, chunk, info)
+            except (AssertionError, IndexError, TypeError, ValueError):
+                done = prefill.prefill(runner, cache, tokens, lengths, fed, longest, info)
+                info.refused_chunks.add(chunk)
+                return done
+        return prefill.prefill(runner, cache, tokens, lengths, fed, min(chunk, longest), info)
+
+    def _continue(self, cache: Cache, batch: int) -> None:
+        """Checks the cache that the prompts continue, and notes its lengths and its capacity."""
+        found = entries(cache)
         operations.check_same_layers(self.info.entries, found, "`cache` does not fit the model")
-        lengths = operations.cache_lengths(self._cache)
+        lengths = operations.cache_lengths(cache)
         if lengths.shape != (batch,):
             raise CacheError(
                 f"`cache` has batch shape {lengths.shape}, but there are {batch} prompts. "
                 "Choose or repeat its rows with `select_rows`."
             )
-        if not is_traced(self._cache):
+        if not is_traced(cache):
             with jax.ensure_compile_time_eval():
-                operations.check_cache(self._cache)
-                lengths = operations.cache_lengths(self._cache)
-        return as_array(lengths), _linear_capacity(self._cache)
-
-    def _check_prefix_cache(self) -> None:
-        if not isinstance(self._prefix_cache, PrefixCache):
-            raise TypeError(f"`prefix_cache` must be a `PrefixCache`, got {self._prefix_cache!r}.")
-        if self._cache is not None:
-            raise ValueError(
-                "`prefix_cache` goes by a row's tokens from its start, and those in `cache` are "
-                "not known. Pass one or the other."
-            )
-        if is_traced(self._given, jax.device_put(0)):
-            raise _host_only()
+                operations.check_cache(cache)
+                lengths = operations.cache_lengths(cache)
+        self._cache, self._lengths = cache, as_array(lengths)
+        self._given_capacity = max((x.limit for x in found.values() if x.resizable), default=0)
 
 
-class _Group(NamedTuple):
-    rows: int
-    chunk: int
-    info: ModelInfo
+def finish(work: Paused[Result]) -> Result:
+    """Does the work without pausing."""
+    while True:
+        try:
+            next(work)
+        except StopIteration as stop:
+            return stop.value
 
 
 def check_length(before: int, new: int, limit: int | None, what: str, owner: str) -> None:
@@ -341,13 +394,3 @@ def _inspected(runner: Runner, batch: int) -> tuple[Runner, ModelInfo]:
             split = Split.of_spec(split.mesh, tuple(spec)[-4:])
     explicit = dataclasses.replace(explicit, cache=info.cache_specs)
     return runner.replace(explicit=explicit, split=split), info
-
-
-def _linear_capacity(cache: Cache) -> int:
-    return max(
-        (entry.limit or 0 for entry in entries(cache).values() if entry.resizable), default=0
-    )
-
-
-def _host_only() -> TypeError:
-    return TypeError("`prefix_cache` lives on the host, so it cannot be used under `jit`.")

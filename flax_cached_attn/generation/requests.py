@@ -11,9 +11,9 @@ from flax_cached_attn.decoding.result import FinishReason
 from flax_cached_attn.decoding.state import RUNNING, LoopState
 from flax_cached_attn.generation.batch import Batch
 from flax_cached_attn.generation.constraints import Constraint
-from flax_cached_attn.prefix.store import Context
 
 
+@dataclasses.dataclass(eq=False)
 class Request:
     """What `Engine.add` returns: a handle, which can be a key of a dict.
 
@@ -23,46 +23,9 @@ class Request:
         accepted: Those of them that it kept.
     """
 
-    def __init__(self, batch: Batch, constraint: Constraint | None) -> None:
-        self.reused = self.drafted = self.accepted = 0
-        self._batch, self._constraint = batch, constraint
-        self._prompt: Int[np.ndarray, " time"] = np.asarray(batch.prompts.tokens[0])
-        self._context: Context | None = None
-        self._emitted, self._has_ended = 0, False
-
-    @property
-    def _remaining(self) -> int:
-        return int(self._batch.sampler.rows.max_new_tokens[0]) - self._emitted
-
-    @property
-    def _can_share(self) -> bool:
-        """Whether the keys of its tokens depend only on those before and on its `row_kwargs`."""
-        prompts = self._batch.prompts
-        has_prefix = prompts.prefix_lengths is not None and prompts.prefix_lengths[0] > 1
-        return not (has_prefix or prompts.kwargs)
-
-    def _has_arguments_of(self, other: "Request") -> bool:
-        pairs = zip(*(r._batch.runner.row_kwargs.arrays for r in (self, other)), strict=True)
-        return all(ours is theirs or bool((ours == theirs).all()) for ours, theirs in pairs)
-
-    def _report(self, state: LoopState, row: int, update: "Update") -> None:
-        """Adds to `update` what is new in a row of a state on the host."""
-        new = slice(state.start[row] + self._emitted, state.total[row])
-        tokens, k = state.tokens[row, new].tolist(), self._batch.sampler.top_logprobs
-        update.tokens += tokens
-        update.logprobs += state.logprobs[row, new].tolist()
-        if k:
-            update.top_tokens += state.top_tokens[row, new, :k].tolist()
-            update.top_logprobs += state.top_logprobs[row, new, :k].tolist()
-        self._emitted += len(tokens)
-        self.drafted, self.accepted = int(state.drafted[row]), int(state.accepted[row])
-        finish = int(state.finish[row])
-        if self._constraint is not None:
-            self._constraint.advance(tokens)
-            if finish in (RUNNING, FinishReason.LENGTH) and self._constraint.is_complete:
-                finish = FinishReason.STOP
-        if finish != RUNNING:
-            update.finish_reason, self._has_ended = FinishReason(finish), True
+    reused: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclasses.dataclass
@@ -71,10 +34,12 @@ class Update:
 
     Attributes:
         tokens: Those that are new. An EOS is kept.
-        logprobs: Theirs, under the model's raw distribution.
+        logprobs: Theirs, as `logprobs_mode` says.
         finish_reason: `None` until the request ends.
         top_tokens: With `top_logprobs=k`, the `k` likeliest for each new token, best first.
         top_logprobs: Theirs.
+        aux: With `has_aux`, NumPy arrays with a value for each new token.
+        error: Why it ended with `FinishReason.ERROR`.
     """
 
     request: Request
@@ -83,6 +48,8 @@ class Update:
     finish_reason: FinishReason | None = None
     top_tokens: list[list[int]] = dataclasses.field(default_factory=list)
     top_logprobs: list[list[float]] = dataclasses.field(default_factory=list)
+    aux: Any = None
+    error: Exception | None = None
 
 
 class Updates(dict[Request, Update]):
@@ -92,11 +59,61 @@ class Updates(dict[Request, Update]):
         return self.setdefault(request, Update(request))
 
 
-def joined(trees: list[Any]) -> Any:
-    """Trees of one row each, as one of all the rows."""
+@dataclasses.dataclass(eq=False)
+class Job:
+    """All that an engine needs of a request, which it holds only until that has ended.
 
-    def concatenate(*rows: Any) -> Any:
-        on_host = all(isinstance(row, np.ndarray) for row in rows)
-        return (np if on_host else jax.numpy).concatenate(rows)
+    Attributes:
+        batch: Of one row.
+        emitted: The tokens that have been reported.
+    """
 
-    return trees[0] if len(trees) == 1 else jax.tree.map(concatenate, *trees)
+    batch: Batch
+    constraint: Constraint | None
+    request: Request = dataclasses.field(default_factory=Request)
+    emitted: int = 0
+    has_ended: bool = False
+
+    @property
+    def prompt(self) -> Int[np.ndarray, " time"]:
+        return self.batch.prompts.rows()[0]
+
+    @property
+    def remaining(self) -> int:
+        return int(self.batch.limits[0]) - self.emitted
+
+    def report(self, seen: LoopState, row: int, updates: Updates) -> None:
+        """Reports what is new in a row of a state on the host."""
+        new, k = (
+            slice(seen.start[row] + self.emitted, seen.total[row]),
+            self.batch.sampler.top_logprobs,
+        )
+        tokens, finish = seen.tokens[row, new].tolist(), int(seen.finish[row])
+        if not tokens and finish == RUNNING:
+            return
+        update = updates[self.request]
+        update.tokens += tokens
+        update.logprobs += seen.logprobs[row, new].tolist()
+        if k and seen.top_tokens is not None and seen.top_logprobs is not None:
+            update.top_tokens += seen.top_tokens[row, new, :k].tolist()
+            update.top_logprobs += seen.top_logprobs[row, new, :k].tolist()
+        parts = [
+            x for x in (update.aux, jax.tree.map(lambda x: x[row, new], seen.aux)) if x is not None
+        ]
+        update.aux = jax.tree.map(lambda *x: np.concatenate(x), *parts) if parts else None
+        self.emitted += len(tokens)
+        self.request.drafted, self.request.accepted = (
+            int(seen.drafted[row]),
+            int(seen.accepted[row]),
+        )
+        if self.constraint is not None:
+            self.constraint.advance(tokens)
+            if finish in (RUNNING, FinishReason.LENGTH) and self.constraint.is_complete:
+                finish = FinishReason.STOP
+        if finish != RUNNING:
+            update.finish_reason, self.has_ended = FinishReason(finish), True
+
+    def fail(self, error: Exception, updates: Updates) -> None:
+        if not self.has_ended:
+            update, self.has_ended = updates[self.request], True
+            update.finish_reason, update.error = FinishReason.ERROR, error

@@ -1,31 +1,30 @@
 """`score`: the log-probabilities of given continuations."""
 
 from collections.abc import Sequence
-from typing import Any, Unpack, overload
+from typing import Any, NamedTuple, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Float, Int
 
-from flax_cached_attn.core.checks import integers, is_traced, per_row, to_host
+from flax_cached_attn.core.checks import as_array, integers, is_traced, numpy_for, per_row, to_host
+from flax_cached_attn.core.columns import first_columns, with_width
 from flax_cached_attn.core.sharding import keeping_layout
-from flax_cached_attn.decoding import prefill, sizes
-from flax_cached_attn.decoding.chunked_gradients import scan_chunks
-from flax_cached_attn.decoding.columns import read_columns
-from flax_cached_attn.decoding.prompts import Prompts, with_width
+from flax_cached_attn.decoding import ratings, sizes
+from flax_cached_attn.decoding.prompts import Prompts
+from flax_cached_attn.decoding.ratings import Ratings
 from flax_cached_attn.decoding.result import Scores
-from flax_cached_attn.decoding.runner import Runner
-from flax_cached_attn.generation.batch import Batch, with_batch
-from flax_cached_attn.generation.options import ScoreOptions, TokenIds, with_options
-from flax_cached_attn.generation.prefiller import Prefiller
-from flax_cached_attn.model.programs import program
+from flax_cached_attn.generation.batch import Batch, under_jit, with_batch
+from flax_cached_attn.generation.options import (
+    GenerateOptions,
+    PromptOptions,
+    ScoreOptions,
+    TokenIds,
+    with_options,
+)
+from flax_cached_attn.generation.prefiller import Prefiller, finish
 from flax_cached_attn.model.protocol import Variables
-from flax_cached_attn.sampling.draws import greedy
 from flax_cached_attn.sampling.row_options import stack_padded
-
-# A token's log-probability, and whether it is the likeliest.
-Rated = tuple[Float[Array, "batch time"], Bool[Array, "batch time"]]
 
 
 @overload
@@ -34,169 +33,176 @@ def score(
     variables: Variables,
     prompts: TokenIds,
     continuations: TokenIds,
-    **options: Unpack[ScoreOptions],
+    **options: Any,
 ) -> Scores: ...
 @overload
-def score(
-    model: Any, prompts: TokenIds, continuations: TokenIds, **options: Unpack[ScoreOptions]
-) -> Scores: ...
-@with_options  # type: ignore[misc]
+def score(model: Any, prompts: TokenIds, continuations: TokenIds, **options: Any) -> Scores: ...
+@with_options(ScoreOptions)  # type: ignore[misc]
 def score(
     model: Any,
     variables: Variables | None,
     prompts: TokenIds,
     continuations: TokenIds,
-    **options: Unpack[ScoreOptions],
+    **options: Any,
 ) -> Scores:
     """How likely the model finds each continuation after its prompt.
 
-    Equal prompts are prefilled once, unless they are traced. With arrays it works under `jit` and
-    `grad`. Logits are computed a chunk at a time, in the backward pass too.
+    Equal prompts are prefilled once; if they are traced, that needs `num_samples`. It works under
+    `jit` and `grad`. Logits are computed a chunk at a time, in the backward pass too.
 
     Args:
         model: A linen or NNX module, as for `generate`.
         variables: A linen model's variables. Leave it out for an NNX model.
         prompts: Non-empty lists of ids, or an array.
-        continuations: As many lists of ids, or an array.
+        continuations: Lists of ids, or an array: `num_samples` for each prompt.
     """
-    given = {**options, "continuations": continuations}
-    return with_batch(_score, model, variables, prompts, 0, given)
+    own = ScoreOptions(**options)
+    shared = GenerateOptions.among(options, PromptOptions).replace(has_aux=own.has_aux)
+    others = continuations, own.continuation_lengths, own.temperature, own.num_samples, own.entropy
+    return with_batch(_score, model, variables, prompts, 0, shared, *others, differentiable=True)
 
 
-def _score(batch: Batch) -> Scores:
-    following = _continuations(batch.options, batch.size)
-    is_eager = not is_traced(batch.runner, batch.prompts, following, jax.device_put(0))
-    parents = _first_equal_prompts(batch)
-    if not is_eager:
-        return _scores(*_rate(batch, parents, following, traced=True), following.lengths)
+class _Pairs(NamedTuple):
+    """Continuations, each with the number of its prompt."""
 
-    # Many pairs go in slices, in each of which the prompts are about as long.
-    longest = int((batch.prompts.lengths + following.lengths).max())
-    size = min(batch.size, sizes.rows_to_score(longest))
-    order = np.lexsort((parents, -batch.prompts.lengths))
-    logprobs, best = np.zeros(following.tokens.shape, np.float32), following.tokens < 0
-    for first in range(0, batch.size, size):
-        rows = np.resize(order[first : first + size], size)
-        part = following.select(rows)
-        rated = _rate(batch, parents[rows], part.padded(max(part.longest, 1)), traced=False)
-        for whole, values in zip((logprobs, best), rated, strict=True):
-            whole[rows] = with_width(to_host(values), whole.shape[1])
-    scores = _scores(logprobs, best, following.lengths)
-    return batch.placement.hand_back(jax.device_put(scores, batch.placement.device))
+    parents: Int[np.ndarray, " n"]
+    following: Prompts
+    temperature: Float[Any, "n 1 1"]
+
+    def select(self, rows: Int[np.ndarray, " n"]) -> "_Pairs":
+        return jax.tree.map(lambda leaf: leaf[rows], self)
 
 
-def _rate(batch: Batch, parents: np.ndarray, following: Prompts, traced: bool) -> Rated:
-    """Rates each row of `following` after the prompt that `parents` names."""
-    distinct, forks = np.unique(parents, return_inverse=True)
-    prompts, placement = batch.prompts.select(distinct), batch.placement
-    if not traced and len(parents) < batch.size:
-        # Slices differ in their number of prompts, and each number compiles the prefill.
-        extra = sizes.bucket(len(distinct), 1) - len(distinct)
-        distinct = np.pad(distinct, (0, extra), mode="edge")
-        prompts = batch.prompts.select(distinct)
-    given = batch.runner.select(distinct)
-    model = Prefiller(given, len(distinct), placement, check_model=batch.options["check_model"])
-    for ids in (prompts, following):
-        ids.check_ids(model.info.vocabulary, "Prompt" if ids is prompts else "Continuation")
-    new = 0 if is_traced(following.lengths) else np.maximum(following.lengths - 1, 0)
-    model.check_fits(batch.prompts.select(parents), np.broadcast_to(new, len(parents)))
-    width = prompts.longest + following.longest
+def _score(
+    batch: Batch, given: Any, lengths: Any, temperature: Any, num_samples: int, entropy: bool
+) -> Scores:
+    copies = sizes.copies_of_each("num_samples", num_samples, len(batch))
+    model, parents = Prefiller(batch), batch.parents.repeat(copies)
+    following = _continuations(given, lengths, len(parents))
+    batch.prompts.check_ids(model.info.vocabulary)
+    following.check_ids(model.info.vocabulary, "Continuation")
+    fed = (following.lengths - 1).clip(0)
+    model.check_fits(batch.prompts, np.zeros(len(parents), int) if is_traced(fed) else fed)
+    model.check_masks(batch.runner, batch.prompts, max(following.longest - 1, 0))
+    if model.checks_answers:
+        rows = batch.of_prompts(parents)
+        model.check_masks(rows.runner, rows.prompts.extended(following.tokens, fed), 0)
 
-    runner = model.runner
-    if traced:
-        # Unlike generation, this keeps the gradients of the model's arguments.
-        runner = given.replace(explicit=runner.explicit, split=runner.split)
-        model.check_model(model.runner, model.info, prompts, 0)
-        cache, _, _ = model.restore(given, prompts, model.empty(width))
-        chunk = model.for_prefixes(
-            prompts, _chunk(prompts.longest, len(distinct), model, logits=False)
-        )
-        cache, logits = _prefill_differentiably(runner, cache, prompts, chunk)
+    # A model that takes only one batch size is given all the prompts, in their order.
+    is_free = model.info.takes_any_batch and not batch.runner.explicit
+    parents = _first_equal_prompts(batch)[parents] if is_free else parents
+    pairs = _Pairs(parents, following, _temperatures(temperature, len(batch), copies))
+    if batch.traced:
+        rated = _rate_differentiably(model, batch, pairs, bool(entropy))
     else:
-        cache, logits, *_ = model.prefill(prompts)
-        cache = model.widened(cache, sizes.bucket(width), 1)
-    if not np.array_equal(forks, np.arange(len(distinct))):
-        cache = prefill.copy_rows(cache, forks.astype(np.int32), None, runner.split)
-        runner, logits = runner.select(forks), logits[forks]
-
-    tokens, lengths = following.tokens, following.lengths
-    rated, rest = [_rated(logits[:, None], tokens[:, :1])], tokens.shape[1] - 1
-    chunk = _chunk(rest, len(tokens), model, exact=traced)
-    tokens = with_width(tokens, 1 + -(-rest // chunk) * chunk)
-    chunks = [(tokens[:, i : i + chunk + 1], lengths - 1 - i) for i in range(0, rest, chunk)]
-    if traced and chunks:
-        stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *chunks)
-        _, outputs = scan_chunks(_rate_chunk, runner, cache, stacked)
-        rated.append(jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(len(tokens), -1), outputs))
-    for inputs in [] if traced else chunks:
-        as_before = keeping_layout(cache)
-        cache, outputs = _rate_chunk_in_place(runner, cache, inputs)
-        cache = as_before(cache)
-        rated.append(jax.tree.map(to_host, outputs))
-    join = jnp.concatenate if traced else lambda parts, axis: np.hstack([*map(to_host, parts)])
-    return jax.tree.map(lambda *parts: join(parts, axis=1)[:, : rest + 1], *rated)
+        # Many pairs go in slices, in each of which the prompts are about as long.
+        lengths = batch.prompts.lengths[parents]
+        size = (
+            sizes.rows_to_score(int((lengths + following.lengths).max()))
+            if is_free
+            else len(parents)
+        )
+        order = np.lexsort((parents, -lengths)) if is_free else np.arange(len(parents))
+        slices = np.split(order, range(size, len(order), size))
+        parts = [_rate(model, batch, pairs.select(rows), bool(entropy)) for rows in slices]
+        rated = jax.tree.map(lambda *x: np.concatenate(x)[order.argsort()], *parts)
+    return batch.placement.hand_back(_scores(rated, following.lengths))
 
 
-def _chunk(
-    tokens: int, batch: int, model: Prefiller, logits: bool = True, exact: bool = True
-) -> int:
-    """With `exact`, shapes follow the caller's anyway, so the chunks need hardly any padding."""
-    each = model.info.vocabulary if logits or not model.info.takes_logits_at else 0
-    chunk = model.capacity(sizes.chunk_width(max(tokens, 1), batch, each))
-    return -(-tokens // -(-tokens // chunk)) if exact and tokens else chunk
+def _forked(model: Prefiller, batch: Batch, pairs: _Pairs, pads: bool) -> tuple[Batch, _Pairs]:
+    """The distinct prompts, and pairs that name those. With `pads`, in sizes from the ladder."""
+    distinct, forks = np.unique(pairs.parents, return_inverse=True)
+    pairs, width = (
+        pairs._replace(parents=forks.astype(np.int32)),
+        batch.prompts.longest + pairs.following.longest,
+    )
+    prompts, rows = (
+        model.padded_size(len(x), width) if pads else len(x) for x in (distinct, forks)
+    )
+    if rows > len(forks):
+        pairs = pairs.select(np.resize(np.arange(len(forks)), rows))
+        lengths = pairs.following.lengths * (np.arange(rows) < len(forks)).astype(np.int32)
+        pairs = pairs._replace(following=pairs.following.replace(lengths=lengths))
+    # An idle prompt would have NaN logits, which could reach a gradient.
+    return batch.of_prompts(
+        np.resize(distinct, prompts) if batch.traced else distinct, prompts
+    ), pairs
 
 
-def _prefill_differentiably(
-    runner: Runner, cache: Any, prompts: Prompts, chunk: int
-) -> tuple[Any, Float[Array, "batch vocab"]]:
-    starts = np.arange(0, prompts.longest, chunk, dtype=np.int32)
-    fixed = runner.with_prompts(prompts), jnp.asarray(prompts.tokens), jnp.asarray(prompts.lengths)
-    columns = starts[:, None] + np.arange(chunk, dtype=np.int32)[None]
-    cache, logits = scan_chunks(_prefill_chunk, fixed, cache, columns)
-    last = (prompts.lengths - 1) // chunk
-    logits = logits[last, np.arange(len(last))]
-    valid = ((prompts.tokens >= 0) & (prompts.tokens < logits.shape[-1])).all(-1)
-    return cache, jnp.where((valid & (prompts.lengths > 0))[:, None], logits, jnp.nan)
+def _rate(model: Prefiller, batch: Batch, given: _Pairs, entropy: bool) -> Ratings:
+    """On the host, a chunk at a time."""
+    batch, (forks, following, temperature) = _forked(model, batch, given, pads=True)
+    before, rest = batch.prompts.longest, max(following.longest - 1, 0)
+    cache, last, *_ = finish(model.prefill(batch.runner, batch.prompts, sizes.bucket(before)))
+    cache = model.forked(cache, forks, sizes.bucket(before + rest + 1))
+    runner, chunk = (
+        model.prepared(batch.runner.select(forks)),
+        model.chunk_width(rest, len(forks), True),
+    )
+    tokens, as_before = with_width(following.tokens, rest + chunk + 1), keeping_layout(cache)
+    parts = [ratings.rate_first(last, forks, tokens[:, :1], temperature, entropy)]
+    for i in range(0, rest, chunk):
+        some = tokens[:, i : i + chunk + 1], following.lengths - 1 - i
+        cache, part = ratings.rate_chunk(runner, as_before(cache), *some, temperature, entropy)
+        parts.append(jax.tree.map(to_host, part))
+
+    def joined(*columns: Any) -> np.ndarray:
+        whole = np.concatenate([*map(to_host, columns)], axis=1)[: len(given.parents)]
+        return with_width(whole, following.tokens.shape[1])
+
+    return jax.tree.map(joined, *parts)
 
 
-def _prefill_chunk(fixed: Any, cache: Any, columns: Int[Array, " chunk"]) -> tuple[Any, Array]:
-    runner, tokens, lengths = fixed
-    fed, chunk = jnp.full_like(lengths, columns[0]), len(columns)
-    counts = jnp.clip(lengths - fed, 0, chunk)
-    logits, cache = runner.feed(cache, read_columns(tokens, fed, chunk), counts, in_prompt=fed)
-    return cache, logits[:, 0]
+def _rate_differentiably(model: Prefiller, batch: Batch, given: _Pairs, entropy: bool) -> Ratings:
+    """In one program. Outside `jit`, its shapes come from the ladder, so that it is reused."""
+    pads, time = not under_jit(), given.following.tokens.shape[1]
+    batch, (forks, following, temperature) = _forked(model, batch, given, pads)
+    before, after = batch.prompts.longest, time
+    if pads:
+        before, after = (model.capacity(sizes.bucket(n, 32)) for n in (before, after))
+    prompts, after = batch.prompts.padded(before), max(after, time)
+
+    def even(tokens: int, chunk: int) -> int:
+        """The least width that needs no more chunks."""
+        return -(-tokens // -(-tokens // chunk)) if tokens else chunk
+
+    prompt_chunk = model.unbroken(prompts, even(before, model.chunk_width(before, len(prompts))))
+    chunk = even(after - 1, model.chunk_width(after - 1, len(forks), all_logits=True))
+    runners = batch.runner.with_prompts(prompts), batch.runner.select(forks)
+    rated = ratings.rate_differentiably(
+        tuple(map(model.prepared, runners)),
+        model.with_groups(model.empty(len(prompts), before + after), prompts),
+        (prompts.tokens, prompts.lengths),
+        None if not pads and np.array_equal(forks, np.arange(len(prompts))) else forks,
+        with_width(following.tokens, after),
+        following.lengths,
+        temperature,
+        prompt_chunk,
+        chunk,
+        entropy,
+    )
+    return jax.tree.map(lambda leaf: leaf[: len(given.parents), :time], rated)
 
 
-def _rate_chunk(runner: Runner, cache: Any, inputs: tuple[Array, Array]) -> tuple[Any, Rated]:
-    """Feeds all but the last of these tokens, and rates all but the first."""
-    tokens, left = inputs
-    counts = jnp.clip(left, 0, tokens.shape[1] - 1)
-    logits, cache = runner.feed(cache, tokens[:, :-1], counts, last_only=False)
-    is_real = jnp.arange(logits.shape[1])[None] < counts[:, None]
-    return cache, _rated(jnp.where(is_real[..., None], logits, 0), tokens[:, 1:])
+def _scores(rated: Ratings, lengths: Any) -> Scores:
+    xp, width = numpy_for(rated, lengths), rated.logprobs.shape[1]
+    logprobs, entropy, aux = jax.tree.map(
+        lambda x: first_columns(x, lengths), (rated.logprobs, rated.entropy, rated.aux)
+    )
+    logprobs = xp.where(((lengths >= 0) & (lengths <= width))[:, None], logprobs, np.float32("nan"))
+    is_greedy = first_columns(rated.is_likeliest & ~xp.isnan(logprobs), lengths, True).all(-1)
+    return Scores(logprobs=logprobs, is_greedy=is_greedy, entropy=entropy, aux=aux)
 
 
-_rate_chunk_in_place = program(donate_argnums=1)(_rate_chunk)
+def _temperatures(given: Any, prompts: int, copies: int) -> Float[Any, "n 1 1"]:
+    values = as_array(given).astype(np.float32)
+    values = values.repeat(copies) if values.shape == (prompts,) else values
+    if not is_traced(values) and not ((values > 0) & (values < np.inf)).all():
+        raise ValueError(f"The `temperature` of `score` must be above 0, got {values.tolist()}.")
+    return per_row("temperature", values, (prompts * copies,))[:, None, None]
 
 
-@jax.jit
-def _rated(logits: Float[Array, "batch time vocab"], tokens: Int[Array, "batch time"]) -> Rated:
-    # A traced id that is out of range gives NaN.
-    ids = jnp.where(tokens < 0, logits.shape[-1], tokens)[..., None]
-    chosen = jnp.take_along_axis(logits, ids, axis=-1, mode="fill")[..., 0]
-    return chosen - jax.nn.logsumexp(logits, axis=-1), greedy(logits) == tokens
-
-
-def _scores(logprobs: Any, best: Any, lengths: Any) -> Scores:
-    xp = jnp if is_traced(logprobs, lengths) else np
-    real = np.arange(logprobs.shape[1])[None] < lengths[:, None]
-    valid = ((lengths >= 0) & (lengths <= logprobs.shape[1]))[:, None]
-    logprobs = xp.where(valid, xp.where(real, logprobs, 0), np.nan).astype(np.float32)
-    return Scores(logprobs=logprobs, is_greedy=((best & ~xp.isnan(logprobs)) | ~real).all(-1))
-
-
-def _continuations(options: Any, batch: int) -> Prompts:
-    given, lengths = options["continuations"], options["continuation_lengths"]
+def _continuations(given: Any, lengths: Any, batch: int) -> Prompts:
     if hasattr(given, "shape"):
         tokens = integers("continuations", given)
         most = np.full(tokens.shape[:1], tokens.shape[-1] if tokens.ndim else 0, np.int32)
@@ -208,23 +214,22 @@ def _continuations(options: Any, batch: int) -> Prompts:
     if tokens.ndim != 2 or len(tokens) != batch or not tokens.shape[1]:
         raise ValueError(
             f"`continuations` has shape {tokens.shape}; expected one for each of the {batch} "
-            "prompts, and some tokens. Repeat a prompt to give it several."
+            "prompts, and some tokens. To give a prompt several, pass `num_samples`."
         )
     name = "continuation_lengths"
     lengths = most if lengths is None else per_row(name, integers(name, lengths), (batch,))
     if not is_traced(lengths) and ((lengths < 0) | (lengths > most)).any():
         raise ValueError(f"`{name}` is {lengths.tolist()}, but the rows have {most.tolist()}.")
-    real = np.arange(tokens.shape[1])[None] < lengths[:, None]
-    return Prompts((jnp if is_traced(tokens, lengths) else np).where(real, tokens, 0), lengths)
+    return Prompts(first_columns(tokens, lengths), lengths)
 
 
 def _first_equal_prompts(batch: Batch) -> Int[np.ndarray, " batch"]:
     """For each row, the first with the same prompt and arguments, as far as that can be seen."""
-    arrays = jax.tree.leaves((batch.prompts, batch.runner.row_kwargs))
+    prompts = batch.prompts
+    arrays = jax.tree.leaves((prompts.replace(tokens=None), batch.runner.row_kwargs))
     has_keys = any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in arrays)
-    # A model that names mesh axes may need its batch size, for them to divide.
-    if is_traced(arrays) or has_keys or batch.runner.explicit:
-        return np.arange(batch.size)
-    arrays, first = list(map(to_host, arrays)), dict[bytes, int]()
-    keys = (b"".join(array[row].tobytes() for array in arrays) for row in range(batch.size))
+    if is_traced(prompts, arrays) or has_keys:
+        return np.arange(len(prompts))
+    arrays, first = [prompts.rows(), *map(to_host, arrays)], dict[bytes, int]()
+    keys = (b"".join(array[row].tobytes() for array in arrays) for row in range(len(prompts)))
     return np.array([first.setdefault(key, row) for row, key in enumerate(keys)])

@@ -13,7 +13,7 @@ from flax import traverse_util
 from flax.core import unfreeze
 
 from flax_cached_attn.cache.entry import Cache
-from flax_cached_attn.core.trees import Mixed, Static
+from flax_cached_attn.core.trees import PackedTree, Static
 from flax_cached_attn.linen import scopes
 from flax_cached_attn.linen.attention import AttentionBase
 from flax_cached_attn.linen.layer_cache import path_of
@@ -39,7 +39,7 @@ def adapt(module: nn.Module, variables: Variables | None, method: Method) -> Mod
         method = method.__func__  # type: ignore[union-attr]
     weights = {name: collection for name, collection in variables.items() if name != "cache"}
     code = _Code(module, method, tuple(nn.module._global_interceptor_stack))
-    return LinenModel(Mixed.pack(weights), Static(code))
+    return LinenModel(PackedTree.pack(weights), Static(code))
 
 
 @jax.tree_util.register_dataclass

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,9 +17,14 @@ import flax.core
 import flax.linen as nn
 
 from flax_cached_attn.errors import CacheError, ModelContractError
-from flax_cached_attn.model.protocol import Method, PassFlags
+from flax_cached_attn.model.protocol import Method, PassFlags, adapter_of
 
 _FLAG = "flax_cached_attn"
+
+
+def _is_to_linen(module: nn.Module) -> bool:
+    """It does not import NNX to find out."""
+    return isinstance(module, getattr(sys.modules.get("flax.nnx.bridge"), "ToLinen", ()))
 
 
 def flags_of(module: nn.Module) -> PassFlags:
@@ -61,7 +67,10 @@ def _handing_on(flags: PassFlags, root: type | None = None) -> Iterator[None]:
         if scope is not None and _FLAG not in scope.flags and scope.is_mutable_collection("cache"):
             own = flags if type(context.module) is root else inner
             scope.flags = flax.core.freeze({**scope.flags, _FLAG: own})
-        return call(*args, **kwargs)
+        if scope is None or context.method_name != "__call__" or not _is_to_linen(context.module):
+            return call(*args, **kwargs)
+        with _reaching_nnx(context.module):
+            return call(*args, **kwargs)
 
     try:
         with nn.intercept_methods(set_flag):
@@ -75,6 +84,22 @@ def _handing_on(flags: PassFlags, root: type | None = None) -> Iterator[None]:
                 "must be stacked on axis 0: use `variable_axes={'cache': 0, ...}`."
             ) from error
         raise
+
+
+@contextlib.contextmanager
+def _reaching_nnx(wrapper: Any) -> Iterator[None]:
+    """A `ToLinen` builds its NNX module at each call, which must then be given the flags."""
+    build, path = wrapper.nnx_class, "".join(f"{name}/" for name in wrapper.path)
+    cache, flags = wrapper.variables.get("cache", {}), flags_of(wrapper)
+
+    def prepared(*args: Any, **kwargs: Any) -> Any:
+        return adapter_of("nnx").prepare_inside_linen(build(*args, **kwargs), flags, path, cache)
+
+    object.__setattr__(wrapper, "nnx_class", prepared)
+    try:
+        yield
+    finally:
+        object.__setattr__(wrapper, "nnx_class", build)
 
 
 def _own_apply(

@@ -11,7 +11,7 @@ from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import map_entries
 from flax_cached_attn.core.checks import count
 from flax_cached_attn.core.sharding import Split, committed_device
-from flax_cached_attn.core.trees import Mixed
+from flax_cached_attn.core.trees import PackedTree
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.model.protocol import Method, Model, PassFlags, adapt, framework_of
 
@@ -53,11 +53,11 @@ def empty_cache(
         allocate=True, max_length=None if max_length is None else count("max_length", max_length)
     )
 
-    def trace(model: Model, arguments: Mixed) -> Cache:
+    def trace(model: Model, arguments: PackedTree) -> Cache:
         args, keywords = arguments.unpack()
         return model.apply({}, args, keywords, flags)[1]
 
-    shapes = jax.eval_shape(trace, adapted, Mixed.pack((example_args, kwargs)))
+    shapes = jax.eval_shape(trace, adapted, PackedTree.pack((example_args, kwargs)))
     require_cache(adapted.name, shapes)
     if max_length is not None:
         map_entries(functools.partial(_check_capacity, max_length), shapes)

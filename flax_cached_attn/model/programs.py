@@ -6,14 +6,17 @@ of its own, and JAX frees it when it is dropped.
 """
 
 import collections
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+from jax._src import config
 
 from flax_cached_attn.core.trees import statics_in, with_changes_detached
+from flax_cached_attn.model import waiting
 
 # How many different models, methods and processors a function keeps programs for.
 MAX_VARIANTS = 16
@@ -38,19 +41,38 @@ class Program:
 
     def __call__(self, *args: Any) -> Any:
         try:
-            return self._jitted(args)(*args)
+            jitted, is_new = self._jitted(args)
+            with waiting.compiling() if is_new else contextlib.nullcontext():
+                return jitted(*args)
         except _Changed:
             # A stream outlives the state of its arguments. It goes on with programs of its own.
             args = with_changes_detached(args)
         return self(*args)
 
     def trace(self, *args: Any) -> Any:
-        return self._jitted(args).trace(*args)
+        return self._jitted(args)[0].trace(*args)
 
     def lower(self, *args: Any) -> Any:
         return self.trace(*args).lower()
 
-    def _jitted(self, args: tuple[Any, ...]) -> Any:
+    def compile_ahead(self, *args: Any) -> None:
+        """Traces now, and compiles in another thread. A call with such arguments waits for it."""
+        try:
+            with waiting.compiling():
+                lowered, settings = self.lower(*args), config.trace_context()
+        except _Changed:
+            return
+
+        def compile_it() -> None:
+            # Under a `with` of the caller's, JAX would not find the result. A call raises errors.
+            if config.trace_context() == settings:
+                with contextlib.suppress(Exception):
+                    lowered.compile()
+
+        threading.Thread(target=compile_it).start()
+
+    def _jitted(self, args: tuple[Any, ...]) -> tuple[Any, bool]:
+        """The function for these arguments, and whether it is new."""
         traced = [arg for number, arg in enumerate(args) if number not in self._static]
         leaves, structure = jax.tree.flatten(traced)
         shapes = tuple([getattr(leaf, "shape", ()) for leaf in leaves])
@@ -60,7 +82,7 @@ class Program:
             self._kept[key] = entry = kept or (tuple(statics_in(traced)), self._new())
             if kept is None:
                 self._evict()
-        return entry[1]
+        return entry[1], kept is None
 
     def _new(self) -> Any:
         @functools.wraps(self._function)

@@ -12,7 +12,7 @@ from typing import Any
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.core.fingerprint import framework_of as framework_of
 from flax_cached_attn.core.sharding import Split
-from flax_cached_attn.core.trees import Mixed, Static
+from flax_cached_attn.core.trees import PackedTree, Static
 
 Method = Callable[..., Any] | str | None
 Variables = Mapping[str, Any]
@@ -70,7 +70,7 @@ class Model(abc.ABC):
         code: Everything else that decides what it computes, the method to call included.
     """
 
-    weights: Mixed
+    weights: PackedTree
     code: Static = dataclasses.field(metadata={"static": True})
 
     @property
@@ -122,5 +122,9 @@ def adapt(model: Any, variables: Variables | None, method: Method = None) -> Mod
         raise TypeError(
             f"`model` must be an instance of a flax.linen or flax.nnx module, got {model!r:.80}."
         )
-    adapter = importlib.import_module(f"flax_cached_attn.{framework}.adapter")
-    return adapter.adapt(model, variables, method)
+    return adapter_of(framework).adapt(model, variables, method)
+
+
+def adapter_of(framework: str) -> Any:
+    """The module that adapts `"linen"` or `"nnx"`, which is imported when it is first needed."""
+    return importlib.import_module(f"flax_cached_attn.{framework}.adapter")

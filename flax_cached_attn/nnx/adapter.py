@@ -4,6 +4,7 @@ The user's model is only read. Each pass builds a copy from its graph and its we
 copy's layers their cache and their `Orders`, calls it, and collects the cache.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -17,10 +18,12 @@ from flax import nnx, traverse_util
 from flax_cached_attn.cache.counters import place
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.core.fingerprint import Summarized
-from flax_cached_attn.core.trees import Mixed, Static
+from flax_cached_attn.core.trees import PackedTree, Static
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.model.protocol import AttentionLog, Method, Model, PassFlags, Variables
 from flax_cached_attn.nnx.attention import AttentionBase
+from flax_cached_attn.nnx.bridge import LinenInside
+from flax_cached_attn.nnx.bridge import prepare_inside_linen as prepare_inside_linen
 from flax_cached_attn.nnx.dataflow import depends_on_argument
 from flax_cached_attn.nnx.layer_cache import CachedLayer, Orders, Output, Survey
 from flax_cached_attn.nnx.structure import structure_of
@@ -46,7 +49,7 @@ def adapt(module: nnx.Module, variables: Variables | None, method: Method) -> Mo
     structure = structure_of(module)
     if isinstance(getattr(method, "__self__", None), structure.graph.classes[0]):
         method = method.__func__  # type: ignore[union-attr]
-    return NNXModel(Mixed.pack(structure.weights()), Static(_Code(structure.graph, method)))
+    return NNXModel(PackedTree.pack(structure.weights()), Static(_Code(structure.graph, method)))
 
 
 @jax.tree_util.register_dataclass
@@ -131,6 +134,12 @@ class NNXModel(Model):
             leaves.setdefault(tuple(path), {})[name] = leaf
         decoding = self._layers_on_tokens(args, kwargs) if flags.allocate else set(leaves)
         model = self._copy()
+        for path, wrapper in _linen_wrappers(model):
+            inside = {p[len(path) :]: leaves.pop(p) for p in list(leaves) if p[: len(path)] == path}
+            flat = {(*p, name): leaf for p, own in inside.items() for name, leaf in own.items()}
+            LinenInside.take_over(
+                wrapper, Orders(_text(path), flags), traverse_util.unflatten_dict(flat)
+            )
         for path, layer in _layers(model, decoding):
             decodes = None if decoding is None else path in decoding
             own = dataclasses.replace(flags, audit=False) if decodes is False else flags
@@ -166,31 +175,57 @@ class NNXModel(Model):
             found |= more
 
     def _survey(self, tokens: Any, kwargs: Mapping[str, Any], decoding: set[Path]) -> set[Path]:
+        calls, time = self._calls(tokens, kwargs, decoding), tokens.shape[1]
+        found = {path for path, call in calls.items() if call.inputs and all(call.inputs)}
+        # An input may take only its shape from the tokens, or a source just happen to be as long.
+        alike = [
+            path
+            for path, call in calls.items()
+            if call.times == {time} and not any(call.inputs) and (call.is_asked or not call.inputs)
+        ]
+        if alike:
+            longer = jax.ShapeDtypeStruct((len(tokens), time + 1, *tokens.shape[2:]), tokens.dtype)
+            with contextlib.suppress(
+                TypeError, ValueError
+            ):  # Other arguments have that length too.
+                again = self._calls(longer, kwargs, decoding)
+                alike = [path for path in alike if again[path].times != {time}]
+        for path in [path for path in alike if not calls[path].inputs][:1]:
+            raise ModelContractError(_LOST_STATE.format(place=place(_text(path))))
+        return found.union(alike)
+
+    def _calls(
+        self, tokens: Any, kwargs: Mapping[str, Any], decoding: set[Path]
+    ) -> dict[Path, "_Call"]:
         survey = Survey()
         paths: list[Path] = []
 
         def reports(tokens: Any) -> dict[str, Any]:
             model = self._copy()
+            for path, wrapper in _linen_wrappers(model):
+                flags = PassFlags(allocate=True, unsized=True)
+                LinenInside.take_over(wrapper, Orders(_text(path), flags, False, survey), {})
             for path, layer in _layers(model, decoding):
-                layer._orders, layer._output = (
-                    Orders(_text(path), PassFlags(), False, survey),
-                    Output({}),
-                )
+                layer._orders = Orders(_text(path), PassFlags(), False, survey)
+                layer._output = Output({})
                 paths.append(path)
             self._bound(model)(tokens, **kwargs)
             layers = [(path, m) for path, m in _modules(model) if isinstance(m, CachedLayer)]
             return {_text(path): layer._output.get_value() for path, layer in layers}
 
-        depends, found = depends_on_argument(reports, tokens), set()
-        for path in paths:
-            is_asked, times = survey.calls.get(_text(path), (False, set()))
-            inputs, looks_like_tokens = depends[_text(path)].values(), times == {tokens.shape[1]}
-            if looks_like_tokens and not inputs:
-                raise ModelContractError(_LOST_STATE.format(place=place(_text(path))))
-            # An input may also take only its shape from the tokens.
-            if (inputs and all(inputs)) or (is_asked and looks_like_tokens and not any(inputs)):
-                found.add(path)
-        return found
+        depends, uncalled = depends_on_argument(reports, tokens), (False, set[int]())
+        return {
+            path: _Call(*survey.calls.get(_text(path), uncalled), [*depends[_text(path)].values()])
+            for path in paths
+        }
+
+
+class _Call(NamedTuple):
+    """What a survey found of one layer. `inputs` says of each whether it depends on the tokens."""
+
+    is_asked: bool
+    times: set[int]
+    inputs: list[bool]
 
 
 _LOST_STATE = (
@@ -203,6 +238,10 @@ _LOST_STATE = (
 
 def _modules(model: nnx.Module) -> Iterator[tuple[Path, Any]]:
     return nnx.iter_modules(model, graph=True)
+
+
+def _linen_wrappers(model: nnx.Module) -> list[tuple[Path, Any]]:
+    return [(path, m) for path, m in _modules(model) if isinstance(m, nnx.bridge.ToNNX)]
 
 
 def _text(path: Path) -> str:
@@ -234,7 +273,12 @@ def _cache_of(model: nnx.Module, with_own_counters: bool) -> Cache:
     flat: dict[Path, Any] = {}
     for path, module in _modules(model):
         leaves = {}
-        if isinstance(module, CachedLayer) and module._output is not None:
+        if isinstance(module, LinenInside):
+            flat |= {
+                (*path, *p): x
+                for p, x in traverse_util.flatten_dict(module._output.get_value()).items()
+            }
+        elif isinstance(module, CachedLayer) and module._output is not None:
             leaves = module._output.get_value()
         elif isinstance(module, CachedLayer):
             leaves = {name: variable[...] for name, variable in module._cache_variables().items()}

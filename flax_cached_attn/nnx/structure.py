@@ -118,7 +118,7 @@ def _summarized(graph: Any) -> Summarized:
             values += len(metadata), *itertools.chain.from_iterable(metadata.items())
         elif metadata is not kind and not _is_bookkeeping(metadata):
             values.append(metadata)
-    ids, texts, objects = list(map(id, values)), {}, []
+    ids, texts, objects = list(map(id, values)), {}, list[Any]()
     distinct = dict(zip(ids, values, strict=True))
     for number, value in distinct.items():
         if _PLAIN.issuperset(map(type, value if type(value) is tuple else [value])):

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +12,10 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.checks import count, to_host
-from flax_cached_attn.core.fingerprint import fingerprint
 from flax_cached_attn.core.trees import Static
+from flax_cached_attn.decoding.prompts import Prompts
 from flax_cached_attn.decoding.runner import Runner
 from flax_cached_attn.prefix import pages
 from flax_cached_attn.prefix.index import PrefixIndex, common_length
@@ -73,9 +74,9 @@ class PrefixCache:
 
     It holds prompts and their answers on the device, within `max_bytes`, and drops the least
     recently used first. It belongs to one model and one set of weights: given others, it empties
-    itself. Rows with different `model_kwargs`, `row_kwargs`, `prompt_kwargs` or `prefix_lengths`
-    share nothing. Recurrent state is kept at the end of each prompt and of each answer, so it
-    serves a prompt that continues one of those.
+    itself. Rows with different `model_kwargs`, `row_kwargs`, `prompt_kwargs`, `prefix_lengths` or
+    `block_ids` share nothing. Recurrent state is kept at the end of each prompt and of each answer,
+    so it serves a prompt that continues one of those.
     """
 
     def __init__(self, max_bytes: float) -> None:
@@ -104,14 +105,11 @@ class PrefixCache:
             self._page_users: collections.Counter[int] = collections.Counter()
             self._nbytes = 0
 
-    def _contexts(self, runner: Runner, batch: int, backend: str) -> list[Context]:
-        """Binds to these weights, and returns each row's context."""
-        # A JAX array never changes, so it is known by identity, and a NumPy array by its content.
-        owner = (
-            runner.model.code,
-            runner.model.weights.rest,
-            fingerprint(runner.model.weights.arrays),
-        )
+    def _contexts(
+        self, runner: Runner, prompts: Prompts, version: Hashable, backend: str
+    ) -> list[Context]:
+        """Binds to the model with this version of its weights, and returns each row's context."""
+        owner, batch = (runner.model.code, runner.model.weights.rest, version), len(prompts)
         with self._lock:
             if owner != self._owner:
                 self.clear()
@@ -122,9 +120,12 @@ class PrefixCache:
         statics = (runner.model.code, *(mixed.rest for mixed in arguments))
         numbers = np.array([generation, *(static.version.number for static in statics)])
         shared = np.frombuffer(_digest([numbers, *runner.kwargs.arrays]), np.uint8)
-        of_rows = [_plain(array) for array in runner.row_kwargs.arrays]
-        of_tokens = [_plain(array) for array in runner.prompt_kwargs.arrays]
-        prefixes = 0 if runner.prefix_lengths is None else to_host(runner.prefix_lengths)
+        of_rows = list(map(_plain, jax.tree.leaves((runner.row_kwargs, runner.position_shifts))))
+        of_tokens = list(map(_plain, jax.tree.leaves(dict(prompts.kwargs))))
+        of_tokens.append(
+            np.zeros((batch, 0), np.int32) if prompts.block_ids is None else prompts.block_ids
+        )
+        prefixes = 0 if prompts.prefix_lengths is None else prompts.prefix_lengths
         of_rows.append(np.broadcast_to(prefixes, batch).astype(np.int32))
 
         def digest(row: int) -> bytes:
@@ -134,9 +135,13 @@ class PrefixCache:
         return [Context(digest(row), statics, backend) for row in range(batch)]
 
     def _restore(
-        self, cache: Cache, contexts: list[Context], prompts: list[Row]
-    ) -> tuple[Any, Int[np.ndarray, " batch"]]:
-        """Fills an empty cache with what is known of each prompt, and says how much that is."""
+        self,
+        empty: Callable[[], PackedCache],
+        contexts: list[Context],
+        prompts: list[Row],
+        least: int,
+    ) -> tuple[PackedCache, Int[np.ndarray, " batch"]] | None:
+        """A cache of what is known of each prompt and how much that is, if it is over `least`."""
         lengths, found = np.zeros(len(prompts), np.int32), {}
         with self._lock:
             for row, (context, prompt) in enumerate(zip(contexts, prompts, strict=True)):
@@ -145,8 +150,9 @@ class PrefixCache:
                 if record is not None:
                     found[row] = record
                     self._records.move_to_end(record)
-        if not found:
-            return cache, lengths
+        if lengths.sum() <= least:
+            return None
+        cache = empty().separated()
         # A row with nothing to copy is handed any page, and a length that writes none of it.
         filler = found[int(lengths.argmax())]
         records = [found.get(row, filler) for row in range(len(prompts))]
@@ -155,7 +161,8 @@ class PrefixCache:
             cache = pages.put_pages(
                 cache, column, np.int32(number), lengths, filler.context.backend
             )
-        return pages.put_snapshots(cache, [r.snapshot for r in records], lengths), lengths
+        cache = pages.put_snapshots(cache, [record.snapshot for record in records], lengths)
+        return PackedCache.of_agreeing(cache), lengths
 
     def _store(self, cache: Cache, contexts: Sequence[Context | None], rows: list[Row]) -> None:
         """Remembers the rows of `cache`, which hold exactly these tokens.

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 Logits = Float[Array, "batch vocab"]
 
@@ -24,6 +24,19 @@ def penalize_repeats(
     seen = _where(logits, tokens, jnp.arange(tokens.shape[1])[None] < lengths[:, None])
     old = logits[seen]
     return logits.at[seen].set(jnp.where(old < 0, old * penalty, old / penalty), mode="drop")
+
+
+def penalize_answer(
+    logits: Logits,
+    tokens: Int[Array, "batch width"],
+    in_answer: Bool[Array, "batch width"],
+    presence: Float[ArrayLike, "#batch 1"],
+    frequency: Float[ArrayLike, "#batch 1"],
+) -> Logits:
+    """Subtracts `presence` once from each token of the answer, and `frequency` each time."""
+    seen = _where(logits, tokens, in_answer)
+    logits = logits.at[seen].set(logits[seen] - presence, mode="drop")
+    return logits.at[seen].add(-jnp.broadcast_to(frequency, tokens.shape), mode="drop")
 
 
 def ban_repeated_ngrams(

@@ -8,15 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from flax_cached_attn.core.checks import as_array, count, integers, is_traced, to_host
 from flax_cached_attn.core.ladder import bucket
+from flax_cached_attn.sampling.options import SamplingOptions
 
 MAX_NEW_TOKENS = 2**28
 # Pads lists of ids.
 NO_ID = -1
-# The room for them in an engine, until a request needs more.
+ALL_ALLOWED = np.uint32(2**32 - 1)
+# The room for them in a compiled program, until a row needs more.
 _EOS_IDS, _BIASED_IDS = 16, 512
 
 # For each number: the value that has no effect, which values are valid, and that in words.
@@ -26,6 +28,8 @@ NUMBERS: dict[str, tuple[Any, Callable[[Any], Any], str]] = {
     "top_p": (np.float32(1), lambda x: (x >= 0) & (x <= 1), "between 0 and 1"),
     "min_p": (np.float32(0), lambda x: (x >= 0) & (x <= 1), "between 0 and 1"),
     "repetition_penalty": (np.float32(1), lambda x: (x > 0) & (x < np.inf), "above 0"),
+    "presence_penalty": (np.float32(0), np.isfinite, "finite"),
+    "frequency_penalty": (np.float32(0), np.isfinite, "finite"),
     "min_new_tokens": (np.int32(0), lambda x: x >= 0, "0 or more"),
     "no_repeat_ngram_size": (np.int32(0), lambda x: x >= 0, "0 (no limit) or more"),
 }
@@ -41,6 +45,7 @@ class RowOptions:
         numbers: Those of `NUMBERS` that are in use. Without a temperature, decoding is greedy.
         key_data: A threefry key for each row, unless the batch draws from one key.
         key_row: Which row of a batch's draw from that key this row takes.
+        reports_processed: Whether its `logprobs_mode` is `"processed"`.
         allowed: A bit for each token that a constraint allows next.
     """
 
@@ -51,6 +56,7 @@ class RowOptions:
     bias_values: Float[Array, "batch biased"] | None = None
     key_data: UInt32[Array, "batch 2"] | None = None
     key_row: Int[Array, " batch"] | None = None
+    reports_processed: Bool[Array, "batch 1"] | None = None
     allowed: UInt32[Array, "batch words"] | None = None
 
     def check_ids(self, vocabulary: int) -> None:
@@ -58,16 +64,19 @@ class RowOptions:
             if ids is not None and not is_traced(ids) and (ids >= vocabulary).any():
                 raise _outside(name, ids.max(), f"0 to {vocabulary - 1}")
 
-    def is_wider_than(self, other: "RowOptions") -> bool:
-        return any(ours > theirs for ours, theirs in zip(self._widths, other._widths, strict=True))
+    @property
+    def is_plain(self) -> bool:
+        """Whether every row is greedy, with no option but its EOS ids."""
+        return not self.numbers and self.bias_ids is None and self.reports_processed is None
 
-    def completed(self, like: "RowOptions") -> "RowOptions":
-        """On the host: with every option, so that any requests can share one program.
+    def padded(self, *like: "RowOptions", every_option: bool = True) -> "RowOptions":
+        """On the host: in shapes that hardly depend on the options, so that one program serves all.
 
         Lists of ids are padded generously, and to at least the widths of `like`.
         """
         batch = len(self.max_new_tokens)
-        eos, biased = map(bucket, map(max, self._widths, like._widths), (_EOS_IDS, _BIASED_IDS))
+        widths = np.max([rows._widths for rows in (self, *like)], axis=0).tolist()
+        eos, biased = map(bucket, widths, (_EOS_IDS, _BIASED_IDS))
 
         def padded(array: Any, width: int, value: Any) -> Any:
             full = np.full((batch, width), value)
@@ -75,16 +84,30 @@ class RowOptions:
                 full[:, : array.shape[1]] = array
             return full
 
-        return dataclasses.replace(
+        plain = dataclasses.replace(
             self,
             max_new_tokens=self.max_new_tokens.astype(np.int32),
             eos_ids=padded(self.eos_ids, eos, np.int32(NO_ID)),
+        )
+        if not every_option:
+            return plain
+        return dataclasses.replace(
+            plain,
             numbers={n: padded(self.numbers.get(n), 1, NUMBERS[n][0]) for n in NUMBERS},
             bias_ids=padded(self.bias_ids, biased, np.int32(NO_ID)),
             bias_values=padded(self.bias_values, biased, np.float32(0)),
             key_data=padded(self.key_data, 2, np.uint32(0)),
-            key_row=np.zeros(batch, np.int32) if self.key_row is None else self.key_row,  # type: ignore[arg-type]
+            key_row=np.zeros(batch, np.int32) if self.key_row is None else self.key_row.copy(),  # type: ignore[arg-type]
+            reports_processed=padded(self.reports_processed, 1, np.False_),
+            allowed=None if self.allowed is None else self.allowed.copy(),
         )
+
+    def with_rows(self, rows: Int[np.ndarray, " n"], new: "RowOptions") -> "RowOptions":
+        """On the host: with row `rows[i]` from row `i` of `new`, unless that is past the last."""
+        copy, exists = self.padded(new), rows < len(self.max_new_tokens)
+        for whole, part in zip(jax.tree.leaves(copy), jax.tree.leaves(new), strict=True):
+            whole[rows[exists]] = part[exists]
+        return copy
 
     @property
     def _widths(self) -> tuple[int, int]:
@@ -92,7 +115,7 @@ class RowOptions:
 
 
 def parse(
-    options: Mapping[str, Any], max_new_tokens: Any, prompts: int, copies: int = 1
+    options: SamplingOptions, max_new_tokens: Any, prompts: int, copies: int = 1
 ) -> tuple[RowOptions, PRNGKeyArray | None]:
     """Checks a caller's options for `copies` rows of each prompt.
 
@@ -110,11 +133,13 @@ def parse(
         array = array.reshape(*(leading or (1,)), *rest)
         return array.repeat(prompts * copies // len(array), axis=0)
 
-    given = {name: options[name] for name in NUMBERS if options.get(name) is not None}
-    if options.get("num_samples", 1) > 1 or given.keys() & _FILTERS:
+    given = {name: value for name in NUMBERS if (value := getattr(options, name)) is not None}
+    if copies > 1 or given.keys() & _FILTERS:
         given.setdefault("temperature", 1.0)
-    values = {name: spread(name, _number(name, value))[:, None] for name, value in given.items()}
-    temperature, key = values.get("temperature"), options.get("key")
+    values = {
+        name: spread(name, checked_number(name, value))[:, None] for name, value in given.items()
+    }
+    temperature, key = values.get("temperature"), options.key
     if key is None and temperature is not None and (is_traced(temperature) or temperature.any()):
         raise ValueError(
             "Sampling needs a `key`, such as `key=jax.random.key(0)`. For greedy decoding, "
@@ -125,16 +150,22 @@ def parse(
         values = {n: v for n, v in values.items() if n not in ("temperature", *_FILTERS)}
 
     fields: dict[str, Any] = {}
-    if options.get("logit_bias") is not None:
-        ids, biases = (spread("logit_bias", x, rank=1) for x in _biases(options["logit_bias"]))
+    if options.logprobs_mode not in ("raw", "processed"):
+        raise ValueError(
+            f'`logprobs_mode` must be "raw" or "processed", got {options.logprobs_mode!r}.'
+        )
+    if options.logprobs_mode == "processed":
+        fields["reports_processed"] = np.ones((prompts * copies, 1), bool)
+    if options.logit_bias is not None:
+        ids, biases = (spread("logit_bias", x, rank=1) for x in _biases(options.logit_bias))
         fields |= {"bias_ids": ids, "bias_values": biases}
     if key is not None and (key := _typed(key)).ndim:
         data, rows = spread("key", key_data(key), rank=1), np.arange(prompts * copies)
         key, fields["key_data"] = None, data
-        fields["key_row"] = (rows % (len(data) // len(_typed(options["key"])))).astype(np.int32)
+        fields["key_row"] = (rows % (len(data) // len(_typed(options.key)))).astype(np.int32)
     return RowOptions(
         max_new_tokens=spread("max_new_tokens", _limits(max_new_tokens)),
-        eos_ids=spread("eos_id", _eos_ids(options.get("eos_id")), rank=1),
+        eos_ids=spread("eos_id", _eos_ids(options.eos_id), rank=1),
         numbers=values,
         **fields,
     ), key
@@ -155,7 +186,7 @@ def _limits(value: Any) -> Int[np.ndarray, "*prompts"]:
     return np.array([min(n, 2**62) for n in limits]).reshape(-1 if is_list else ())
 
 
-def _number(name: str, value: Any) -> Any:
+def checked_number(name: str, value: Any) -> Any:
     neutral, valid, meaning = NUMBERS[name]
     array = integers(name, value) if neutral.dtype == np.int32 else as_array(value)
     if not jnp.issubdtype(array.dtype, jnp.number):

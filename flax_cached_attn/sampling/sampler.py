@@ -1,7 +1,8 @@
 """From logits to a token, with the meanings and order of transformers. Nothing is sorted."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -11,15 +12,17 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from flax_cached_attn.core.checks import count, integers
-from flax_cached_attn.core.trees import Mixed
+from flax_cached_attn.core.trees import PackedTree
 from flax_cached_attn.sampling import filters, penalties, processors, row_options
 from flax_cached_attn.sampling.draws import Keys, draw, greedy
-from flax_cached_attn.sampling.row_options import NUMBERS, RowOptions
+from flax_cached_attn.sampling.options import SamplingOptions
+from flax_cached_attn.sampling.processors import Processor
+from flax_cached_attn.sampling.row_options import ALL_ALLOWED, NUMBERS, RowOptions
 
 Logits = Float[Array, "batch vocab"]
 Result = TypeVar("Result")
 
-ALL_ALLOWED = np.uint32(2**32 - 1)
+_PENALTIES = [name for name in NUMBERS if name not in ("temperature", "top_k", "top_p", "min_p")]
 
 
 @jax.tree_util.register_dataclass
@@ -30,12 +33,12 @@ class Sampler:
     Attributes:
         key: The key of the whole batch, unless each row has its own or all are greedy.
         top_logprobs: How many of the likeliest tokens to record.
-        skips_unused: Whether to branch around an option that no row is using. An engine, whose
-            program holds every option, does; a GPU pays a little for each branch.
+        skips_unused: Whether to branch around an option that no row is using, as a program
+            that holds every option does. A GPU pays a little for each branch.
     """
 
     rows: RowOptions
-    processors: Mixed
+    processors: PackedTree
     pad_id: Int[Array, ""]
     key: PRNGKeyArray | None = None
     top_logprobs: int = dataclasses.field(default=0, metadata={"static": True})
@@ -43,22 +46,50 @@ class Sampler:
 
     @classmethod
     def of(
-        cls, options: Mapping[str, Any], max_new_tokens: Any = 0, prompts: int = 1, copies: int = 1
+        cls,
+        options: SamplingOptions,
+        max_new_tokens: Any = 0,
+        prompts: int = 1,
+        copies: int = 1,
+        functions: Sequence[Processor] = (),
+        pad_id: int = 0,
     ) -> "Sampler":
         """Checks a caller's options for `copies` rows of each prompt."""
-        functions, reported = options.get("processors", ()), options.get("top_logprobs")
         if not isinstance(functions, Sequence) or not all(map(callable, functions)):
             raise TypeError(f"`processors` must be a list of functions, got {functions!r:.80}.")
         for function in functions:
             processors.arguments_of(function)
         rows, key = row_options.parse(options, max_new_tokens, prompts, copies)
+        reported = 0 if options.top_logprobs is None else options.top_logprobs
         return cls(
             rows=rows,
-            processors=Mixed.pack(tuple(functions)),
-            pad_id=integers("pad_id", options.get("pad_id", 0)).reshape(()),
+            processors=PackedTree.pack(tuple(functions)),
+            pad_id=integers("pad_id", pad_id).reshape(()),
             key=key,
-            top_logprobs=0 if reported is None else count("top_logprobs", reported, minimum=0),
+            top_logprobs=count("top_logprobs", reported, minimum=0),
         )
+
+    def replace(self, **changes: Any) -> "Sampler":
+        return dataclasses.replace(self, **changes)
+
+    def select(self, rows: Int[np.ndarray, " n"]) -> "Sampler":
+        return self.replace(rows=jax.tree.map(lambda leaf: leaf[rows], self.rows))
+
+    @property
+    def has_default_key(self) -> bool:
+        """Whether `with_row_keys` leaves every row's draws as they are."""
+        return self.key is None or (
+            jax.random.key_impl(self.key) == "threefry2x32" and jax.threefry_partitionable.value
+        )
+
+    def with_row_keys(self) -> "Sampler":
+        """On the host: each row carries its own key, so that it can run beside any others."""
+        if self.key is None:
+            return self
+        places = np.arange(len(self.rows.max_new_tokens), dtype=np.int32)
+        data = np.tile(row_options.key_data(self.key), (len(places), 1))
+        rows = dataclasses.replace(self.rows, key_data=data, key_row=places)  # type: ignore[arg-type]
+        return self.replace(rows=rows, key=None)
 
     def check_ids(self, vocabulary: int) -> None:
         self.rows.check_ids(vocabulary)
@@ -74,20 +105,13 @@ class Sampler:
     ) -> Logits:
         """The logits to draw from, given each row's `lengths` tokens, of which some are new."""
         rows = self.rows
-        if rows.bias_ids is not None and rows.bias_values is not None:
-            biased = rows.bias_ids, rows.bias_values
-            logits = self._if(biased[0] >= 0, lambda x: penalties.add_bias(x, *biased), logits)
-        logits = self._apply(
-            "repetition_penalty", penalties.penalize_repeats, logits, tokens, lengths
-        )
-        logits = self._apply(
-            "no_repeat_ngram_size", penalties.ban_repeated_ngrams, logits, tokens, lengths
-        )
-        logits = self._apply(
-            "min_new_tokens",
-            lambda x, least: penalties.ban(x, rows.eos_ids, generated[:, None] < least),
-            logits,
-        )
+        used = [
+            rows.numbers[name] != NUMBERS[name][0] for name in _PENALTIES if name in rows.numbers
+        ]
+        used += [] if rows.bias_ids is None else [rows.bias_ids >= 0]
+        if used:
+            penalize = functools.partial(self._penalize, tokens, lengths, generated)
+            logits = self._if(jnp.concatenate(used, axis=1), penalize, logits)
         real = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
         for function in self.processors.unpack():
             logits = processors.call(
@@ -121,6 +145,44 @@ class Sampler:
         keys = jax.random.wrap_key_data(self.rows.key_data, impl="threefry2x32")
         return Keys(jax.vmap(derive)(keys, steps), self.rows.key_row)
 
+    def reported(
+        self, raw: Float[Array, "batch n vocab"], processed: Float[Array, "batch n vocab"]
+    ) -> Float[Array, "batch n vocab"]:
+        """The logits whose log-probabilities each row reports."""
+        if (wanted := self.rows.reports_processed) is None:
+            return raw
+
+        def chosen(raw: Array) -> Array:
+            ids = lax.broadcasted_iota(jnp.int32, raw.shape, 2)
+            is_greedy = self.rows.numbers.get("temperature", np.zeros((1, 1)))[..., None] == 0
+            never = is_greedy & (ids != greedy(processed)[..., None])
+            return jnp.where(wanted[..., None], jnp.where(never, -jnp.inf, processed), raw)
+
+        return self._if(wanted, chosen, raw)
+
+    def _penalize(
+        self,
+        tokens: Int[Array, "batch width"],
+        lengths: Int[Array, " batch"],
+        generated: Int[Array, " batch"],
+        logits: Logits,
+    ) -> Logits:
+        rows, numbers = self.rows, self.rows.numbers
+        if rows.bias_ids is not None and rows.bias_values is not None:
+            logits = penalties.add_bias(logits, rows.bias_ids, rows.bias_values)
+        if (penalty := numbers.get("repetition_penalty")) is not None:
+            logits = penalties.penalize_repeats(logits, tokens, lengths, penalty)
+        if numbers.keys() & (names := ("presence_penalty", "frequency_penalty")):
+            age = lengths[:, None] - jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
+            in_answer = (age > 0) & (age <= generated[:, None])
+            amounts = (numbers.get(name, np.float32(0)) for name in names)
+            logits = penalties.penalize_answer(logits, tokens, in_answer, *amounts)
+        if (size := numbers.get("no_repeat_ngram_size")) is not None:
+            logits = penalties.ban_repeated_ngrams(logits, tokens, lengths, size)
+        if (least := numbers.get("min_new_tokens")) is not None:
+            logits = penalties.ban(logits, rows.eos_ids, generated[:, None] < least)
+        return logits
+
     def _filter(self, logits: Logits, temperature: Float[Array, "batch 1"]) -> Logits:
         best = greedy(logits)[:, None]
         ids = jnp.arange(logits.shape[1])[None]
@@ -132,17 +194,18 @@ class Sampler:
         logits = jnp.where(cold & (ids != best), -jnp.inf, logits)
         logits = self._apply("top_k", filters.top_k, logits)
         logits = self._apply("top_p", filters.top_p, logits)
-        logits = self._apply("min_p", lambda x, p: jnp.where(x < jnp.log(p), -jnp.inf, x), logits)
+        if (min_p := self.rows.numbers.get("min_p")) is not None:
+            logits = jnp.where(logits < jnp.log(min_p), -jnp.inf, logits)
         # A filter must not hide a NaN by dropping it.
         return jnp.where(usable, logits, jnp.nan)
 
     def _apply(
-        self, name: str, change: Callable[..., Logits], logits: Logits, *args: Any
+        self, name: str, change: Callable[[Logits, Array], Logits], logits: Logits
     ) -> Logits:
-        """`change(logits, *args, number)`, if the option of that name is in use."""
+        """`change(logits, number)`, if the option of that name is in use."""
         if (number := self.rows.numbers.get(name)) is None:
             return logits
-        return self._if(number != NUMBERS[name][0], lambda x: change(x, *args, number), logits)
+        return self._if(number != NUMBERS[name][0], lambda x: change(x, number), logits)
 
     def _if(self, used: Array, change: Callable[[Logits], Logits], logits: Logits) -> Logits:
         if not self.skips_unused:

@@ -7,6 +7,7 @@ import jax
 
 from flax_cached_attn.errors import CacheOverflowError
 from flax_cached_attn.generation.batch import Batch, with_batch
+from flax_cached_attn.generation.options import GenerateOptions
 from flax_cached_attn.generation.prefiller import Prefiller
 from flax_cached_attn.models.decoder import Decoder
 from flax_cached_attn.models.encoder_decoder import EncoderDecoder
@@ -69,17 +70,18 @@ def context_length(model: Any, variables: Any, options: Mapping[str, Any]) -> in
         return options.get("max_length")
 
     def limit(batch: Batch) -> int | None:
-        found = Prefiller(batch.runner, 1, batch.placement, max_length=options.get("max_length"))
+        found = Prefiller(batch)
         # A continued cache may outgrow the layers' `max_length`.
         return found.limit if options.get("cache") is None else found.info.limit(resizable=False)
 
-    one_token = {
+    one_token: dict[str, Any] = {
         "method": options.get("method"),
         "model_kwargs": options.get("model_kwargs"),
         "row_kwargs": jax.tree.map(lambda x: x[:1], options.get("row_kwargs")),
         "prompt_kwargs": jax.tree.map(lambda x: x[:1, :1], options.get("prompt_kwargs")),
     }
-    return with_batch(limit, model, variables, [[0]], 1, one_token)
+    own = GenerateOptions(**one_token, max_length=options.get("max_length"), check_model=False)
+    return with_batch(limit, model, variables, [[0]], 1, own)
 
 
 def new_tokens(asked: int | None, prompt: int, positions: int | None) -> int:

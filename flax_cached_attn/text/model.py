@@ -4,11 +4,12 @@ import contextlib
 import functools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Unpack, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from flax_cached_attn.core.checks import is_list, warn
 from flax_cached_attn.decoding.sizes import copies_of_each
 from flax_cached_attn.generation.drafts import Draft
+from flax_cached_attn.generation.options import with_options
 from flax_cached_attn.model.protocol import Variables, adapt
 from flax_cached_attn.models.encoder_decoder import EncoderDecoder
 from flax_cached_attn.models.formats import read_config
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
 
 class TextModel:
     """Text in and text out. Make one with `TextModel.load` or `TextModel.wrap`.
-
-    `TextOptions` documents the options of `generate`, `chat` and `stream`.
 
     Attributes:
         model: The linen or NNX module.
@@ -119,15 +118,16 @@ class TextModel:
         return self._tokenizer.decode(ids, skip_special_tokens)
 
     @overload
-    def generate(self, text_or_texts: str, **options: Unpack[TextOptions]) -> Answer: ...  # type: ignore[overload-overlap]
+    def generate(self, text_or_texts: str, **options: Any) -> Answer: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(
-        self, text_or_texts: Sequence[str], **options: Unpack[TextOptions]
-    ) -> list[Answer]: ...
-    def generate(
-        self, text_or_texts: str | Sequence[str], **options: Unpack[TextOptions]
-    ) -> Answer | list[Answer]:
-        """Continues a text, or each of a list. With `num_samples` the result is always a list."""
+    def generate(self, text_or_texts: Sequence[str], **options: Any) -> list[Answer]: ...
+    @with_options(TextOptions)  # type: ignore[misc]
+    def generate(self, text_or_texts: str | Sequence[str], **options: Any) -> Answer | list[Answer]:
+        """Continues a text, or each of a list. With `num_samples` the result is always a list.
+
+        Args:
+            text_or_texts: The prompt, or several.
+        """
         single = isinstance(text_or_texts, str)
         texts: Any = [text_or_texts] if single else text_or_texts
         if (
@@ -140,17 +140,17 @@ class TextModel:
         return answers[0] if single and len(answers) == 1 else answers
 
     @overload
-    def chat(self, messages: Messages, **options: Unpack[TextOptions]) -> Answer: ...
+    def chat(self, messages: Messages, **options: Any) -> Answer: ...
     @overload
+    def chat(self, messages: Sequence[Messages], **options: Any) -> list[Answer]: ...
+    @with_options(TextOptions)  # type: ignore[misc]
     def chat(
-        self, messages: Sequence[Messages], **options: Unpack[TextOptions]
-    ) -> list[Answer]: ...
-    def chat(
-        self, messages: Messages | Sequence[Messages], **options: Unpack[TextOptions]
+        self, messages: Messages | Sequence[Messages], **options: Any
     ) -> Answer | list[Answer]:
         """The assistant's next message, or that of each of a list of conversations.
 
-        With `num_samples` the result is always a list.
+        Args:
+            messages: A conversation, or several. With `num_samples` the result is always a list.
         """
         single = not (is_list(messages) and messages and is_list(messages[0]))
         conversations: Any = [messages] if single else messages
@@ -159,12 +159,14 @@ class TextModel:
         answers = self._answers(conversations, options)
         return answers[0] if single and len(answers) == 1 else answers
 
-    def stream(
-        self, prompt: str | Messages, **options: Unpack[TextOptions]
-    ) -> Generator[str, None, Answer]:
+    @with_options(TextOptions)
+    def stream(self, prompt: str | Messages, **options: Any) -> Generator[str, None, Answer]:
         """Yields, in pieces, what `generate` returns for a text or `chat` for messages.
 
         The generator returns the whole answer, as in `answer = yield from text.stream(prompt)`.
+
+        Args:
+            prompt: A text, or a conversation.
         """
         if options.get("num_samples", 1) != 1:
             raise ValueError("`stream` yields one text, so it takes no `num_samples`.")
@@ -210,7 +212,7 @@ class TextModel:
         return completions, engine.run(streamed)
 
     def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        text_options.check_names(options)
+        text_options.check_only_text(options)
         options = {"eos_id": self.eos_ids, **options}
         if isinstance(ids := options["eos_id"], Iterable) and not hasattr(ids, "shape"):
             options["eos_id"] = list(ids)

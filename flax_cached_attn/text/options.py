@@ -1,7 +1,8 @@
 """The keyword options of `TextModel`'s methods, and the checks of those that are its own."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Annotated, Any, Protocol, TypeAlias
 
 import numpy as np
 from jaxtyping import Int
@@ -10,13 +11,9 @@ from flax_cached_attn.cache.operations import cache_lengths
 from flax_cached_attn.core.checks import to_host
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.generation.drafts import Draft, PromptLookup
-from flax_cached_attn.generation.options import (
-    ContinuationOptions,
-    GenerateOptions,
-    Integers,
-    SamplingOptions,
-)
+from flax_cached_attn.generation.options import GenerateOptions, Keywords
 from flax_cached_attn.sampling import row_options
+from flax_cached_attn.sampling.options import Integers, SamplingOptions
 from flax_cached_attn.text import grammars
 
 Schema: TypeAlias = Mapping[str, Any] | str | type
@@ -31,50 +28,57 @@ class TextDraft(Protocol):
     def encode(self, prompt: str) -> list[int]: ...
 
 
-class TextOptions(ContinuationOptions, SamplingOptions, total=False):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TextOptions(GenerateOptions):
     """The options of `generate`, `chat` and `stream`: those of `fca.generate`, and more.
 
     A grammar serves all prompts, or is a list with a grammar or `None` for each.
     """
 
-    max_new_tokens: Integers | None
-    """For all prompts or for each. By default 200, or as many as fit after the prompt."""
-    stop: str | Sequence[str] | None
-    """The text ends before the first of these that appears."""
-    skip_special_tokens: bool
-    """`False` keeps special tokens in the text, but for the final EOS."""
-    json_schema: Schema | Sequence[Schema | None] | None
-    """The answer is JSON that fits this schema: a mapping, JSON text or a pydantic class."""
-    regex: str | Sequence[str | None] | None
-    """The whole answer matches this regular expression."""
-    choices: Sequence[str] | Sequence[Sequence[str] | None] | None
-    """The answer is one of these strings."""
-    grammar: str | Sequence[str | None] | None
-    """The answer follows this grammar, in llguidance's Lark syntax or in GBNF."""
-    tools: Sequence[Mapping[str, Any]] | None
-    """The JSON schemas of the functions that the assistant may call."""
-    continue_final_message: bool | str
-    """`True` goes on with the last message instead of answering it; a string names its field."""
-    template_variables: Mapping[str, Any] | None
-    """More for the chat template, such as `{"enable_thinking": False}`."""
-    num_samples: int
-    """Answers for each prompt, which are adjacent in the result."""
-    draft: Draft | PromptLookup | TextDraft | None
-    """Decodes speculatively. The result's distribution does not change."""
-    max_length: int | None
-    """The capacity of the cache."""
-    max_rows: int | None
-    """How many answers of a list are generated at once."""
+    max_new_tokens: Annotated[
+        Integers | None, "For all prompts or for each. By default 200, or as many as fit."
+    ] = None
+    stop: Annotated[
+        str | Sequence[str] | None, "The text ends before the first of these that appears."
+    ] = None
+    skip_special_tokens: Annotated[
+        bool, "`False` keeps special tokens in the text, but for the final EOS."
+    ] = True
+    json_schema: Annotated[
+        Schema | Sequence[Schema | None] | None,
+        "The answer is JSON that fits this schema: a mapping, JSON text or a pydantic class.",
+    ] = None
+    regex: Annotated[
+        str | Sequence[str | None] | None, "The whole answer matches this regular expression."
+    ] = None
+    choices: Annotated[
+        Sequence[str] | Sequence[Sequence[str] | None] | None, "The answer is one of these strings."
+    ] = None
+    grammar: Annotated[
+        str | Sequence[str | None] | None,
+        "The answer follows this grammar, in llguidance's Lark syntax or in GBNF.",
+    ] = None
+    tools: Annotated[
+        Sequence[Mapping[str, Any]] | None, "The JSON schemas of what the assistant may call."
+    ] = None
+    continue_final_message: Annotated[
+        bool | str, "`True` goes on with the last message; a string names its field."
+    ] = False
+    template_variables: Annotated[
+        Keywords, 'More for the chat template, such as `{"enable_thinking": False}`.'
+    ] = None
+    draft: Annotated[
+        Draft | PromptLookup | TextDraft | None,
+        "Decodes speculatively. The distribution does not change.",
+    ] = None  # type: ignore[assignment]
 
 
-def check_names(options: Mapping[str, Any]) -> None:
-    for name in options.keys() - {*TextOptions.__annotations__, *GenerateOptions.__annotations__}:
-        raise TypeError(f"The text methods got an unexpected keyword argument {name!r}.")
-    if options.get("return_cache"):
+def check_only_text(options: Mapping[str, Any]) -> None:
+    for name in filter(options.get, ("return_cache", "has_aux")):
         raise ValueError(
-            "The text methods return only text, so they take no `return_cache`. To reuse earlier "
-            "work, pass a `prefix_cache`; for the cache itself, call `generate(text.model, "
-            "text.variables, [text.encode(prompt)], ...)`."
+            f"The text methods return only text, so they take no `{name}`. To reuse earlier "
+            "work, pass a `prefix_cache`; for more, call `generate(text.model, text.variables, "
+            "[text.encode(prompt)], ...)`."
         )
 
 
@@ -119,7 +123,10 @@ def ends_of_rows(
     options: Mapping[str, Any], prompts: int, samples: int
 ) -> list[tuple[int | None, list[int]]]:
     """For each sample of each prompt, the `max_new_tokens` that was asked for and the EOS ids."""
-    asked, eos = options.get("max_new_tokens"), {"eos_id": options["eos_id"]}
+    asked, eos = (
+        options.get("max_new_tokens"),
+        SamplingOptions(eos_id=options["eos_id"], temperature=0),
+    )
     rows, _ = row_options.parse(eos, 0 if asked is None else asked, prompts, samples)
     return [
         (None if asked is None else new, [i for i in ids if i != row_options.NO_ID])

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 from flax_cached_attn.core.checks import count, to_host
 from flax_cached_attn.core.extras import require
-from flax_cached_attn.decoding.pacing import Pace
 from flax_cached_attn.decoding.result import FinishReason
 from flax_cached_attn.decoding.sizes import bucket, on_accelerator
 from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.generate import stream
-from flax_cached_attn.generation.options import DEFAULTS, GenerateOptions
+from flax_cached_attn.generation.options import GenerateOptions
+from flax_cached_attn.generation.pacing import SliceSizer
 from flax_cached_attn.generation.requests import Request
 from flax_cached_attn.generation.scheduler import Scheduler
 from flax_cached_attn.models.encoder_decoder import source_width
@@ -76,10 +76,9 @@ class TextEngine:
 
         def queue(batch: Batch) -> None:
             # The longest answers start first, so that few rows are idle at the end.
-            for row, completion in sorted(
-                enumerate(completions), key=lambda x: -x[1].max_new_tokens
-            ):
-                request = self._scheduler.add(batch.row(row), completion.matcher)
+            pairs = zip(batch.rows(), completions, strict=True)
+            for row, completion in sorted(pairs, key=lambda pair: -pair[1].max_new_tokens):
+                request = self._scheduler.add(row, completion.matcher)
                 self._completions[request] = completion
 
         # The sources in one cache have one width, which the first to come decide.
@@ -87,11 +86,13 @@ class TextEngine:
             self._source_width = source_width(longest)
         model, variables = self._model, self._variables
         arguments = _arguments(model, variables, completions, options, self._source_width)
-        with_batch(queue, model, variables, *arguments)
+        with_batch(queue, model, variables, *arguments, on_host="`TextModel`", is_queued=True)
 
     def step(self, streamed: bool = False) -> list[tuple[Completion, str]]:
         pieces, steps = [], _STREAMED_STEPS if streamed else None
         for update in self._scheduler.step(steps) if self.unfinished else ():
+            if update.error:
+                raise update.error
             completion = self._completions[update.request]
             pieces.append((completion, completion.add(update.tokens, update.finish_reason)))
             completion.add_scores(update.logprobs, update.top_tokens, update.top_logprobs)
@@ -138,9 +139,9 @@ def run_as_batch(
 ) -> Steps:
     """Gives each completion a row of one `stream`. Bad arguments raise before any iteration."""
     prompts, limits, generate_options = _arguments(model, variables, completions, options)
-    columns = stream(model, variables, prompts, limits, **generate_options)
+    columns = stream(model, variables, prompts, limits, **vars(generate_options))
     if not (streamed or options.get("stop")):  # Nothing waits for the tokens as they come.
-        columns._pace = Pace()
+        columns._sizer = SliceSizer()
 
     def steps() -> Steps:
         yield from ((c, c.add([])) for c in completions if not c.max_new_tokens)
@@ -177,14 +178,14 @@ def _arguments(
     completions: Sequence[Completion],
     options: Mapping[str, Any],
     width: int = 0,
-) -> tuple[list[Sequence[int]], list[int], dict[str, Any]]:
+) -> tuple[list[Sequence[int]], list[int], GenerateOptions]:
     """The `prompts`, the `max_new_tokens` and the options that `generate` would take.
 
     An encoder-decoder's sources are encoded here, and padded to `width` if that is given.
     """
-    own = {name: options.get(name, DEFAULTS.get(name)) for name in GenerateOptions.__annotations__}
-    prompts = [completion.prompt for completion in completions[:: own["num_samples"]]]
+    own = GenerateOptions.among(options).replace(pad_id=_PAD)
+    prompts = [completion.prompt for completion in completions[:: own.num_samples]]
     if completions[0].source:
-        sources = [completion.source for completion in completions[:: own["num_samples"]]]
-        _, own["row_kwargs"] = model.prepare(variables, sources, width or None)
-    return prompts, [c.max_new_tokens for c in completions], own | {"pad_id": _PAD}
+        sources = [completion.source for completion in completions[:: own.num_samples]]
+        own = own.replace(row_kwargs=model.prepare(variables, sources, width or None)[1])
+    return prompts, [c.max_new_tokens for c in completions], own

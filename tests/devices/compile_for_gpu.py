@@ -16,14 +16,14 @@ import pytest
 
 import flax_cached_attn as fca
 from benchmarks import llamas
-from flax_cached_attn.cache.lockstep import Lockstep
-from flax_cached_attn.decoding import loop, prefill, sizes
+from flax_cached_attn.cache.packed import PackedCache
+from flax_cached_attn.decoding import beams, loop, prefill, sizes
 from flax_cached_attn.decoding.inspection import inspect_model
-from flax_cached_attn.decoding.runner import Runner
+from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.decoding.state import LoopInputs
-from flax_cached_attn.generation import beam
 from flax_cached_attn.model.protocol import adapt
 from flax_cached_attn.models.decoder import Decoder
+from flax_cached_attn.sampling.options import SamplingOptions
 from flax_cached_attn.sampling.sampler import Sampler
 from tests.devices import absent_gpus, hlo
 
@@ -71,16 +71,17 @@ def compiled(setup, program, *args):
 
 def job_and_cache(model, batch=BATCH, drafts=0, stored=None, **sampling):
     weights = jax.tree.map(lambda x: x.update(dtype=stored or x.dtype), llamas.weight_shapes(model))
-    runner = Runner.of(adapt(model, weights), batch, {})
+    runner = Runner.of(adapt(model, weights), batch)
+    sampler = Sampler.of(SamplingOptions(eos_id=0, **sampling), 0, batch)
+    info = inspect_model(runner, batch)
     job = LoopInputs(
         runner=runner,
-        sampler=jax.tree.map(jnp.asarray, Sampler.of({"eos_id": 0, **sampling}, 0, batch)),
+        sampler=jax.tree.map(jnp.asarray, sampler),
         flush=np.False_,
         num_drafts=drafts,
-        vocabulary=CONFIG.vocabulary,
+        info=info,
     )
-    info = inspect_model(runner, batch)
-    return job, jax.eval_shape(lambda: prefill.empty_cache(info, CAPACITY, None))
+    return job, PackedCache.of_agreeing(info.cache_types(batch, CAPACITY))
 
 
 def start_of(batch):
@@ -92,8 +93,9 @@ def start_of(batch):
 def decode_loop(setup, model, batch=BATCH, **options):
     job, cache = job_and_cache(model, batch, **options)
     tokens, rows, logits = start_of(batch)
-    state = jax.eval_shape(loop.begin, job.sampler, tokens, rows, logits, rows)[0].holding(cache)
-    return hlo.parse(compiled(setup, loop.decode, job, state, *np.zeros(3, np.int32)).as_text())
+    state = jax.eval_shape(loop.begin, job.sampler, tokens, rows, Outputs(logits), rows)
+    arguments = job, (cache, None), state, *np.zeros(3, np.int32)
+    return hlo.parse(compiled(setup, loop.decode, *arguments).as_text())
 
 
 def is_of_size(instruction, elements):
@@ -173,13 +175,12 @@ def test_a_beam_step_moves_only_blocks_of_what_was_generated(setup, window):
     job, cache = job_and_cache(bundled(setup, window))
     (tokens, lengths, logits), penalty = start_of(BATCH // 4), np.float32(1)
     search = jax.eval_shape(
-        lambda job, logits: beam._start(job.sampler, logits, tokens, lengths, penalty, 4),
+        lambda job, logits: beams.start(job.sampler, logits, tokens, lengths, penalty, 4),
         job,
         logits,
     )
-    held = Lockstep.of_agreeing(cache)
-    arguments = job.runner, job.sampler, held, search, lengths, penalty, lengths[0], "xla"
-    program = compiled(setup, beam._search, *arguments)
+    arguments = job.runner, job.sampler, cache, search, lengths, penalty, lengths[0], "xla"
+    program = compiled(setup, beams.search_on, *arguments)
     copies, _ = copies_and_reads(hlo.parse(program.as_text()))
     assert not copies
 
@@ -216,7 +217,7 @@ def test_a_t4_reads_the_weights_once_as_stored(setup, batch):
 def test_a_prefill_copies_no_cache_and_holds_few_scores(setup, batch):
     chunk = sizes.chunk_width(CAPACITY, batch)
     (job, cache), (tokens, rows, _) = job_and_cache(bundled(setup), batch), start_of(batch)
-    arguments = (job.runner, cache, tokens, rows, rows, chunk, CONFIG.vocabulary)
+    arguments = (job.runner, cache, tokens, rows, rows, chunk, job.info)
     program = compiled(setup, prefill.prefill, *arguments)
     # The inputs and the output of the MLP's gate.
     activations = 3 * batch * chunk * CONFIG.mlp_features * 2

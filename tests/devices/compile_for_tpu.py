@@ -17,13 +17,15 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks.llamas import LLAMA_1B, UserLlama
+from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.sharding import Split
 from flax_cached_attn.decoding import loop, prefill
 from flax_cached_attn.decoding.inspection import inspect_model
-from flax_cached_attn.decoding.runner import Runner
+from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.decoding.state import LoopInputs
 from flax_cached_attn.model.protocol import adapt
 from flax_cached_attn.models.decoder import Decoder
+from flax_cached_attn.sampling.options import SamplingOptions
 from flax_cached_attn.sampling.sampler import Sampler
 
 BATCH, CAPACITY = 8, 8192
@@ -62,11 +64,10 @@ def check(mesh, backend, cache_dtype=None, layers=LLAMA.layers, drafts=0, window
     tokens, rows = np.zeros((BATCH, CAPACITY), np.int32), np.zeros(BATCH, np.int32)
     params = jax.eval_shape(model.init, jax.random.key(0), tokens[:, :1])["params"]
     split = Split(mesh, ("data",), ("model",))
-    runner = Runner.of(adapt(model, on_mesh({"params": params}, weight_spec)), BATCH, {})
+    runner = Runner.of(adapt(model, on_mesh({"params": params}, weight_spec)), BATCH)
     runner = dataclasses.replace(runner, split=split)
-    cache = jax.eval_shape(
-        lambda: prefill.empty_cache(inspect_model(runner, BATCH), CAPACITY, None)
-    )
+    info = inspect_model(runner, BATCH)
+    cache = info.cache_types(BATCH, CAPACITY)
     cache = on_mesh(
         cache, lambda name, leaf: P(*[None] * scan, *split.spec(max(leaf.ndim - scan, 0)))
     )
@@ -74,15 +75,15 @@ def check(mesh, backend, cache_dtype=None, layers=LLAMA.layers, drafts=0, window
         sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache) if x.ndim > 1) // mesh.size
     )
 
-    sampler = Sampler.of({"key": jax.random.key(0), "top_p": 0.9, "eos_id": 0}, 0, BATCH)
+    sampler = Sampler.of(SamplingOptions(key=jax.random.key(0), top_p=0.9, eos_id=0), 0, BATCH)
     sampler = jax.tree.map(jnp.asarray, sampler)
-    job = LoopInputs(runner=None, sampler=sampler, flush=np.False_, num_drafts=drafts)
+    job = LoopInputs(runner=None, sampler=sampler, flush=np.False_, num_drafts=drafts, info=info)
     logits = jax.ShapeDtypeStruct((BATCH, LLAMA.vocabulary), jnp.float32)
-    state = on_mesh(jax.eval_shape(loop.begin, sampler, tokens, rows, logits, rows)[0])
-    job, state = dataclasses.replace(on_mesh(job), runner=runner), state.holding(cache)
-    programs = {"loop": loop.decode.lower(job, state, *rows[:3])}
+    state = on_mesh(jax.eval_shape(loop.begin, sampler, tokens, rows, Outputs(logits), rows))
+    job, cache = on_mesh(job).replace(runner=runner), PackedCache.of_agreeing(cache)
+    programs = {"loop": loop.decode.lower(job, (cache, None), state, *rows[:3])}
     if layers < LLAMA.layers:
-        arguments = (runner, cache, tokens, rows, rows, 1024, LLAMA.vocabulary)
+        arguments = (runner, cache, tokens, rows, rows, 1024, info)
         programs["prefill"] = prefill.prefill.lower(*arguments)
 
     for name, lowered in programs.items():

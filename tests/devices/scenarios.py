@@ -15,7 +15,18 @@ import flax_cached_attn as fca
 from flax_cached_attn.core.checks import to_host
 from flax_cached_attn.decoding import loop
 from tests.models.folders import CHECKPOINTS, TOKENS, logits_of
-from tests.toys import close, compilations, feed, greedy, ids, noise, random_variables, rows, toy
+from tests.toys import (
+    close,
+    compilations,
+    feed,
+    greedy,
+    ids,
+    noise,
+    random_variables,
+    rows,
+    started,
+    toy,
+)
 
 PROMPTS = ids(4, 5)
 COLLECTIVE = re.compile(r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)")
@@ -56,11 +67,9 @@ def bundled(kind):
     assert names.count("jit(prefill)") == names.count("jit(decode)") == 1
     np.testing.assert_array_equal(to_host(out.tokens), alone.tokens)
     assert_each_device_holds_a_quarter(out.cache)
-    run = fca.stream(model, variables, PROMPTS, 8, method="__call__")._driver
-    run.start()
-    run.advance(0)
+    run = started(model, variables, PROMPTS, 8, method="__call__")
     with run.placement.active():
-        lowered = loop.decode.lower(run.inputs, run.state, *np.ones(3, np.int32))
+        lowered = loop.decode.lower(run.inputs, run.caches, run.state, *np.ones(3, np.int32))
     assert_no_collective_moves_the_cache(lowered.compile(), 64)
     return mesh, model, variables, alone
 
@@ -115,10 +124,12 @@ def scanned_stacks_stay_in_place():
 
         stream = fca.stream(model, jax.tree.map(placed, variables), PROMPTS, capacity - 8)
         np.testing.assert_array_equal(np.stack([next(stream) for _ in range(8)], 1), alone.tokens)
-        run = stream._driver
+        run = stream._rows
         with run.placement.active():
-            compiled = loop.decode.lower(run.inputs, run.state, *np.ones(3, np.int32)).compile()
-        keys = max(run.state.cache.arrays, key=np.size)
+            compiled = loop.decode.lower(
+                run.inputs, run.caches, run.state, *np.ones(3, np.int32)
+            ).compile()
+        keys = max(run.caches[0].arrays, key=np.size)
         assert keys.addressable_shards[0].data.size == keys.size // 4
         # Less than a device's share of one layer's keys.
         assert compiled.memory_analysis().temp_size_in_bytes < keys.nbytes // 4 // 8

@@ -169,7 +169,7 @@ def test_nothing_compiles_after_the_first_requests():
             engine.add([4] * 30, 9, eos_id=[1, 2, 3], min_new_tokens=4, logit_bias={3: -1.0})
             engine.add([5], 7, key=key, top_p=0.5, min_p=0.1, top_k=3, no_repeat_ngram_size=2)
             assert len(drain(engine)) == 2
-    assert not [name for name in names if name in ("jit(prefill)", "jit(decode)", "jit(copy_rows)")]
+    assert not [name for name in names if name in ("jit(prefill)", "jit(decode)")]
 
 
 @pytest.mark.slow
@@ -229,7 +229,7 @@ def test_ended_requests_are_not_kept():
     handles = [weakref.ref(engine.add([n % 5, 1], 2)) for n in range(20)]
     drain(engine)
     gc.collect()
-    assert sum(handle() is not None for handle in handles) <= 3
+    assert not any(handle() for handle in handles)
 
 
 class Conditioned(nn.Module):
@@ -324,8 +324,8 @@ class Pattern:
 )
 def test_a_constraint_is_obeyed_and_what_it_forces_takes_one_pass(draft):
     engine, pattern = rotary_engine(draft=draft), Pattern()
-    options = engine._options | {"logit_bias": {4: 20.0}}
-    batch = with_batch(lambda batch: batch, *toy(**ROTARY), [[7]], 30, options)
+    options = engine._options.replace(logit_bias={4: 20.0})
+    batch = with_batch(lambda batch: batch, *toy(**ROTARY), [[7]], 30, options, is_queued=True)
     bound = engine._scheduler.add(batch, pattern)
     free = engine.add([7], 30)
     answers, tokens, oracle = drain(engine), [7], Pattern()

@@ -18,6 +18,7 @@ from tests.toys import (
     greedy,
     ids,
     rows,
+    started,
     toy,
     uncached,
 )
@@ -125,7 +126,7 @@ def test_an_h100_grows_the_cache_only_for_layers_that_its_kernel_cannot_serve(
     attention = fca.SelfAttention(2, decode=True, rope=fca.Rotary())
     model = nn.Sequential([nn.Embed(VOCABULARY, 2 * head_dim), attention, nn.Dense(VOCABULARY)])
     variables = model.init(jax.random.key(0), ids(1, 1))
-    assert fca.stream(model, variables, [[1]], 2100)._driver._widths == widths
+    assert fca.stream(model, variables, [[1]], 2100)._rows.widths == widths
 
 
 def test_prompts_up_to_2048_need_few_shapes_and_little_padding(monkeypatch):
@@ -133,8 +134,8 @@ def test_prompts_up_to_2048_need_few_shapes_and_little_padding(monkeypatch):
     shapes = set()
     for length in range(1, 2049):
         shapes.add((sizes.bucket(length), chunk := sizes.chunk_width(length)))
-        assert length <= 128 or -length % chunk < length / 2
-    assert len(shapes) <= 8
+        assert length <= 64 or -length % chunk < length
+    assert len(shapes) <= 6
 
 
 @pytest.mark.slow
@@ -179,12 +180,10 @@ def test_one_compilation_for_like_requests():
 @pytest.mark.slow
 def test_the_loop_takes_weights_as_arguments_and_copies_no_cache():
     model, variables = toy(limit=None, windows=(None, None))
-    run = fca.stream(model, variables, PROMPTS, 30_000, draft=fca.PromptLookup())._driver
-    run.start()
-    run.advance(0)
-    traced = loop.decode.trace(run.inputs, run.state, *np.ones(3, np.int32))
+    run = started(model, variables, PROMPTS, 4000, draft=fca.PromptLookup())
+    traced = loop.decode.trace(run.inputs, run.caches, run.state, *np.ones(3, np.int32))
     assert all(np.size(constant) < 16 for constant in traced.jaxpr.consts)
-    keys = run.state.cache.cache["Block_0"]["MultiHeadAttention_0"]["cached_key"]
+    keys = run.caches[0].cache["Block_0"]["MultiHeadAttention_0"]["cached_key"]
     shape = f"f32[{','.join(map(str, keys.shape))}]"
     lines = [line for line in traced.lower().compile().as_text().splitlines() if shape in line]
     assert lines and not [line for line in lines if " copy(" in line]

@@ -50,7 +50,7 @@ def test_equal_prompts_are_fed_once_and_many_pairs_go_in_slices(monkeypatch):
 
     prompts, continuations = [ids(20 + i % 2).tolist() for i in range(8)], ids(8, 3).tolist()
     scores = fca.score(Counting(), toy()[1], prompts, continuations, check_model=False)
-    assert passes == [(1, 32), (4, 16)] * 2
+    assert passes == [(1, 32), (4, 32)] * 2
     close(
         scores.logprobs,
         [expected(*pair, toy()) for pair in zip(prompts, continuations, strict=True)],

@@ -66,8 +66,8 @@ def test_a_breach_is_explained(fault, message):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("arange", "positions that ignore the cache"),
-        ("pooling", "later tokens"),
+        ("arange", "index within the call"),
+        ("pooling", "mixes or moves tokens"),
         ("twice", "twice"),
     ],
 )

@@ -15,7 +15,7 @@ import pytest
 
 import flax_cached_attn as fca
 from flax_cached_attn.core.fingerprint import fingerprint
-from flax_cached_attn.core.trees import Mixed
+from flax_cached_attn.core.trees import PackedTree
 from flax_cached_attn.model import programs
 from tests.toys import Constant, compilations, constant, rows
 
@@ -183,18 +183,18 @@ def test_the_oldest_programs_are_freed():
     shift = programs.program()(lambda packed, x: packed.unpack()(x))
     before, x = executables(), np.zeros(64)
     for token in range(2 * programs.MAX_VARIANTS):
-        assert np.argmax(np.asarray(shift(Mixed.pack(Force(token)), x))) == token
+        assert np.argmax(np.asarray(shift(PackedTree.pack(Force(token)), x))) == token
     assert executables() - before <= programs.MAX_VARIANTS
 
 
 @pytest.mark.slow
-def test_a_new_max_new_tokens_compiles_only_a_slice():
+def test_a_new_max_new_tokens_compiles_nothing():
     fca.generate(*FLAT, [[0]], 2)
     fca.beam_search(*FLAT, [[0]], 2, num_beams=1)
     with compilations() as names:
         assert fca.generate(*FLAT, [[0]], 101).tokens.shape == (1, 101)
         assert fca.beam_search(*FLAT, [[0]], 102, num_beams=1).tokens.shape == (1, 1, 102)
-    assert names == ["jit(resized)"] * 2
+    assert names == []
 
 
 def aligned(values):

@@ -7,7 +7,8 @@ import pytest
 from jax import lax
 
 import flax_cached_attn as fca
-from flax_cached_attn.decoding import inspection, runner
+from flax_cached_attn.core.jaxprs import equations
+from flax_cached_attn.decoding import runner
 from flax_cached_attn.rewriting.unrolling import stack_layers, unstack_layers, without_stacking
 from tests.toys import VOCABULARY, Block, close, feed, ids, noise, random_variables, rows, toy
 
@@ -57,7 +58,7 @@ def test_a_function_gives_what_it_gave_with_the_stack_built(function, is_underst
 
     traced = jax.jit(lambda *layers: without_stacking(lambda: call(*layers))).trace(*layers)
     jax.tree.map(close, traced.lower().compile()(*layers), call(*layers))
-    scans = [e for e in inspection.equations(traced.jaxpr) if e.primitive.name == "scan"]
+    scans = [e for e in equations(traced.jaxpr) if e.primitive.name == "scan"]
     assert any(scan.params["length"] == 3 for scan in scans) != is_understood
 
 

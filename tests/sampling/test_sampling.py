@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import flax_cached_attn as fca
 from flax_cached_attn.sampling.draws import Keys, draw
+from flax_cached_attn.sampling.options import SamplingOptions
 from flax_cached_attn.sampling.sampler import Sampler
 from tests.toys import close, constant, noise, rows
 
@@ -50,7 +51,7 @@ def test_filters_equal_their_definitions(process, seed, tied, **options):
     logits = 2 * noise(40, seed=seed)
     logits = np.round(logits) if tied else logits
     logits[7] = -np.inf
-    sampler = Sampler.of({"key": KEY, **options})
+    sampler = Sampler.of(SamplingOptions(key=KEY, **options))
     tokens = np.array([[3, 3, 9, 11]])
     processed = np.asarray(process(sampler, logits[None], tokens, np.array([3]), np.array([0])))[0]
     close(np.exp(processed) / np.exp(processed).sum(), by_sorting(logits, [3, 9], **options))

@@ -1,20 +1,18 @@
 """Lists of prompts, and what an answer knows. The oracle is `generate` on the ids."""
 
 import copy
+import inspect
 import io
 import json
 import pickle
 import sys
-import typing
 
 import jax
 import numpy as np
 import pytest
 
 import flax_cached_attn as fca
-from flax_cached_attn.generation.options import GenerateOptions
 from flax_cached_attn.generation.scheduler import Scheduler
-from flax_cached_attn.text.options import TextOptions
 from tests.text.conftest import user
 from tests.toys import close, rows
 
@@ -132,6 +130,6 @@ def test_a_bad_item_is_named(text):
 
 
 def test_an_editor_sees_every_option():
-    assert GenerateOptions.__optional_keys__ - TextOptions.__optional_keys__ == {"return_cache"}
     for method in (fca.TextModel.generate, fca.TextModel.chat, fca.TextModel.stream):
-        assert method.__annotations__["options"] == typing.Unpack[TextOptions]
+        assert {"top_p", "regex", "draft"} <= inspect.signature(method).parameters.keys()
+        assert "regex: The whole answer" in method.__doc__

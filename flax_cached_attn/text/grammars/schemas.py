@@ -113,8 +113,8 @@ def fault(text: str, answer: str) -> str | None:
         return f"it is not JSON that Python can read: {error}"
     # Only llguidance can judge a pattern in Rust's own syntax, or a quotient of over 28 digits.
     with contextlib.suppress(re.error, ArithmeticError):
-        for error in validator.iter_errors(value):
-            return f"{error.message:.200} at {error.json_path}"
+        for breach in validator.iter_errors(value):
+            return f"{breach.message:.200} at {breach.json_path}"
     return None
 
 

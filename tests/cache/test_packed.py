@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import flax_cached_attn as fca
-from flax_cached_attn.cache.lockstep import Lockstep
+from flax_cached_attn.cache.packed import PackedCache
 from tests.toys import VOCABULARY, ids, random_variables
 
 
@@ -25,7 +25,7 @@ def generated():
 
 def test_only_layers_that_are_alike_share(generated):
     cache = generated[2]
-    held = Lockstep.of(cache)
+    held = PackedCache.of(cache)
     # A linear layer has a marker and three counters, and a ring has one more.
     assert len(jax.tree.leaves(cache)) - len(held.arrays) == 4 + 5
     jax.tree.map(np.testing.assert_array_equal, held.cache, cache)

@@ -22,7 +22,7 @@ _SHARED = ("marker", "index", "fault", "pending", "oldest")
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Lockstep:
+class PackedCache:
     """A cache as generation's loops carry it.
 
     Attributes:
@@ -36,7 +36,7 @@ class Lockstep:
     sources: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, cache: Cache) -> "Lockstep":
+    def of(cls, cache: Cache) -> "PackedCache":
         """Layers that are alike pool their faults, and flag a row if its length differs."""
         found, groups = entries(cache), {group[0]: group[1:] for group in _groups(cache)}
 
@@ -50,8 +50,8 @@ class Lockstep:
         return cls.of_agreeing(map_entries(pooled, cache))
 
     @classmethod
-    def of_agreeing(cls, cache: Cache) -> "Lockstep":
-        """For a cache that is empty or has come out of a `Lockstep`. It computes nothing."""
+    def of_agreeing(cls, cache: Cache) -> "PackedCache":
+        """For a cache that is empty or has come out of a `PackedCache`. It computes nothing."""
         leaves, structure = jax.tree.flatten(cache)
         kept, sources = _plan(structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
         return cls([leaves[i] for i in kept], structure, sources)
@@ -61,8 +61,8 @@ class Lockstep:
         """One array stands in several places in it, so it cannot be donated."""
         return self.structure.unflatten([self.arrays[i] for i in self.sources])
 
-    def changed(self, function: Callable[..., Cache], *args: Any) -> "Lockstep":
-        return Lockstep.of(function(self.cache, *args))
+    def changed(self, function: Callable[..., Cache], *args: Any) -> "PackedCache":
+        return PackedCache.of(function(self.cache, *args))
 
     def separated(self) -> Cache:
         """The cache, with an array of its own in every place."""
@@ -80,7 +80,7 @@ def _copies(arrays: list[Array]) -> list[Array]:
 
 @functools.lru_cache(maxsize=256)
 def _plan(structure: Any, types: tuple[Any, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The numbers of the leaves that are kept, and `Lockstep.sources`."""
+    """The numbers of the leaves that are kept, and `PackedCache.sources`."""
     leaves = [jax.ShapeDtypeStruct(*kind) for kind in types]
     cache, numbers = structure.unflatten(leaves), {id(leaf): i for i, leaf in enumerate(leaves)}
     found, leaders = entries(cache), list(range(len(leaves)))

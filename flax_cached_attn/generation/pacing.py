@@ -4,13 +4,15 @@ import time
 
 import jax
 
+from flax_cached_attn.decoding.inspection import ModelInfo
+
 # A step costs more as the cache fills, so a measurement holds only so far ahead.
 _MAX_STEPS = 1024
 # Every process of a mesh must make the same calls, so there no clock decides.
 _LONGER_WITHOUT_CLOCK = 16
 
 
-class Pace:
+class SliceSizer:
     """Chooses how many steps to run before the host looks again.
 
     Attributes:
@@ -21,6 +23,10 @@ class Pace:
         self._seconds, self._first, self._growth = seconds, first, growth
         self._timed = jax.process_count() == 1
         self.restart()
+
+    @classmethod
+    def for_model(cls, info: ModelInfo) -> "SliceSizer":
+        return cls(first=16 if info.is_small else 2)
 
     def restart(self) -> None:
         """Forgets what was measured, as when a step has become dearer."""

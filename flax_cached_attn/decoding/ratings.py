@@ -1,0 +1,123 @@
+"""The compiled programs of `score`, which rate given tokens."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from flax_cached_attn.cache.operations import select_rows
+from flax_cached_attn.cache.packed import PackedCache
+from flax_cached_attn.core.columns import first_columns, read_columns, with_width
+from flax_cached_attn.decoding.chunked_gradients import scan_chunks
+from flax_cached_attn.decoding.prefill import with_valid_ids
+from flax_cached_attn.decoding.runner import Outputs, Runner
+from flax_cached_attn.model.programs import program
+from flax_cached_attn.sampling.draws import greedy
+
+Temperature = Float[Array, "batch 1 1"]
+
+
+class Ratings(NamedTuple):
+    """For each token. Those of padding mean nothing."""
+
+    logprobs: Float[Array, "batch time"]
+    is_likeliest: Bool[Array, "batch time"]
+    entropy: Float[Array, "batch time"] | None
+    aux: Any
+
+
+@program(static=(4,))
+def rate_first(
+    last: Outputs,
+    forks: Int[Array, " batch"],
+    tokens: Int[Array, "batch 1"],
+    temperature: Temperature,
+    entropy: bool,
+) -> Ratings:
+    """Rates each row's first token, by the last outputs of the prompt that `forks` names."""
+    return _rated(last.map(lambda x: x[forks, None]), tokens, temperature, entropy)
+
+
+@program(static=(5,), donate_argnums=1)
+def rate_chunk(
+    runner: Runner,
+    packed: PackedCache,
+    tokens: Int[Array, "batch chunk+1"],
+    left: Int[Array, " batch"],
+    temperature: Temperature,
+    entropy: bool,
+) -> tuple[PackedCache, Ratings]:
+    """Feeds up to `left` of these tokens but not the last, and rates all but the first."""
+    cache, ratings = _rate_chunk(entropy, (runner, temperature), packed.cache, (tokens, left))
+    return PackedCache.of(cache), ratings
+
+
+@program(static=(7, 8, 9))
+def rate_differentiably(
+    runners: tuple[Runner, Runner],
+    empty: PackedCache,
+    prompts: tuple[Int[Array, "prompts width"], Int[Array, " prompts"]],
+    forks: Int[Array, " batch"] | None,
+    tokens: Int[Array, "batch time"],
+    lengths: Int[Array, " batch"],
+    temperature: Temperature,
+    prompt_chunk: int,
+    chunk: int,
+    entropy: bool,
+) -> Ratings:
+    """Prefills the prompts with the first runner, forks them, and rates with the second."""
+    starts = jnp.arange(0, prompts[0].shape[1], prompt_chunk, dtype=jnp.int32)
+    feed = functools.partial(_feed_prompt_chunk, prompt_chunk)
+    cache, last = scan_chunks(feed, (runners[0], *prompts), empty.cache, starts)
+    at = (prompts[1] - 1) // prompt_chunk, jnp.arange(len(prompts[1]))
+    last = with_valid_ids(last.map(lambda x: x[at]), jnp.where(prompts[1][:, None], prompts[0], -1))
+    if forks is not None:
+        cache, last = select_rows(cache, forks), last.map(lambda x: x[forks])
+    first = _rated(last.map(lambda x: x[:, None]), tokens[:, :1], temperature, entropy)
+    if (time := tokens.shape[1]) == 1:
+        return first
+    offsets = range(0, time - 1, chunk)
+    tokens = with_width(tokens, 1 + len(offsets) * chunk)
+    chunks = jnp.stack([tokens[:, i : i + chunk + 1] for i in offsets])
+    left = jnp.stack([lengths - 1 - i for i in offsets])
+    rate = functools.partial(_rate_chunk, entropy)
+    _, rest = scan_chunks(rate, (runners[1], temperature), cache, (chunks, left))
+
+    def joined(first: Array, rest: Array) -> Array:
+        rest = rest.swapaxes(0, 1).reshape(len(first), -1, *first.shape[2:])
+        return jnp.concatenate([first, rest], axis=1)[:, :time]
+
+    return jax.tree.map(joined, first, rest)
+
+
+def _feed_prompt_chunk(chunk: int, fixed: Any, cache: Any, start: Array) -> tuple[Any, Outputs]:
+    runner, tokens, lengths = fixed
+    fed = jnp.full_like(lengths, start)
+    counts = jnp.clip(lengths - fed, 0, chunk)
+    last, cache = runner.feed(cache, read_columns(tokens, fed, chunk), counts, in_prompt=fed)
+    return cache, last.map(lambda x: x[:, 0])
+
+
+def _rate_chunk(entropy: bool, fixed: Any, cache: Any, inputs: Any) -> tuple[Any, Ratings]:
+    (runner, temperature), (tokens, left) = fixed, inputs
+    counts = jnp.clip(left, 0, tokens.shape[1] - 1)
+    outputs, cache = runner.feed(cache, tokens[:, :-1], counts, last_only=False)
+    outputs = outputs.map(lambda x: first_columns(x, counts))
+    return cache, _rated(outputs, tokens[:, 1:], temperature, entropy)
+
+
+def _rated(
+    outputs: Outputs, tokens: Int[Array, "batch time"], temperature: Temperature, entropy: bool
+) -> Ratings:
+    logits = outputs.logits / temperature
+    normalizer = jax.nn.logsumexp(logits, axis=-1)
+    # A traced id that is out of range gives NaN.
+    ids = jnp.where(tokens < 0, logits.shape[-1], tokens)[..., None]
+    chosen = jnp.take_along_axis(logits, ids, axis=-1, mode="fill")[..., 0]
+    spread = None
+    if entropy:
+        logprobs = jnp.where(logits == -jnp.inf, 0, logits - normalizer[..., None])
+        spread = -(jnp.exp(logprobs) * logprobs).sum(-1)
+    return Ratings(chosen - normalizer, greedy(outputs.logits) == tokens, spread, outputs.aux)

@@ -1,0 +1,63 @@
+"""What the proof finds in a model, and where that is in the user's code."""
+
+import enum
+import itertools
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+# An equation of a jaxpr, after those of the functions and loops that it is within.
+Site = tuple[Any, ...]
+WAY_OUT = "Pass `check_model=False` to skip this check."
+_FRAMEWORKS = {"jax", "flax", "flax_cached_attn"}
+
+
+class Cause(enum.Enum):
+    """The first three are breaches of the contract. The trace cannot judge the others."""
+
+    POSITION = (
+        "{name} uses values that follow a token's index within the call, as `jnp.arange(time)` "
+        "and `table[:time]` do, at {place}. With a cache they start again at every call. Take "
+        "positions from `Positions` or a parameter named `positions`, or use the layer's `rope`."
+    )
+    MIXING = (
+        "{name} mixes or moves tokens outside the cached layers, at {place}. With a cache, a call "
+        "holds only its own tokens, and other requests in its other rows. Put a convolution, a "
+        "shift, pooling or a recurrence in `Recurrent`, attend with this package's layers and "
+        "`decode=True`, and count tokens with `Positions`."
+    )
+    LENGTH = (
+        "{name} computes with the number of tokens in the call, at {place}. With a cache that is "
+        "not the length of the sequence. Take positions from `Positions`."
+    )
+    CUT = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class Finding(NamedTuple):
+    cause: Cause
+    site: Site
+
+
+def places(sites: Iterable[Site]) -> str:
+    """The first few distinct lines of the user's code that made these operations."""
+    lines = [*dict.fromkeys(filter(None, map(_line, sites)))][:3]
+    return " and ".join(lines) or "a line that the trace does not record"
+
+
+def _line(site: Sequence[Any]) -> str | None:
+    for equation in reversed(site):
+        frames = getattr(equation.source_info.traceback, "frames", ())
+        # JAX reuses the trace of a function, whose outer frames are those of its first caller.
+        for frame in itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames):
+            if _is_the_users(frame.file_name):
+                return f"{frame.file_name}:{frame.line_num}"
+    return None
+
+
+def _is_the_users(file: str) -> bool:
+    """Whether it is outside the frameworks' packages and Python's own modules."""
+    package = folder = os.path.dirname(file)
+    while os.path.isabs(folder) and os.path.exists(os.path.join(folder, "__init__.py")):
+        package, folder = folder, os.path.dirname(folder)
+    return os.path.basename(package) not in _FRAMEWORKS and folder != os.path.dirname(os.__file__)

@@ -1,0 +1,230 @@
+"""Compares the masks that a model builds with its layers' own rule, over a whole sequence.
+
+A step's mask is 1 by 1, so a layer cannot honour what a mask says of earlier calls. One uncached
+trace at the sequence's length, cut down to what computes the masks, finds the first token for
+which that matters.
+"""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import partial_eval
+from jaxtyping import Array, Bool, Int
+
+from flax_cached_attn.attention.spans import Groups
+from flax_cached_attn.core.checks import as_array, is_traced
+from flax_cached_attn.core.jaxprs import as_written, interpret
+from flax_cached_attn.core.ladder import bucket
+from flax_cached_attn.errors import ModelContractError
+from flax_cached_attn.model import waiting
+from flax_cached_attn.proof.findings import WAY_OUT, Site, places
+from flax_cached_attn.proof.traces import NO_VERDICT, Inputs, Subject, cache_holding, run
+
+_LADDER = 256, 1024, 4096
+_SITES = 256
+_HIDES = (
+    "hides an earlier token from the one at position {at}, which a cached step cannot do. For a "
+    "band or for chunks, use the layer's `window` or `chunk_size`. For padding, build no mask from "
+    "the tokens: give generation `prompt_lengths` or `attention_mask`."
+)
+_SHOWS = (
+    "lets an earlier token see the one at position {at}, which the layer's cache does not. Give "
+    "tokens that see one another to the layer as `block_ids`, or use `prefix_lengths`."
+)
+
+
+class TooLong(ModelContractError):
+    """The model cannot be traced on so many tokens."""
+
+
+class Request(NamedTuple):
+    """Tokens whose masks are to be checked. They are padded on the right."""
+
+    inputs: Inputs
+    lengths: Int[Any, " batch"]
+    groups: Groups
+
+
+class Masks:
+    """The masks of one model.
+
+    Attributes:
+        read_tokens: Whether they have turned out to depend on the tokens, so that an answer needs
+            a check of its own.
+    """
+
+    def __init__(self, batch: int, over_slots: Collection[str]) -> None:
+        """The model takes `batch` rows. The layers at `over_slots` can honour their masks."""
+        self._batch, self._over_slots, self.read_tokens = batch, over_slots, False
+        self._programs: dict[int, _Program | str] = {}
+
+    def check(
+        self,
+        subject: Callable[[], Subject],
+        request: Callable[[], Request],
+        held: int,
+        longest: int,
+        new: int,
+        has_groups: bool,
+    ) -> None:
+        """Raises if a mask is not the rule. Most checks need neither of the first two arguments.
+
+        Args:
+            subject: Gives the model.
+            request: Gives its inputs.
+            held: Tokens that come before the request's.
+            longest: The most that a row of the request has.
+            new: Tokens that are yet unknown. A mask that reads the tokens is not checked for them.
+            has_groups: Whether the request has a prefix or blocks.
+        """
+        program = self._program(subject, held + longest + new)
+        self.read_tokens |= program.reads_tokens
+        if program.for_any_inputs is not None and not has_groups:
+            return self._report(program, program.for_any_inputs, held + longest + new)
+        verdicts = program(given := request(), held)
+        ends = held + given.lengths + (0 if program.reads_tokens else new)
+        if is_traced(verdicts, ends):
+            jax.debug.callback(functools.partial(self._report, program), verdicts, ends)
+        else:
+            self._report(program, verdicts, ends)
+
+    def _program(self, subject: Callable[[], Subject], length: int) -> "_Program":
+        """For a few lengths, unless the model has a block size below them."""
+        for time, program in sorted(self._programs.items()):
+            if length <= time <= max(4 * length, _LADDER[0]) and isinstance(program, _Program):
+                return program
+        model = subject()
+        limit = max(model.limit or NO_VERDICT, length)
+        rung = next((rung for rung in _LADDER if rung >= length), bucket(length))
+        for time in (min(rung, limit), min(bucket(length, 2), limit), max(length, 2)):
+            if time not in self._programs:
+                try:
+                    with waiting.compiling():
+                        self._programs[time] = _Program(model, self._batch, time, self._over_slots)
+                except ModelContractError:
+                    raise
+                except Exception as error:  # such as that of `assert time <= block_size`
+                    self._programs[time] = f"{error!r:.200}"
+            if isinstance(program := self._programs[time], _Program):
+                return program
+        raise TooLong(
+            f"{model.name} builds masks, and cannot be called on the request's {length} tokens to "
+            f"check them: {program}. Ask for fewer. {WAY_OUT}"
+        )
+
+    def _report(self, program: "_Program", verdicts: Any, ends: Any) -> None:
+        verdicts = np.asarray(verdicts)
+        wrong = verdicts // (2 * _SITES) < np.asarray(ends)
+        if (wrong & (verdicts != NO_VERDICT)).any():
+            at, rest = divmod(int(np.where(wrong, verdicts, NO_VERDICT).min()), 2 * _SITES)
+            problem = (_HIDES, _SHOWS)[rest // _SITES].format(at=at)
+            raise ModelContractError(
+                f"The mask that {program.name} gives its layer at "
+                f"{program.places[rest % _SITES]} {problem} {WAY_OUT}"
+            )
+
+
+class _Program:
+    """Gives a verdict for each row of `time` tokens: a position, a kind and a place in one number.
+
+    Attributes:
+        reads_tokens: Whether a mask depends on the tokens.
+        for_any_inputs: The verdict, if no mask depends on any input.
+    """
+
+    def __init__(
+        self, subject: Subject, batch: int, time: int, over_slots: Collection[str]
+    ) -> None:
+        trace = subject.trace(batch, time)
+        self.places: list[str] = []
+        self.name, self._batch, self._time = subject.name, batch, time
+
+        def judge(held: Array, ahead: Any, site: Site, both: Array) -> Any:
+            if site[-1].params["path"] in over_slots:
+                return NO_VERDICT
+            if (place := places([site])) not in self.places:
+                self.places.append(place)
+            found = _first_difference(both, site[-1].params["is_causal"], held, ahead)
+            number = min(self.places.index(place), _SITES - 1)
+            return jnp.where(found < 2 * time, found * _SITES + number, NO_VERDICT)
+
+        def verdicts(inputs: Inputs, held: Array, groups: Groups) -> Array:
+            ahead = groups.spans(jnp.zeros(batch, jnp.int32), time, None)[0]
+            positions = jax.lax.broadcasted_iota(jnp.int32, (batch, time), 1)
+            cache = cache_holding(trace.inputs.cache, jnp.zeros(batch, jnp.int32))
+            inputs = inputs._replace(positions=positions, cache=cache)
+            return run(trace, inputs, functools.partial(judge, held, ahead))[1]
+
+        types, start = trace.inputs._replace(positions=None, cache=None), np.int32(0)
+        none = Groups(np.zeros(batch, np.int32), np.zeros((batch, time), np.int32))  # type: ignore[arg-type]
+        with jax.core.eval_context():
+            whole = jax.make_jaxpr(verdicts)(types, start, none)
+            reads = partial_eval.dce_jaxpr(whole.jaxpr, [True])[1][:-3]
+            needed = [*reads, True, True, True]
+            jaxpr, constants = partial_eval.dce_jaxpr(whole.jaxpr, [True], needed)[0], whole.consts
+            self._run = jax.jit(
+                lambda *x: interpret(jaxpr, jax.tree.leaves(x), as_written, constants)[0]
+            )
+            self._reads = jax.tree.unflatten(jax.tree.structure(types), reads)
+            self.reads_tokens, self.for_any_inputs = self._reads.tokens, None
+            if not any(reads) and not is_traced(constants):
+                self.for_any_inputs = np.asarray(self._run(start, none)).min()
+
+    def __call__(self, request: Request, held: int) -> Any:
+        inputs, lengths, given = request
+
+        def read(field: str) -> list[Any]:
+            leaves = (jax.tree.leaves(getattr(tree, field)) for tree in (inputs, self._reads))
+            return [leaf for leaf, is_read in zip(*leaves, strict=True) if is_read]
+
+        size, shared = len(lengths), read("shared")
+        prefixes = (
+            np.zeros(size, np.int32) if given.prefix_lengths is None else given.prefix_lengths
+        )
+        blocks = np.zeros((size, 1), np.int32) if given.block_ids is None else given.block_ids
+        per_row = read("rows"), [*read("tokens"), *read("extras"), blocks], prefixes
+        # The program has one batch size, so the rows go through it in groups.
+        groups = np.resize(np.arange(size), (-(-size // self._batch), self._batch))
+
+        def of_group(group: Any) -> Array:
+            rows, per_token, prefixes = group
+            *per_token, blocks = (self._placed(x, held) for x in per_token)
+            return self._run(shared, rows, per_token, np.int32(held), Groups(prefixes, blocks))
+
+        per_row = jax.tree.map(as_array, per_row)
+        if is_traced(per_row, shared):
+            grouped = jax.tree.map(lambda x: jnp.asarray(x)[groups], per_row)
+            return jax.lax.map(of_group, grouped).ravel()[:size]
+        with jax.core.eval_context():
+            found = [
+                of_group(jax.tree.map(lambda x, rows=rows: x[rows], per_row)) for rows in groups
+            ]
+        return np.concatenate(found)[:size]
+
+    def _placed(self, values: Any, held: int) -> Any:
+        """Each row's values at their positions, between copies of its first and of its last."""
+        return values[:, (np.arange(self._time) - held).clip(0, values.shape[1] - 1)]
+
+
+def _first_difference(
+    both: Bool[Array, "*layers 2 batch heads time time"],
+    is_causal: bool,
+    held: Int[Array, ""],
+    ahead: Int[Array, "batch time"],
+) -> Int[Array, " batch"]:
+    """Twice the first position at which a mask departs from the rule, plus 1 if it shows more."""
+    mask, rule = jnp.moveaxis(both.reshape(-1, *both.shape[-5:]), 1, 0)
+    queries, keys = (jax.lax.broadcasted_iota(jnp.int32, mask.shape, axis) for axis in (3, 4))
+    at, none = 2 * jnp.maximum(queries, keys), NO_VERDICT
+    found = jnp.where(rule & ~mask, at, none)
+    if not is_causal:  # Without a cache, the mask alone decides what this layer sees.
+        later = (keys > queries + ahead[None, :, None, :, None]) & ~rule
+        # A mask that only hides padding leaves causality to the cache.
+        is_real = (mask & (queries == keys)).any(-1, keepdims=True)
+        one_way = later & ~mask & mask.swapaxes(-1, -2) & is_real & is_real.swapaxes(-1, -2)
+        found = jnp.where(later & mask & one_way.any((-1, -2), keepdims=True), at + 1, found)
+    return jnp.where(queries >= held, found, none).min((0, 2, 3, 4))

@@ -1,0 +1,176 @@
+"""Traces a model with stand-ins for its layers, and runs such a trace."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from flax_cached_attn.attention import stand_ins
+from flax_cached_attn.cache.entry import Cache, Entry
+from flax_cached_attn.cache.leaves import map_entries
+from flax_cached_attn.core.jaxprs import as_written, called, equations, interpret, scan_counts
+from flax_cached_attn.errors import ModelContractError
+from flax_cached_attn.model.protocol import AttentionLog, PassFlags
+from flax_cached_attn.proof.findings import WAY_OUT, Site, places
+
+NO_VERDICT = 2**31 - 1
+_LARGE_STACK = 2**28
+
+
+class Inputs(NamedTuple):
+    """What a call of a model is given. Each is a pytree of arrays, or of their types.
+
+    Attributes:
+        shared: The model, and the arguments that all rows share.
+        rows: `[batch, ...]`.
+        tokens: `[batch, time]` ids, or features with further axes.
+        extras: Other arguments of `[batch, time, ...]`.
+        positions: `[batch, time]`, for a model that asks for them.
+        cache: It says which layers are cached. Their stand-ins read only its lengths.
+    """
+
+    shared: Any
+    rows: Any
+    tokens: Any
+    extras: Any
+    positions: Any = None
+    cache: Any = None
+
+
+class Trace(NamedTuple):
+    jaxpr: Any
+    inputs: Inputs
+    log: AttentionLog
+    vocabulary: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A model to prove. It holds no arrays.
+
+    Attributes:
+        call: Gives the model's `[batch, time, ...]` outputs, of which any logits come first.
+        types: Of the inputs of some call, and of the model's cache for it.
+        limit: The most tokens that the model is known to take.
+    """
+
+    name: str
+    call: Callable[[Inputs, PassFlags, AttentionLog], Any]
+    types: Inputs
+    limit: int | None
+
+    def trace(self, batch: int, time: int) -> Trace:
+        def sized(tree: Any, *sizes: int, axis: int = 0) -> Any:
+            def resize(leaf: Any) -> jax.ShapeDtypeStruct:
+                shape = (*leaf.shape[:axis], *sizes, *leaf.shape[axis + len(sizes) :])
+                return jax.ShapeDtypeStruct(shape, leaf.dtype)
+
+            return jax.tree.map(resize, tree)
+
+        def with_rows(path: str, entry: Entry) -> Entry:
+            return entry.map_rows(lambda leaf: sized(leaf, batch, axis=entry.marker.ndim))
+
+        given, log = self.types, AttentionLog()
+        inputs = Inputs(
+            given.shared,
+            sized(given.rows, batch),
+            sized(given.tokens, batch, time),
+            sized(given.extras, batch, time),
+            jax.ShapeDtypeStruct((batch, time), jnp.int32),
+            map_entries(with_rows, given.cache),
+        )
+        flags, widths = PassFlags(stand_ins=True), []
+
+        def output(inputs: Inputs) -> Array:
+            leaves = jax.tree.leaves(self.call(inputs, flags, log))
+            widths.append(leaves[0].shape[-1])
+            if len(leaves) == 1:
+                return leaves[0]
+            return jnp.concatenate([x.reshape(batch, time, -1).astype(float) for x in leaves], -1)
+
+        with jax.core.eval_context():
+            return Trace(jax.make_jaxpr(output)(inputs), inputs, log, widths[0])
+
+
+def types_of(tree: Any) -> Any:
+    def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True))
+
+    return jax.tree.map(type_of, tree)
+
+
+def cache_holding(types: Cache, lengths: Int[Array, " batch"]) -> Cache:
+    """A cache of these types whose rows hold so many tokens, as far as its counters say."""
+
+    def holding(path: str, entry: Entry) -> Entry:
+        return entry.replace(index=jnp.broadcast_to(lengths, entry.index.shape))
+
+    return map_entries(holding, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types))
+
+
+def run(
+    trace: Trace, inputs: Inputs, judge: Callable[[Site, Array], Any] | None = None
+) -> tuple[Array, Int[Array, " batch"]]:
+    """The model's output, and for each row the least that `judge` made of a layer's mask."""
+    start = jnp.full(len(inputs.positions), NO_VERDICT, jnp.int32)
+    (output,), verdict = _run(judge, (), trace.jaxpr, jax.tree.leaves(inputs), start)
+    return output, verdict
+
+
+def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, verdict: Array) -> tuple[Any, Array]:
+    """Randomness is frozen, and what only has a side effect is left out."""
+
+    def apply(equation: Any, inputs: list[Any]) -> Any:
+        nonlocal verdict
+        site, name = (*outer, equation), equation.primitive.name
+        inside = functools.partial(_run, judge, site)
+        outputs: Any = inputs
+        if equation.primitive is stand_ins.MASK:
+            verdict = verdict if judge is None else jnp.minimum(verdict, judge(site, inputs[0]))
+        elif (inner := called(equation)) is not None:
+            outputs, verdict = inside(inner, inputs, verdict)
+        elif name == "scan":
+            outputs, verdict = _scan(inside, equation, inputs, verdict)
+        elif name == "cond":
+            branches = [functools.partial(inside, branch) for branch in equation.params["branches"]]
+            outputs, verdict = lax.switch(inputs[0], branches, inputs[1:], verdict)
+        elif name == "random_bits":
+            aval = equation.outvars[0].aval
+            outputs = [jnp.full(aval.shape, jnp.iinfo(aval.dtype).max // 4, aval.dtype)]
+        elif judge and any(e.primitive is stand_ins.MASK for e in equations(equation)):
+            raise ModelContractError(
+                f"A layer is given a mask within a `{name}` at {places([site])}, where it cannot "
+                f"be checked. Build the layer with `causal=True` in place of the mask. {WAY_OUT}"
+            )
+        else:
+            outputs = as_written(equation, inputs) if equation.outvars else []
+        return outputs
+
+    return interpret(jaxpr, arguments, apply), verdict
+
+
+def _scan(inside: Any, equation: Any, inputs: list[Any], verdict: Array) -> tuple[Any, Array]:
+    (fixed, carried), params = scan_counts(equation), equation.params
+    carry, stacks, length = (
+        inputs[fixed : fixed + carried],
+        inputs[fixed + carried :],
+        params["length"],
+    )
+
+    def body(state: Any, slices: list[Any]) -> Any:
+        results, verdict = inside(params["jaxpr"], [*inputs[:fixed], *state[0], *slices], state[1])
+        return (results[:carried], verdict), results[carried:]
+
+    # Two layers of a large stack show as much as all, whose made-up weights might not fit.
+    if inside.args[0] is None and sum(math.prod(x.shape) for x in stacks) > _LARGE_STACK:
+        stacks, length = [stack[:2] for stack in stacks], min(length, 2)
+    (carry, verdict), results = lax.scan(body, (carry, verdict), stacks, length, params["reverse"])
+    if length != params["length"]:
+        results = [result[jnp.arange(params["length"]) % length] for result in results]
+    return [*carry, *results], verdict
