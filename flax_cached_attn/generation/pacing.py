@@ -26,7 +26,7 @@ class SliceSizer:
 
     @classmethod
     def for_model(cls, info: ModelInfo) -> "SliceSizer":
-        return cls(first=16 if info.is_small else 2)
+        return cls(first=8 if info.is_small else 2)
 
     def restart(self) -> None:
         """Forgets what was measured, as when a step has become dearer."""

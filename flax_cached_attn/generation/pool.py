@@ -50,7 +50,7 @@ class Pool:
         free = [row for row in range(self.rows.size) if row not in self.running]
         return sorted(free, key=lambda row: row in self._shareable)
 
-    def admit(self, group: list[Job], updates: Updates) -> Paused[None]:
+    def admit(self, group: list[Job]) -> Paused[None]:
         """Prefills these jobs, and starts each in a free row."""
         rows, width = self.rows, self.rows.widths[0]
         # A short group is filled up with copies, whose rows do not exist.
@@ -65,17 +65,16 @@ class Pool:
             self._shareable.pop(row, None)
             if self._can_share(job):
                 self._shareable[row] = job.batch.runner.row_kwargs.arrays
-        self._report(updates)
 
     def decode(self, steps: int, until_a_row_ends: bool, updates: Updates) -> None:
         running = dict(self.running)
         if not (rules := {row: job.constraint for row, job in running.items() if job.constraint}):
             self.rows.advance(steps, len(running) if until_a_row_ends else 1)
-            return self._report(updates)
+            return self.report(updates)
         for _ in range(steps):
             remaining = {row: running[row].remaining for row in rules}
             constraints.constrained_step(self.rows, rules, remaining)
-            self._report(updates)
+            self.report(updates)
             if len(self.running) < len(running):
                 break
 
@@ -144,7 +143,8 @@ class Pool:
             skips_unused=True,
         )
 
-    def _report(self, updates: Updates) -> None:
+    def report(self, updates: Updates) -> None:
+        """Tells what is new in each row, and frees those that have ended."""
         seen = self.rows.read()
         for row, job in self.running.items():
             try:

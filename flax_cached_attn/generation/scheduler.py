@@ -111,11 +111,12 @@ class Scheduler:
             self._entering = self._next_group(pool)
             if not self._entering:
                 return False
-            self._prefill = pool.admit(self._entering, self._updates)
+            self._prefill = pool.admit(self._entering)
         try:
             next(self._prefill)
         except StopIteration:
             self._prefill, self._entering = None, []
+            pool.report(self._updates)
             return True
         except BaseException as error:
             is_damaged = any(x.is_deleted() for x in jax.tree.leaves(pool.rows.caches))

@@ -43,7 +43,7 @@ def check_own_counters(layer: nn.Module, lengths: Int[Array, "*batch"], time: in
         is_integer = jnp.issubdtype(getattr(leaf, "dtype", bool), np.integer)
         is_named = _NAME_OF_A_COUNTER.search(path.rpartition("/")[2])
         is_counter = is_integer and leaf.shape in (((), (1,), lengths.shape) if is_named else [()])
-        if is_counter and not _has_counted(leaf, held_before(layer), lengths):
+        if is_counter and not _has_counted(leaf, held_before(layer), lengths, time):
             raise ModelContractError(
                 f"The model's own counter '{path}' has not counted the {time} tokens of this call, "
                 "so positions that come from it would be wrong. Take them from "
@@ -65,7 +65,7 @@ def _roots(layer: nn.Module) -> list[Any]:
     return found[max((i for i, root in enumerate(found) if not root.path), default=0) :]
 
 
-def _has_counted(counter: Any, held: Any, lengths: Any) -> bool:
+def _has_counted(counter: Any, held: Any, lengths: Any, time: int) -> bool:
     if not is_traced(counter):
         held = 0 if held is None or is_traced(held) else int(to_host(held).min())
         return to_host(counter).max() >= held + (2 if is_traced(lengths) else np.max(lengths))
@@ -76,4 +76,4 @@ def _has_counted(counter: Any, held: Any, lengths: Any) -> bool:
         for operand in getattr(operation, "in_tracers", ())
     ]
     is_sum = getattr(getattr(operation, "primitive", None), "name", None) == "add"
-    return is_sum and not any(np.ndim(constant) == 0 and constant == 1 for constant in constants)
+    return is_sum and all(x is None or np.ndim(x) or x == time for x in constants)

@@ -128,8 +128,8 @@ class Names:
         embedding = (f"{self.embedding}.weight",)
         yield from token_tables(tensors, embedding, (config.vocabulary, narrow), config.tied)
         if config.rope is None:
-            shape, names = (config.positions, wide), (f"{self.positions}.weight",)
-            yield Weight(("positions",), shape, names, unused_rows=self.position_offset)
+            shape, table = (config.positions, wide), (f"{self.positions}.weight",)
+            yield Weight(("positions",), shape, table, unused_rows=self.position_offset)
         if narrow != wide:
             yield from self._dense("project_in", (narrow, wide), has_bias=False)
             yield from self._dense("project_out", (wide, narrow), has_bias=False)

@@ -30,8 +30,8 @@ class Cause(enum.Enum):
         "{name} computes with the number of tokens in the call, at {place}. With a cache that is "
         "not the length of the sequence. Take positions from `Positions`."
     )
-    CUT = enum.auto()
-    UNKNOWN = enum.auto()
+    CUT = "Some of the call's tokens are cut out, or joined to others."
+    UNKNOWN = "The trace does not show where tokens go."
 
 
 class Finding(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 from jaxtyping import Array, Int
 
 from flax_cached_attn.attention import stand_ins
@@ -143,7 +144,7 @@ def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, verdict: Array) ->
         elif name == "random_bits":
             aval = equation.outvars[0].aval
             outputs = [jnp.full(aval.shape, jnp.iinfo(aval.dtype).max // 4, aval.dtype)]
-        elif judge and any(e.primitive is stand_ins.MASK for e in equations(equation)):
+        elif judge and _holds_a_mask(equation):
             raise ModelContractError(
                 f"A layer is given a mask within a `{name}` at {places([site])}, where it cannot "
                 f"be checked. Build the layer with `causal=True` in place of the mask. {WAY_OUT}"
@@ -153,6 +154,11 @@ def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, verdict: Array) ->
         return outputs
 
     return interpret(jaxpr, arguments, apply), verdict
+
+
+def _holds_a_mask(equation: Any) -> bool:
+    inner = (e for jaxpr in jaxprs_in_params(equation.params) for e in equations(jaxpr))
+    return any(e.primitive is stand_ins.MASK for e in inner)
 
 
 def _scan(inside: Any, equation: Any, inputs: list[Any], verdict: Array) -> tuple[Any, Array]:

@@ -85,8 +85,8 @@ def oracle(model, tokens, source, prefix=0):
     """The logits of one sequence."""
     x = TABLES["embedding"][list(tokens)].astype(np.float64)
     query, key = np.indices((len(x), len(x)))
-    allowed = (key <= query) & (query - key < (model.window or len(x)))
-    allowed |= (query < prefix) & (key < prefix)
+    allowed = (key <= query) | ((query < prefix) & (key < prefix))
+    allowed &= query - key < (model.window or len(x))
     for _ in range(LAYERS if len(x) else 0):
         total = np.ones(FEATURES)
         for time in range(len(x) if model.recurrent else 0):

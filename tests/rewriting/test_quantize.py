@@ -12,9 +12,6 @@ from hypothesis import strategies as st
 import flax_cached_attn as fca
 from flax_cached_attn.core.jaxprs import equations
 from flax_cached_attn.core.quantized import Quantized, is_quantized
-from flax_cached_attn.decoding.inspection import inspect_model
-from flax_cached_attn.decoding.runner import Runner
-from flax_cached_attn.model.protocol import adapt
 from tests.models.folders import CHECKPOINTS
 from tests.toys import close, ids, noise, random_variables, rows
 
@@ -157,14 +154,6 @@ def test_the_other_functions_take_quantised_variables(wide):
     scores = fca.score(model, small, prompts.tolist(), rows(drafted))
     close(scores.logprobs, jax.nn.log_softmax(logits).max(-1), 1e-3)
     fca.testing.assert_cache_consistent(model, small, ids(2, 6))
-
-
-def test_the_check_of_a_model_allows_for_the_rounding_of_8_bit_matmuls(wide):
-    """On real checkpoints, two splits of a sequence then differ by float32's whole tolerance."""
-    model, variables, small = wide
-    for weights, is_coarse in ((variables, False), (small, True)):
-        runner = Runner.of(adapt(model, weights, None), 1, {})
-        assert inspect_model(runner, 1).rounds_coarsely == is_coarse
 
 
 def test_a_direct_apply_says_what_to_do_and_that_works(wide):

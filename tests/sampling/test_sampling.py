@@ -99,7 +99,7 @@ def ban(logits, tokens, lengths, token=0):
     ],
 )
 def test_a_processor_is_given_what_it_names(processor):
-    sampler = Sampler.of({"processors": [processor]})
+    sampler = Sampler.of(SamplingOptions(), functions=[processor])
     processed = sampler.process(jnp.ones((1, 3)), jnp.ones((1, 4), int), jnp.array([2]), None)
     assert processed.tolist() == [[-np.inf, 1, 1]]
 
@@ -143,7 +143,7 @@ def test_bias_and_bans_equal_their_definitions(tokens, size, generated, bias):
         if start == tokens[len(tokens) - len(start) :]:
             expected[last] = -np.inf
     options = {"no_repeat_ngram_size": size, "logit_bias": {4: bias}}
-    sampler = Sampler.of(options | {"min_new_tokens": 2, "eos_id": 5})
+    sampler = Sampler.of(SamplingOptions(**options, min_new_tokens=2, eos_id=5))
     padded, counts = np.resize(tokens, (1, 16)), np.array([[len(tokens)], [generated]])
     close(jax.jit(Sampler.process)(sampler, jnp.zeros((1, 6)), padded, *counts)[0], expected)
 

@@ -1,0 +1,124 @@
+"""Models put together from pieces, of which some cannot be cached. Each exists in both APIs."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import flax_cached_attn as fca
+from tests.toys import VOCABULARY, noise
+
+LONGEST = 48
+
+
+def experts(x, w, capacity=None):
+    """Two of them, which take their tokens sorted, as with `ragged_dot`."""
+    flat = x.reshape(-1, x.shape[-1])
+    chosen = (flat @ w[:, :2]).argmax(-1)
+    order = jnp.argsort(chosen)
+    sizes = jnp.bincount(chosen, length=2).astype(jnp.int32)
+    y = jax.lax.ragged_dot(flat[order], jnp.stack([w, -w.T]), sizes)[jnp.argsort(order)]
+    if capacity:
+        place = jnp.take_along_axis(jax.nn.one_hot(chosen, 2).cumsum(0), chosen[:, None], 1)
+        y *= place <= capacity
+    return x + jnp.tanh(y).reshape(x.shape)
+
+
+def gathered_experts(x, w):
+    weights, chosen = jax.lax.top_k(x @ w[:, :3], 2)
+    each = jnp.einsum("btf,btkfg->btkg", x, jnp.stack([w, -w, w.T])[chosen])
+    return x + jnp.tanh(jnp.einsum("btk,btkg->btg", jax.nn.softmax(weights), each))
+
+
+def steps(x):
+    return jnp.arange(x.shape[1])[None, :, None]
+
+
+def table(w):
+    return jnp.tile(w, (LONGEST, 1))[:LONGEST] * jnp.linspace(0, 1, LONGEST)[:, None]
+
+
+def convolution(x, w):
+    kernel = jnp.stack([w, w.T])
+    return x + jax.lax.conv_general_dilated(
+        x, kernel, (1,), [(1, 0)], None, None, ("NWC", "WIO", "NWC")
+    )
+
+
+def recurrence(x, w):
+    def step(state, token):
+        return (state := jnp.tanh(state @ w + token)), state
+
+    return jax.lax.scan(step, x[:, 0] * 0, x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+# Each is a function of the features, a square matrix and the tokens' positions.
+SOUND = {
+    "mlp": lambda x, w, at: x + nn.gelu(x @ w),
+    "norm": lambda x, w, at: nn.standardize(x),
+    "positions": lambda x, w, at: x + table(w)[at],
+    "sinusoids": lambda x, w, at: x + jnp.sin(at[..., None] * w[None, :1]),
+    "feature roll": lambda x, w, at: jnp.roll(x, 1, -1) + jnp.cumsum(x, -1) / 9,
+    "flat rows": lambda x, w, at: jnp.tanh(x.reshape(-1, len(w)) @ w).reshape(x.shape),
+    "time first": lambda x, w, at: jnp.tanh(x.swapaxes(0, 1) @ w).swapaxes(0, 1),
+    "vmap": lambda x, w, at: jax.vmap(jax.vmap(lambda token: jnp.tanh(w @ token)))(x),
+    "map over time": lambda x, w, at: jax.lax.map(jnp.tanh, x.swapaxes(0, 1)).swapaxes(0, 1),
+    "scan over depth": lambda x, w, at: jax.lax.scan(
+        lambda x, w: (jnp.tanh(x @ w), None), x, jnp.stack([w, w.T])
+    )[0],
+    "remat": lambda x, w, at: jax.checkpoint(lambda x: jnp.tanh(x @ w))(x),
+    "feature iota": lambda x, w, at: x + jnp.arange(len(w))[None, None] / len(w),
+    "sorted experts": lambda x, w, at: experts(x, w),
+    "gathered experts": lambda x, w, at: gathered_experts(x, w),
+}
+UNSOUND = {
+    "table[:time]": lambda x, w, at: x + table(w)[None, : x.shape[1]],
+    "a table of zeros": lambda x, w, at: x + (0 * table(w))[None, : x.shape[1]],
+    "arange": lambda x, w, at: x + jnp.sin(steps(x)),
+    "NumPy's arange": lambda x, w, at: x + np.sin(np.arange(x.shape[1], dtype="f"))[None, :, None],
+    "the first row's positions": lambda x, w, at: x + table(w)[at[:1]],
+    "convolution": lambda x, w, at: convolution(x, w),
+    "a tiny convolution": lambda x, w, at: convolution(x, 1e-9 * w),
+    "shift": lambda x, w, at: x + jnp.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1],
+    "running mean": lambda x, w, at: jnp.cumsum(x, 1) / (at[..., None] + 1),
+    "pooling": lambda x, w, at: x + x.max(1, keepdims=True),
+    "batch norm": lambda x, w, at: x - x.mean(0, keepdims=True),
+    "recurrence": lambda x, w, at: recurrence(x, w),
+    "length": lambda x, w, at: x * x.shape[1] ** -0.5,
+    "experts with a capacity": lambda x, w, at: experts(x, w, capacity=3),
+}
+PIECES = SOUND | UNSOUND
+
+
+def logits_of(names, weights, tokens, positions, attend):
+    x = weights["embedding"][tokens]
+    for name, w in zip(names, weights["pieces"], strict=True):
+        x = PIECES[name](x, w, positions)
+    x += attend(*[x[:, :, None]] * 3)[:, :, 0]
+    return x @ weights["embedding"].T
+
+
+def weights_for(names, width):
+    pieces = [jnp.asarray(noise(width, width, seed=i) / 3) for i in range(len(names))]
+    return {"embedding": jnp.asarray(noise(VOCABULARY, width, seed=99)), "pieces": pieces}
+
+
+class Linen(nn.Module):
+    names: tuple
+    decode: bool = True
+
+    @nn.compact
+    def __call__(self, tokens):
+        positions = fca.Positions(self.decode, LONGEST)(tokens)
+        attend = fca.CachedAttention(self.decode, causal=True)
+        return logits_of(self.names, self.get_variable("params", "all"), tokens, positions, attend)
+
+
+class NNX(nnx.Module):
+    def __init__(self, names, weights):
+        self.names, self.weights = names, nnx.Param(weights)
+        self.attend = fca.nnx.CachedAttention(decode=True, causal=True, max_length=LONGEST)
+
+    def __call__(self, tokens, positions):
+        return logits_of(self.names, self.weights.get_value(), tokens, positions, self.attend)
