@@ -70,10 +70,9 @@ class Block(nn.Module):
             config.heads,
             num_kv_heads=config.kv_heads,
             use_bias=False,
-            decode=True,
             rope=config.rope,
             **types,
-            **dict(self.options),
+            **{"decode": True} | dict(self.options),
         )(nn.RMSNorm(**types)(x))
         dense, y = functools.partial(nn.Dense, use_bias=False, **types), nn.RMSNorm(**types)(x)
         hidden = nn.silu(dense(config.mlp_features)(y)) * dense(config.mlp_features)(y)

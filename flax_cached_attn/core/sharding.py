@@ -110,7 +110,8 @@ class Placement:
             mesh = jax.sharding.get_mesh()
         except ValueError:  # inside `jit`, `grad` or `vmap`, where no mesh can be set
             return cls()
-        split = Split.of_arguments(weights, prompts if hasattr(prompts, "shape") else None)
+        inputs = prompts if hasattr(prompts, "shape") else None
+        split = Split.of_arguments(weights, inputs) if jax.device_count() > 1 else None
         if split is None:
             return cls(device=committed_device((weights, others))) if mesh.empty else cls(mesh)
         return cls(split.mesh, dataclasses.replace(split, mesh=_automatic(split.mesh)))
@@ -145,8 +146,10 @@ class Placement:
 
 def committed_device(tree: Any) -> Any:
     """The device of the first array that is committed to just one, or `None`."""
-    for leaf in jax.tree.leaves(tree):
-        if _is_concrete(type(leaf)) and leaf.committed and leaf.sharding.num_devices == 1:
+    leaves = jax.tree.leaves(tree)
+    concrete = set(filter(_is_concrete, set(map(type, leaves))))
+    for leaf in leaves:
+        if type(leaf) in concrete and leaf.committed and leaf.sharding.num_devices == 1:
             return next(iter(leaf.devices()))
     return None
 

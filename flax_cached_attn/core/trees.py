@@ -1,6 +1,7 @@
 """Passes arbitrary arguments through `jit`: arrays are traced and everything else is static."""
 
 import dataclasses
+import functools
 import itertools
 import threading
 import weakref
@@ -82,6 +83,8 @@ class PackedTree:
 
     @classmethod
     def pack(cls, tree: Any) -> "PackedTree":
+        if type(tree) in (dict, tuple) and not tree:  # as most keywords and processors are
+            return cls([], _empty(type(tree)))
         leaves, structure = jax.tree.flatten(tree)
         kinds = set(map(type, leaves))
         if all(issubclass(kind, _ARRAYS) for kind in kinds):
@@ -108,6 +111,11 @@ class PackedTree:
             return next(arrays) if leaf is None else leaf
 
         return dequantized(structure.unflatten(map(restored, others)))
+
+
+@functools.cache
+def _empty(kind: type) -> Static:
+    return Static((jax.tree.structure(kind()), ()))
 
 
 def snapshot(tree: Any) -> Any:

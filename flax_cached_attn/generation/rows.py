@@ -278,6 +278,7 @@ class Rows:
             return
         info.loops.add(kind)
         last = info.outputs.map(lambda x: x.update(shape=(len(prompts), *x.shape)))
+        loop.begin.compile_ahead(sampler, tokens, prompts.lengths, last, parents)
         state = jax.eval_shape(loop.begin, sampler, tokens, prompts.lengths, last, parents)
         empty = tuple(
             x and PackedCache.of_agreeing(x.info.cache_types(self.size, x.capacity(self.widths[0])))

@@ -48,8 +48,9 @@ def main(python, wheel):
         upload = UPLOAD.format(wheel=os.path.abspath(wheel))
         check(f"import jax\n{upload}{CELL}", True, "JAX was upgraded")
         check(CELL + MATCHING, False, "No GPU or TPU was found")
-        driver("Driver Version: 550.54.15  CUDA Version: 12.4")
-        check(CELL, True, "has a GPU, but JAX cannot use it")
+        for banner in ("CUDA Version: 12.4", "CUDA UMD Version: 12.4"):
+            driver(f"Driver Version: 550.54.15  {banner}")
+            check(CELL, True, "has a GPU, but JAX cannot use it")
     print("The first cell passed.")
 
 

@@ -27,7 +27,7 @@ def compiled(gpu, function, *shapes):
 
 def attend(query, key, value, offsets, slopes, **options):
     batch, time = query.shape[:2]
-    distances = bias_distances(time, SLOTS, options.get("window"), has_prefix=False)
+    distances = bias_distances(time, SLOTS, options.get("window"), sees_ahead=False)
     arrays = {"query": query, "key": Stored(key), "value": Stored(value), "offsets": offsets}
     extras = {"bias": -slopes[:, None] * distances[None], "sinks": slopes}
     return dispatch.attend(Call(lengths=jnp.full(batch, time), **arrays, **extras, **options))

@@ -110,6 +110,29 @@ def every_kind_of_generation():
     assert names.count("jit(prefill)") == names.count("jit(decode)") == 1
     assert fca.score(model, variables, PROMPTS, alone.tokens).is_greedy.all()
 
+    # A prefix enters beside a request that copies from an earlier row.
+    prompts, prefixes = [[1, 2, 3, 4, 5], [9, 8], [1, 2, 3, 4, 6], [7, 6, 5, 4, 3]], [0, 0, 0, 4]
+    whole = fca.generate(model, variables, prompts, 3, prefix_lengths=prefixes)
+    parts = fca.generate(model, variables, prompts, 3, prefix_lengths=prefixes, max_rows=2)
+    assert parts.reused.tolist() == [0, 0, 4, 0]
+    close(parts.logprobs, whole.logprobs, 1e-4)
+
+
+def shared_keys_blocks_and_masks():
+    from tests.generation.test_todays_models import NO_IMAGES, PROMPTS, Modern, weights
+    from tests.proof.test_masks import masked
+
+    mesh = mesh_of(AxisType.Auto)
+    for model, variables in ((Modern(), weights()), masked("padding")):
+        options = {"logit_bias": NO_IMAGES["logit_bias"] | {0: -np.inf}}
+        alone = fca.generate(model, variables, PROMPTS[:2], 4, **options)
+        placed = jax.device_put(variables, NamedSharding(mesh, P()))
+        close(
+            fca.generate(model, placed, PROMPTS[:2] * 2, 4, **options).logprobs[:2],
+            alone.logprobs,
+            1e-4,
+        )
+
 
 def scanned_stacks_stay_in_place():
     mesh, capacity = mesh_of(AxisType.Auto), 4096

@@ -37,12 +37,13 @@ def finish(*processes):
     "scenario",
     [
         "explicit_mesh",
-        pytest.param("every_kind_of_generation", marks=pytest.mark.slow),
-        pytest.param("a_model_that_names_explicit_axes", marks=pytest.mark.slow),
-        pytest.param("scanned_stacks_stay_in_place", marks=pytest.mark.slow),
+        "every_kind_of_generation",
+        "a_model_that_names_explicit_axes",
+        "scanned_stacks_stay_in_place",
+        "shared_keys_blocks_and_masks",
         "partitioned_parameters",
         "under_shard_map",
-        pytest.param("generation_under_shard_map", marks=pytest.mark.slow),
+        "generation_under_shard_map",
         "weights_on_the_second_device",
     ],
 )
