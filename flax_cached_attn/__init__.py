@@ -9,6 +9,7 @@ from flax_cached_attn._version import __version__ as __version__
 if _typing.TYPE_CHECKING:
     from flax_cached_attn import models as models
     from flax_cached_attn import nnx as nnx
+    from flax_cached_attn import testing as testing
     from flax_cached_attn._public import *  # noqa: F403
     from flax_cached_attn.text.model import TextModel as TextModel
 
@@ -26,7 +27,9 @@ def __getattr__(name: str) -> _typing.Any:
     if name == "__all__" or not (name.startswith("_") or _find_spec(f"{__name__}.{name}")):
         public = vars(_importlib.import_module(f"{__name__}._public"))
         names = [key for key in public if not key.startswith("_")]
-        globals().update({key: public[key] for key in names}, __all__=["__version__", *names])
+        globals().update(
+            {key: public[key] for key in names}, __all__=[*names, "testing", "__version__"]
+        )
     if name in globals():
         return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,22 +16,13 @@ import flax_cached_attn as fca
 
 ROOT, SOURCE = Path(__file__).parent.parent, Path(fca.__file__).parent
 LEVELS = ["core", "kernels", "rewriting", "cache", "model", "attention", "linen", "nnx", "sampling"]
-LEVELS += [
-    "proof",
-    "decoding",
-    "prefix",
-    "generation",
-    "testing",
-    "quantization",
-    "models",
-    "text",
-    "cli",
-]
+LEVELS += ["proof", "decoding", "prefix", "generation", "testing", "quantization", "_public"]
+LEVELS += ["models", "text", "cli"]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def level(part):
-    return 0 if part.startswith("_") or part == "errors" else LEVELS.index(part)
+    return 0 if part in ("_version", "errors") else LEVELS.index(part)
 
 
 def test_imports_go_downward_only():
@@ -53,6 +44,7 @@ def test_imports_go_downward_only():
         ("linen", "linen"),
         ("nnx", "nnx"),
         ("models", "linen"),
+        ("_public", "linen"),
     }
 
 
@@ -60,7 +52,7 @@ def test_imports_go_downward_only():
 def test_importing_needs_no_extra_and_starts_no_backend():
     program = """
 import sys
-sys.modules.update(dict.fromkeys("huggingface_hub safetensors tokenizers jinja2 torch".split()))
+sys.modules.update(dict.fromkeys("huggingface_hub tokenizers jinja2 torch".split()))
 from flax_cached_attn import *
 import jax, flax_cached_attn as fca
 assert not jax._src.xla_bridge.backends_are_initialized()

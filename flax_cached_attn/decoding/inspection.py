@@ -42,6 +42,8 @@ class ModelInfo:
         takes_any_batch: Not so if, say, an argument that all rows share has a batch axis.
         is_random: Whether it draws random numbers.
         cache_specs: If it names explicit mesh axes, the layout of each leaf of its cache.
+        finds_blocks: Whether it gives its layers `block_ids` itself.
+        sees_ahead: Whether it gives them those or `prefix_lengths`.
         proof: That it can be cached, once that has been asked for.
         refused_chunks: The widths of prefill that it has turned out not to take.
         loops: The kinds of loop that have been compiled for it.
@@ -67,6 +69,7 @@ class ModelInfo:
         self._hash, self.entries = hash(self._types), entries(self.shapes)
         self.vocabulary: int = self.outputs.logits.shape[-1]
         self.finds_blocks = any(entry.block_id is not None for entry in self.entries.values())
+        self.sees_ahead = any(entry.prefix is not None for entry in self.entries.values())
         self.is_recurrent = any(x.rewind_limit == 0 and not x.stored for x in self.entries.values())
 
     def __hash__(self) -> int:

@@ -108,7 +108,7 @@ class Pool:
     def _can_share(self, job: Job) -> bool:
         """Whether the keys of its tokens depend only on those before and on its `row_kwargs`."""
         prompts = job.batch.prompts
-        return not (prompts.unbroken > 1 or prompts.kwargs or self.rows.target.info.finds_blocks)
+        return not (prompts.unbroken > 1 or prompts.kwargs or self.rows.target.info.sees_ahead)
 
     def _can_rewind_from(self, length: int) -> bool:
         """Whether a row of this length can go back any distance: no ring of it has wrapped."""

@@ -261,7 +261,7 @@ class Prefiller:
 
     def unbroken(self, prompts: Prompts, chunk: int) -> int:
         """A chunk that cuts no prefix or block. If the model finds those, they may be anywhere."""
-        least = prompts.longest if self.info.finds_blocks else prompts.unbroken
+        least = prompts.longest if self.info.sees_ahead else prompts.unbroken
         return self.capacity(chunk if least <= chunk else sizes.bucket(least, 1))
 
     def _start(

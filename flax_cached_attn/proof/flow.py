@@ -96,7 +96,9 @@ class Tracker:
     def literal(self, value: Any) -> Flow:
         time = self.time
         suspects = time, 1 / time, time**0.5, time**-0.5, math.log(time)
-        if np.ndim(value) == 0 and any(abs(value / x - 1) < 1e-6 for x in suspects):
+        if np.ndim(value) == 0 and any(
+            abs(np.asarray(value).item() - x) < 1e-6 * x for x in suspects
+        ):
             return Flow(breaches=self.note(Cause.LENGTH))
         return self.constant(np.asarray(value))
 

@@ -67,7 +67,7 @@ def _backend_for(closed: Any) -> str | None:
     if not all(isinstance(effect, _PRINTING) for effect in closed.effects):
         warnings.warn(
             "The model runs without the fast path, because it has side effects other than those "
-            "of `jax.debug`, such as an `io_callback` or a write to a `jax.Ref`.",
+            "of `jax.debug`, such as an `io_callback` or the use of a `jax.Ref`.",
             stacklevel=2,
         )
         return None

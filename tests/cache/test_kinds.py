@@ -15,6 +15,7 @@ import pytest
 import safetensors.numpy
 
 import flax_cached_attn as fca
+from flax_cached_attn.cache.packed import PackedCache
 from tests.cache import hybrid
 from tests.cache.hybrid import VARIABLES, Hybrid
 from tests.toys import close, ids, rows
@@ -177,7 +178,8 @@ def test_a_row_with_nan_in_its_state_is_not_stored():
     context = fca.prefix.store.Context(bytes(32), (), "auto")
     prompts = [TOKENS[0, :6], TOKENS[1, :4]]
     store._store(cache, [context, context], [prompt[:-1] for prompt in prompts])
-    assert store._restore(fca.reset(cache, True), [context] * 2, prompts)[1].tolist() == [0, 3]
+    empty = PackedCache.of_agreeing(fca.reset(cache, True))
+    assert store._restore(lambda: empty, [context] * 2, prompts, 0)[1].tolist() == [0, 3]
 
 
 @pytest.mark.slow

@@ -278,7 +278,8 @@ def test_variables_after_an_nnx_model_and_a_cache_of_another():
 @pytest.mark.slow
 def test_variables_that_are_references():
     model = nnx.with_vars(nnx_toy(decode=False), ref=True)
-    assert rows(generate(model)) == [greedy(*toy(), prompt, 4) for prompt in PROMPTS]
+    with pytest.warns(UserWarning, match="without the fast path"):
+        assert rows(generate(model)) == [greedy(*toy(), prompt, 4) for prompt in PROMPTS]
 
 
 class WithPositions(nnx.Module):
@@ -295,7 +296,7 @@ def test_assert_cache_consistent_supplies_positions_and_keeps_names_apart():
     check = functools.partial(fca.testing.assert_cache_consistent, filled(WithPositions))
     row_kwargs = {"inputs": noise(2, 1, 8)}
     check(PROMPTS[:, :2], model_kwargs={"method": "given"}, row_kwargs=row_kwargs)
-    with pytest.raises(AssertionError, match="differs from one prefill"):
+    with pytest.raises(AssertionError, match="index within the call"):
         check(PROMPTS[:, :2], model_kwargs={"method": "own"}, row_kwargs=row_kwargs)
     with pytest.raises(ValueError, match="one row for each"):
         check(PROMPTS[:1], model_kwargs={"method": "given"}, row_kwargs=row_kwargs)

@@ -117,12 +117,12 @@ def test_integers_of_any_size_are_exact(text, schema, distinct):
 
 def test_a_finished_answer_that_breaks_its_schema_is_an_error(text, monkeypatch):
     for schema in (
-        {"type": "number", "minimum": 0.065, "maximum": 0.075, "multipleOf": 0.01},
         {"type": "array", "items": [{"const": 1}], "minItems": 1, "maxItems": 1},
         {"type": "string", "pattern": r"^\p{Lu}$"},
         {"enum": [LARGE]},
     ):
         assert text.generate("a", json_schema=schema).finish_reason == STOP
+    assert schemas.fault('{"multipleOf": 0.01}', "0.07") is None  # which floats would deny
     monkeypatch.setattr(schemas, "to_grammar", lambda _: 'start: "[1]"')
     with pytest.raises(ValueError, match=r"1 is not of type 'string' at \$\[0\]"):
         text.generate("a", json_schema={"items": {"type": "string"}})

@@ -256,9 +256,9 @@ def test_chat_reuses_earlier_turns(folder, monkeypatch):
     model, reused, restore = fca.TextModel.load(folder), [], PrefixCache._restore
 
     def watched(*args):
-        cache, lengths = restore(*args)
-        reused.append(int(lengths[0]))
-        return cache, lengths
+        found = restore(*args)
+        reused.append(int(found[1][0]) if found else 0)
+        return found
 
     monkeypatch.setattr(PrefixCache, "_restore", watched)
     model.chat(user("abab a"), max_new_tokens=9)
