@@ -184,3 +184,10 @@ def test_the_embedding_may_be_stored_under_the_encoder(tmp_path):
     tensors["encoder.embed_tokens.weight"] = table = tensors.pop("shared.weight")
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
     close(fca.models.load(tmp_path)[1]["params"]["embedding"], table, 0)
+
+
+@pytest.mark.network
+def test_flan_t5_answers_in_float16():
+    question = "translate English to German: Thank you."
+    texts = [fca.TextModel.load("google/flan-t5-small", dtype) for dtype in ("float16", "float32")]
+    assert texts[0].generate(question) == texts[1].generate(question) != ""
