@@ -18,7 +18,7 @@ ROOT, SOURCE = Path(__file__).parent.parent, Path(fca.__file__).parent
 LEVELS = ["core", "kernels", "rewriting", "cache", "model", "attention", "linen", "nnx", "sampling"]
 LEVELS += ["proof", "decoding", "prefix", "generation", "testing", "quantization", "_public"]
 LEVELS += ["models", "text", "cli"]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def level(part):
