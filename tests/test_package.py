@@ -15,7 +15,18 @@ import pytest
 import flax_cached_attn as fca
 
 ROOT, SOURCE = Path(__file__).parent.parent, Path(fca.__file__).parent
-LEVELS = ["core", "kernels", "rewriting", "cache", "model", "attention", "linen", "nnx", "sampling"]
+LEVELS = [
+    "core",
+    "kernels",
+    "fusion",
+    "rewriting",
+    "cache",
+    "model",
+    "attention",
+    "linen",
+    "nnx",
+    "sampling",
+]
 LEVELS += ["proof", "decoding", "prefix", "generation", "testing", "quantization", "_public"]
 LEVELS += ["models", "text", "cli"]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

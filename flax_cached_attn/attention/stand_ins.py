@@ -24,10 +24,13 @@ def _marker(name: str) -> Primitive:
     marker.def_impl(lambda x, **params: x)
     marker.def_abstract_eval(lambda x, **params: x)
     mlir.register_lowering(marker, lambda context, x, **params: [x])
-    batching.primitive_batchers[marker] = lambda operands, axes, **params: (
-        marker.bind(jnp.moveaxis(operands[0], axes[0], 0), **params),
-        0,
-    )
+
+    def batched(_: Any, operands: Any, axes: Any, **params: Any) -> tuple[Array, int | None]:
+        (x,), (axis,) = operands, axes
+        moved = x if axis is None else jnp.moveaxis(x, axis, 0)
+        return marker.bind(moved, **params), axis and 0
+
+    batching.fancy_primitive_batchers[marker] = batched
     return marker
 
 

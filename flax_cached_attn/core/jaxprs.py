@@ -6,6 +6,7 @@ from typing import Any
 from jax.extend.core import Literal
 
 Values = Sequence[Any]
+_CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "on_a_cpu"}
 
 
 def interpret(
@@ -38,8 +39,7 @@ def as_written(equation: Any, inputs: Values) -> Values:
 
 def called(equation: Any) -> Any:
     """The jaxpr of the function, if this is a plain call of one, and otherwise `None`."""
-    name = equation.primitive.name
-    is_call = name in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
+    is_call = equation.primitive.name in _CALLS
     return equation.params.get("jaxpr", equation.params.get("call_jaxpr")) if is_call else None
 
 

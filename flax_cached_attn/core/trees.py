@@ -84,7 +84,7 @@ class PackedTree:
     @classmethod
     def pack(cls, tree: Any) -> "PackedTree":
         if type(tree) in (dict, tuple) and not tree:  # as most keywords and processors are
-            return cls([], _empty(type(tree)))
+            return cls([], _empty(type(tree) is dict))
         leaves, structure = jax.tree.flatten(tree)
         kinds = set(map(type, leaves))
         if all(issubclass(kind, _ARRAYS) for kind in kinds):
@@ -114,8 +114,8 @@ class PackedTree:
 
 
 @functools.cache
-def _empty(kind: type) -> Static:
-    return Static((jax.tree.structure(kind()), ()))
+def _empty(is_dict: bool) -> Static:
+    return Static((jax.tree.structure({} if is_dict else ()), ()))
 
 
 def snapshot(tree: Any) -> Any:

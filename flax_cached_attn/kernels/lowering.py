@@ -10,13 +10,15 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array
 
 Implementation = Callable[..., Array]
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +79,20 @@ def by_target(choose: Chooser, *args: Any) -> Array:
     return (
         _in_xla(*leaves, choose=flat) if why_unavailable() else _choice().bind(*leaves, choose=flat)
     )
+
+
+def on_a_cpu(function: Callable[[], Result], run: Callable[..., Sequence[Array]]) -> Result:
+    """`function()`; or, where it is lowered for one CPU, `run(its jaxpr, target, *its inputs)`.
+
+    It is not differentiable.
+    """
+    closed, types = jax.make_jaxpr(function, return_shape=True)()
+    if closed.effects or why_unavailable():
+        outputs = jaxpr_as_fun(closed)()
+    else:
+        jaxpr = closed.jaxpr.replace(constvars=[], invars=closed.jaxpr.constvars)
+        outputs = _deferred().bind(*closed.consts, jaxpr=jaxpr, run=run)
+    return jax.tree.unflatten(jax.tree.structure(types), outputs)
 
 
 def in_isolation(trial: Callable[[], Any]) -> None:
@@ -176,4 +192,32 @@ def _choice() -> Any:
     mlir.register_lowering(primitive, functools.partial(lower, "accelerator"))
     for platform in ("cpu", "cuda"):
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
+    return primitive
+
+
+@functools.cache
+def _deferred() -> Any:
+    from jax.extend.core import Primitive
+    from jax.interpreters import batching, mlir
+
+    def as_traced(*inputs: Array, jaxpr: Any, run: Any = None) -> list[Array]:
+        return jax.core.eval_jaxpr(jaxpr, (), *inputs)
+
+    def batched(inputs: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+        outputs = jax.vmap(functools.partial(as_traced, **params), tuple(axes))(*inputs)
+        return outputs, [0] * len(outputs)
+
+    def lower(platform: str, context: Any, *operands: Any, jaxpr: Any, run: Any) -> Any:
+        target = _target(platform, context.module_context)
+        plain = functools.partial(as_traced, jaxpr=jaxpr)
+        chosen = functools.partial(run, jaxpr, target) if target.is_one_cpu else plain
+        return mlir.lower_fun(chosen, multiple_results=True)(context, *operands)
+
+    primitive = Primitive("on_a_cpu")
+    primitive.multiple_results = True
+    primitive.def_impl(as_traced)
+    primitive.def_abstract_eval(lambda *_, jaxpr, run: [v.aval for v in jaxpr.outvars])
+    batching.primitive_batchers[primitive] = batched
+    mlir.register_lowering(primitive, functools.partial(lower, "accelerator"))
+    mlir.register_lowering(primitive, functools.partial(lower, "cpu"), platform="cpu")
     return primitive

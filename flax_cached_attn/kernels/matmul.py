@@ -124,7 +124,9 @@ class Matmul:
             columns=self._columns,
             transposed=self._is_transposed,
             rounded=self.rounded is not None,
-            narrow=self._may_round_inputs if self.stored == jnp.int8 else x.dtype == jnp.bfloat16,
+            narrow=may_round_inputs(self.precision)
+            if self.stored == jnp.int8
+            else x.dtype == jnp.bfloat16,
         )
         if self._groups > batch:
             y = y.reshape(batch, -1, *y.shape[1:]).swapaxes(1, 2)
@@ -150,12 +152,6 @@ class Matmul:
         return y.reshape(x.shape[: x.ndim - len(self.summed)] + free).astype(self.result)
 
     @property
-    def _may_round_inputs(self) -> bool:
-        """Whether the precision is JAX's default, which leaves that to the device."""
-        each = self.precision if isinstance(self.precision, tuple) else (self.precision,)
-        return all(one in (None, "default", lax.Precision.DEFAULT) for one in each)
-
-    @property
     def _rounds_in_a_step(self) -> bool:
         """Whether it is mixed precision, on so few rows that reading the weights takes the time."""
         is_mixed = self.stored == jnp.float32 and self.operand == jnp.bfloat16
@@ -177,6 +173,12 @@ class Matmul:
     def _groups(self) -> int:
         """How many matrices lie one after another in the weights."""
         return math.prod(self.shape[: self.batch if self._is_transposed else self.summed.start])
+
+
+def may_round_inputs(precision: Any) -> bool:
+    """Whether the precision is JAX's default, which leaves that to the device."""
+    each = precision if isinstance(precision, tuple) else (precision,)
+    return all(one in (None, "default", lax.Precision.DEFAULT) for one in each)
 
 
 def _on_two_rows(

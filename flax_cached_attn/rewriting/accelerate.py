@@ -13,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from flax_cached_attn.core.jaxprs import equations
 from flax_cached_attn.core.quantized import DEQUANTIZE, dequantized
+from flax_cached_attn.fusion.stages import fused
 from flax_cached_attn.kernels.copies import Write
 from flax_cached_attn.kernels.matmul import FLOATS
 from flax_cached_attn.rewriting.interpreter import chooser_of, evaluate
@@ -101,6 +102,9 @@ def _run(closed: Any, backend: str, weights: list[Any]) -> Sequence[Any]:
 
     @jax.custom_jvp
     def program(*inputs: Any) -> list[Any]:
+        return fused(lambda: on_views(inputs), backend)
+
+    def on_views(inputs: Sequence[Any]) -> list[Any]:
         views = [View.of(x) if _is_matrix(x) else x for x in inputs[count:]]
         if jaxpr.is_high:  # Flags such as `jax_remat3` wrap the operations that have rules here.
             plain = jax.jit(original).trace(*inputs).lojax.jaxpr

@@ -6,6 +6,7 @@ or that its rule declines, is given real arrays and runs as it was written.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +17,12 @@ from jaxtyping import Array
 
 from flax_cached_attn.core.jaxprs import Values, as_written, equations, interpret, scan_counts
 from flax_cached_attn.core.quantized import DEQUANTIZE
+from flax_cached_attn.fusion.stages import fused
 from flax_cached_attn.kernels.copies import Take, Write
 from flax_cached_attn.kernels.lowering import Chooser, Target, by_target
 from flax_cached_attn.kernels.matmul import FLOATS, Matmul
-from flax_cached_attn.rewriting import reads
+from flax_cached_attn.rewriting import experts, reads
+from flax_cached_attn.rewriting.experts import Chosen
 from flax_cached_attn.rewriting.views import View, built
 
 # Where the native attention kernel takes its keys, its values and their scales.
@@ -45,12 +48,25 @@ def _apply(equation: Any, inputs: list[Any], backend: str) -> Values:
     if primitive is DEQUANTIZE:
         codes, *scales = map(built, inputs)
         return [View.of(codes).replace(scales=tuple(scales), dtype=jnp.dtype(jnp.float32))]
+    if any(isinstance(value, Chosen) for value in inputs):
+        if (outputs := _on_chosen(equation, inputs, backend)) is not None:
+            return outputs if primitive.multiple_results else [outputs]
+        inputs = [value.built() if isinstance(value, Chosen) else value for value in inputs]
     if any(isinstance(value, View) for value in inputs):
         rule = _RULES.get(primitive.name)
         if rule and (outputs := rule(equation, inputs, backend)) is not None:
             return outputs if primitive.multiple_results else [outputs]
         inputs = _built_late(inputs)
     return as_written(equation, inputs)
+
+
+def _on_chosen(equation: Any, inputs: Values, backend: str) -> Any:
+    name, first = equation.primitive.name, inputs[0]
+    if name == "convert_element_type" and (view := _convert(equation, [first.view], backend)):
+        return dataclasses.replace(first, view=view) if experts.are_served(view, backend) else None
+    if name == "dot_general":
+        return experts.dot_general(equation, inputs)
+    return _call(equation, inputs, backend) if _RULES.get(name) is _call else None
 
 
 def _built_late(inputs: Values) -> list[Any]:
@@ -101,11 +117,22 @@ def _dynamic_slice(equation: Any, inputs: Values, backend: str) -> Any:
     return reads.dynamic_slice(view, [*map(built, starts)], equation.params["slice_sizes"])
 
 
-def _gather(equation: Any, inputs: Values, backend: str) -> Array | None:
-    view, indices = inputs
-    if not isinstance(view, View):
+def _gather(equation: Any, inputs: Values, backend: str) -> Any:
+    view, indices, params = inputs[0], jnp.asarray(built(inputs[1])), equation.params
+    if not isinstance(view, View) or not reads.takes_rows(view, indices, params):
         return None
-    return reads.gather(view, jnp.asarray(built(indices)), equation.params, backend)
+    fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    is_usual = indices.dtype == jnp.int32 and (not fills or math.isnan(params["fill_value"]))
+    if experts.are_served(view, backend) and is_usual:
+        return Chosen(view, indices[..., 0], fills)
+    return reads.gather(view, indices, params, backend)
+
+
+def _ragged_dot(equation: Any, inputs: Values, backend: str) -> Array | None:
+    x, view, sizes = inputs
+    if not isinstance(view, View) or not experts.are_served(view, backend):
+        return None
+    return experts.ragged_dot(equation, jnp.asarray(built(x)), view, jnp.asarray(sizes))
 
 
 def _dot_general(equation: Any, inputs: Values, backend: str) -> Array | None:
@@ -199,7 +226,7 @@ def _scan(equation: Any, inputs: Values, backend: str) -> Values | None:
     carry = [built(value) for value in inputs[fixed : fixed + carried]]
     indices = jnp.arange(params["length"], dtype=jnp.int32)
     (carry, data), ys = lax.scan(
-        step,
+        lambda *arguments: fused(lambda: step(*arguments), backend),
         (carry, {i: view.data for i, view in views.items()}),
         (indices, [None if i in views else stack for i, stack in enumerate(stacks)]),
         reverse=params["reverse"],
@@ -371,11 +398,13 @@ _RULES: dict[str, Callable[[Any, Values, str], Any]] = {
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "dot_general": _dot_general,
+    "ragged_dot_general": _ragged_dot,
     "optimization_barrier": _barrier,
     "bitcast_convert_type": _bitcast,
     "jit": _call,
     "closed_call": _call,
     "eval_jaxpr": _call,
+    "on_a_cpu": _call,
     "remat2": _call,
     "custom_jvp_call": _call,
     "custom_vjp_call": _call,

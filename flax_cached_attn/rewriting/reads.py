@@ -19,7 +19,7 @@ from flax_cached_attn.kernels.matmul import FLOATS, Matmul
 from flax_cached_attn.rewriting.views import View, built
 
 # With fewer columns than a vector holds, or a smaller sum, the kernels are no better than XLA.
-_LEAST_SIDE = 8
+LEAST_SIDE = 8
 
 
 def dot_general(
@@ -46,7 +46,7 @@ def dot_general(
     if not summed or max(summed) - min(summed) >= len(summed) or {*batch} != {*range(len(batch))}:
         return None
     free = [axis for axis in range(len(shape)) if axis not in summed | batch]
-    if not view.scales and min(_size(shape, summed), _size(shape, free)) < _LEAST_SIDE:
+    if not view.scales and min(_size(shape, summed), _size(shape, free)) < LEAST_SIDE:
         return None
     leading = _separating_axes(view, len(batch), sorted(summed))
     if leading is None:
@@ -98,7 +98,7 @@ def _separating_axes(view: View, batch: int, summed: list[int]) -> int | None:
         ]
         if all(len(side) < 2 for side in sides):
             # With many small matrices, the copies of the input would outweigh the weights.
-            is_small = math.prod(view.stored_shape[leading:]) < _LEAST_SIDE**3
+            is_small = math.prod(view.stored_shape[leading:]) < LEAST_SIDE**3
             return None if leading > batch and is_small else leading
     return None
 
@@ -139,22 +139,25 @@ def rows(view: View, ids: Array, backend: str) -> Array | None:
     return view.decoded(stored, [jnp.take(s, ids, axis=0, mode="clip") for s in view.scales])
 
 
+def takes_rows(view: View, indices: Array, params: dict[str, Any]) -> bool:
+    """Whether a `lax.gather` takes whole rows, as an embedding does."""
+    offsets = tuple(range(indices.ndim - 1, indices.ndim + len(view.shape) - 2))
+    return (
+        params["dimension_numbers"] == lax.GatherDimensionNumbers(offsets, (0,), (0,))
+        and tuple(params["slice_sizes"]) == (1, *view.shape[1:])
+        and params["mode"].name in ("CLIP", "PROMISE_IN_BOUNDS", "FILL_OR_DROP")
+    )
+
+
 def gather(view: View, indices: Array, params: dict[str, Any], backend: str) -> Array | None:
-    """`lax.gather`, if it takes whole rows as an embedding does."""
-    rank, numbers = len(view.shape), params["dimension_numbers"]
-    offsets = tuple(range(indices.ndim - 1, indices.ndim + rank - 2))
-    whole_rows = lax.GatherDimensionNumbers(offsets, (0,), (0,))
-    if numbers != whole_rows or tuple(params["slice_sizes"]) != (1, *view.shape[1:]):
-        return None
-    if params["mode"].name not in ("CLIP", "PROMISE_IN_BOUNDS", "FILL_OR_DROP"):
-        return None
+    """A `lax.gather` that `takes_rows`."""
     ids = indices[..., 0]
     found = rows(view, ids, backend)
     if found is None or params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return found
     inside = (ids >= 0) & (ids <= min(view.shape[0] - 1, jnp.iinfo(ids.dtype).max))
     fill = jnp.array(params["fill_value"], found.dtype)
-    return jnp.where(inside.reshape(ids.shape + (1,) * (rank - 1)), found, fill)
+    return jnp.where(inside.reshape(ids.shape + (1,) * (len(view.shape) - 1)), found, fill)
 
 
 def dynamic_slice(view: View, starts: Sequence[Any], sizes: Sequence[int]) -> Any:

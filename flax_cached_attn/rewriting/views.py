@@ -1,5 +1,6 @@
 """An array that is described and not built: part of a stored one, seen in another type or order."""
 
+import abc
 import dataclasses
 import itertools
 import math
@@ -13,8 +14,15 @@ from jaxtyping import Array, Int
 from flax_cached_attn.kernels.copies import layer_of
 
 
+class Deferred(abc.ABC):
+    """An array that is built only if an operation has no better way to read it."""
+
+    @abc.abstractmethod
+    def built(self) -> Array: ...
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class View:
+class View(Deferred):
     """One layer of `data`, scaled, converted and then transposed.
 
     Attributes:
@@ -102,8 +110,15 @@ class View:
 
     def reshaped(self, shape: tuple[int, ...]) -> "View | None":
         """`None` if that would move elements."""
-        if self.is_transposed:
-            return None
+        if self.is_transposed:  # It may still merge axes that are neighbours in memory too.
+            pairs = itertools.groupby(enumerate(self.order), lambda pair: pair[1] - pair[0])
+            runs = [[axis for _, axis in run] for _, run in pairs]
+            if shape != tuple(math.prod(self.stored_shape[axis] for axis in run) for run in runs):
+                return None
+            order = [sorted(runs).index(run) for run in runs]
+            stored = tuple(size for _, size in sorted(zip(order, shape, strict=True)))
+            merged = self.replace(order=tuple(sorted(self.order))).reshaped(stored)
+            return merged and merged.transposed(order)
         scales = tuple(_reshaped_scale(scale, self.stored_shape, shape) for scale in self.scales)
         return self.replace(stored_shape=shape, order=tuple(range(len(shape))), scales=scales)
 
@@ -130,7 +145,7 @@ class View:
 
 
 def built(value: Any) -> Any:
-    return value.built() if isinstance(value, View) else value
+    return value.built() if isinstance(value, Deferred) else value
 
 
 def _reshaped_scale(scale: Array, old: tuple[int, ...], new: tuple[int, ...]) -> Array:

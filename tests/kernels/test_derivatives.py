@@ -69,7 +69,10 @@ def test_values_and_gradients_with_nan_in_padding_and_stale_slots(name):
 @settings(max_examples=4)
 @given(cases(times=(1, 5, 20)))
 def test_gradients_of_any_call(case):
-    same_as_the_reference(gradient, in_blocks, build(case)[0], 1e-4)
+    call = build(case)[0]
+    if case.segments:  # A real key that is NaN spoils a gradient even if it is hidden, as in Flax.
+        call = jax.tree.map(lambda x: np.where(x == x, x, x.dtype.type(0)), call)
+    same_as_the_reference(gradient, in_blocks, call, 1e-4)
 
 
 def test_gradients_of_bias_and_sinks_equal_differences_in_numpy():

@@ -15,7 +15,7 @@ from flax_cached_attn.kernels.native.cores import usable_cores
 
 SWITCH = "FLAX_CACHED_ATTN_NATIVE"
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
-_HANDLERS = ("fca_attend", "fca_matmul", "fca_write", "fca_take")
+_HANDLERS = ("fca_attend", "fca_matmul", "fca_experts", "fca_write", "fca_take", "fca_run")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,3 +28,16 @@ def matmul(
     return jax.ffi.ffi_call("fca_matmul", output)(
         x, weights, np.int32(0) if layer is None else layer, **options
     )
+
+
+def experts(
+    x: Float[Array, "rows depth"],
+    weights: Array,
+    ids: Int[Array, " rows"],
+    *,
+    columns: int,
+    **options: bool,
+) -> Float[Array, "rows columns"]:
+    """Each row times the matrix that its id names, or else zeros. It has `matmul`'s options."""
+    output = jax.ShapeDtypeStruct((len(x), columns), jnp.float32)
+    return jax.ffi.ffi_call("fca_experts", output)(x, weights, ids, **options)

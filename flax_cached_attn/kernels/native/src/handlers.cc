@@ -3,6 +3,7 @@
 #include "attention_handler.h"
 #include "buffers.h"
 #include "matmul.h"
+#include "program.h"
 
 namespace fca {
 namespace {
@@ -27,6 +28,28 @@ bool RunNarrow(const Matmul<T>& m, const Workers& workers, bool transposed) {
   return false;
 }
 
+// Calls f with a function that multiplies rows by the matrix of that number among the weights.
+template <class F>
+ffi::Error WithMatrices(ffi::ThreadPool pool, ffi::AnyBuffer weights, Index depth, Index columns,
+                        bool transposed, bool rounded, bool narrow, const F& f) {
+  const auto run = [&](auto element) {
+    using T = decltype(element);
+    f([&](const float* x, Index number, float* y, Index rows) {
+      const T* const matrix = static_cast<const T*>(weights.untyped_data()) + number * depth * columns;
+      const Matmul<T> product{x, matrix, y, rows, depth, columns};
+      const Workers workers(pool);
+      if (!narrow || !RunNarrow(product, workers, transposed)) product.Run(workers, transposed);
+    });
+    return ffi::Error::Success();
+  };
+  switch (weights.element_type()) {
+    case ffi::F32: return rounded ? run(RoundedFloat{}) : run(float{});
+    case ffi::BF16: return run(BFloat16{});
+    case ffi::S8: return run(int8_t{});
+    default: return ffi::Error::InvalidArgument("the weights must be float32, bfloat16 or int8");
+  }
+}
+
 // Multiplies by each matrix of one layer of a stack. The weights may have any shape.
 ffi::Error Product(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffer weights,
                    Scalar layer, ffi::Result<ffi::BufferR3<ffi::F32>> y, bool transposed,
@@ -38,26 +61,48 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuff
       stored % size) {
     return ffi::Error::InvalidArgument("the inputs and the weights do not fit together");
   }
-  const Index first = std::clamp<Index>(*layer.typed_data(), 0, stored / size - 1) * size;
-
-  const auto run = [&](auto element) {
-    using T = decltype(element);
-    const T* const matrices = static_cast<const T*>(weights.untyped_data()) + first;
+  const Index first = std::clamp<Index>(*layer.typed_data(), 0, stored / size - 1) * groups;
+  return WithMatrices(pool, weights, depth, columns, transposed, rounded, narrow, [&](auto multiply) {
     for (Index g = 0; g < groups && rows; ++g) {
-      const Matmul<T> product{x.typed_data() + g / (groups / batch) * rows * depth,
-                              matrices + g * depth * columns,
-                              y->typed_data() + g * rows * columns, rows, depth, columns};
-      const Workers workers(pool);
-      if (!narrow || !RunNarrow(product, workers, transposed)) product.Run(workers, transposed);
+      multiply(x.typed_data() + g / (groups / batch) * rows * depth, first + g,
+               y->typed_data() + g * rows * columns, rows);
     }
-    return ffi::Error::Success();
-  };
-  switch (weights.element_type()) {
-    case ffi::F32: return rounded ? run(RoundedFloat{}) : run(float{});
-    case ffi::BF16: return run(BFloat16{});
-    case ffi::S8: return run(int8_t{});
-    default: return ffi::Error::InvalidArgument("the weights must be float32, bfloat16 or int8");
+  });
+}
+
+// Multiplies each row by the matrix that its id names, and reads each such matrix once. A row whose
+// id names none gets zeros.
+ffi::Error Experts(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weights,
+                   Counts ids, ffi::Result<ffi::BufferR2<ffi::F32>> y, bool transposed,
+                   bool rounded, bool narrow) {
+  const Index rows = x.dimensions()[0], depth = x.dimensions()[1], columns = y->dimensions()[1];
+  if (y->dimensions()[0] != rows || !HasShape(ids, {rows}) || depth * columns < 1) {
+    return ffi::Error::InvalidArgument("the inputs, the ids and the result do not fit together");
   }
+  static thread_local std::vector<std::pair<Index, Index>> order;  // a matrix and a row
+  static thread_local Scratch scratch;
+  order.clear();
+  for (Index r = 0, matrices = weights.element_count() / (depth * columns); r < rows; ++r) {
+    if (const Index id = ids.typed_data()[r]; 0 <= id && id < matrices) {
+      order.emplace_back(id, r);
+    } else {
+      std::fill_n(y->typed_data() + r * columns, columns, 0.f);
+    }
+  }
+  std::sort(order.begin(), order.end());
+  return WithMatrices(pool, weights, depth, columns, transposed, rounded, narrow, [&](auto multiply) {
+    for (auto group = order.begin(); group < order.end();) {
+      const Index count = std::lower_bound(group, order.end(), std::pair(group->first, rows)) - group;
+      float *const inputs = scratch.Take(count * (depth + columns)), *results = inputs + count * depth;
+      for (Index i = 0; i < count; ++i) {
+        std::copy_n(x.typed_data() + group[i].second * depth, depth, inputs + i * depth);
+      }
+      multiply(inputs, group->first, results, count);
+      for (Index i = 0; i < count; ++i, ++group) {
+        std::copy_n(results + i * columns, columns, y->typed_data() + group->second * columns);
+      }
+    }
+  });
 }
 
 // Copies each row's real tokens into its slots, in one layer if the cache has further leading axes.
@@ -108,9 +153,39 @@ ffi::Error Take(ffi::AnyBuffer table, Counts ids, ffi::Result<ffi::AnyBuffer> ro
   return ffi::Error::Success();
 }
 
+// A kernel's code is negative, in the order of `KERNELS` in program.py.
+ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
+               ffi::Span<const int64_t> code) try {
+  for (Program program(pool, args, results, code); !program.Ended();) {
+    switch (const Index next = program.Next()) {
+      case -1: program.Call(Product); break;
+      case -2: program.Call(Experts); break;
+      case -3: program.Call(Attend); break;
+      case -4: program.Call(Write); break;
+      case -5: program.Call(Take); break;
+      default: program.Evaluate(/*is_sum=*/next);
+    }
+  }
+  return ffi::Error::Success();
+} catch (const std::invalid_argument& error) {
+  return ffi::Error::InvalidArgument(error.what());
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    fca_run, Run,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets()
+        .Attr<ffi::Span<const int64_t>>("code"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    fca_experts, Experts,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+        .Arg<ffi::BufferR2<ffi::F32>>().Arg<ffi::AnyBuffer>().Arg<Counts>()
+        .Ret<ffi::BufferR2<ffi::F32>>()
+        .Attr<bool>("transposed").Attr<bool>("rounded").Attr<bool>("narrow"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     fca_matmul, Product,

@@ -15,6 +15,18 @@
 
 namespace fca {
 
+// What a thread expects to read next. It fetches that while it waits, or memory would stand idle.
+struct Upcoming {
+  uintptr_t next, end;
+
+  void FetchSome() {
+    for (int line = 0; line < 4 && next < end; ++line, next += 64) {
+      __builtin_prefetch(reinterpret_cast<void*>(next), 0, 2);
+    }
+  }
+};
+inline thread_local Upcoming upcoming;
+
 class Workers {
  public:
   explicit Workers(xla::ffi::ThreadPool& pool)
@@ -83,12 +95,14 @@ class Workers {
   static void Help() {
     using Clock = std::chrono::steady_clock;
     for (auto until = Clock::now() + kLinger; Clock::now() < until; Pause()) {
+      for (int i = 0; i < 8 && board_.unclaimed.load(std::memory_order_relaxed) <= 0; ++i) Pause();
       while (RunOneTask()) until = Clock::now() + kLinger;
     }
     --board_.helpers;
   }
 
   static void Pause() {
+    if (upcoming.next < upcoming.end) return upcoming.FetchSome();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)

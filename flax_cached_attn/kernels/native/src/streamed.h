@@ -110,6 +110,7 @@ struct Streamed {
           }
         });
       }
+      if (k + block >= stop) upcoming = {ahead.next, afterwards + (1 << 18)};
     }
   }
 

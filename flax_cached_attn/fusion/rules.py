@@ -1,0 +1,97 @@
+"""Which operations a native program can run, and what each is there."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from flax_cached_attn.kernels.native.layouts import Layout
+from flax_cached_attn.kernels.native.program import (
+    ELEMENT_TYPES,
+    KERNELS,
+    MOST_AXES,
+    STEPS,
+    TYPES,
+    Expression,
+)
+
+_VIEWS = {"reshape", "squeeze", "stop_gradient", "convert_element_type", "broadcast_in_dim"}
+_VIEWS |= {"transpose", "slice", "split"}
+_BOOL, _FLOAT32, _BFLOAT16 = map(np.dtype, (bool, jnp.float32, jnp.bfloat16))
+_POWERS, _LOGIC = {2: "square", 3: "cube"}, {"and": "mul", "or": "max"}
+_ON_FLOATS = {*STEPS, "ge"} - {"load", "round", "cube", "select_n"}
+
+
+class Kind(enum.Enum):
+    """A view's elements are its operand's, in another order or widened to float32."""
+
+    VIEW = enum.auto()
+    KERNEL = enum.auto()
+    ELEMENTWISE = enum.auto()
+    SUM = enum.auto()
+    CONCATENATION = enum.auto()
+    OTHER = enum.auto()
+
+
+def kind_of(equation: Any) -> Kind:
+    name, params = equation.primitive.name, equation.params
+    avals = [v.aval for v in (*equation.outvars[:1], *equation.invars)]
+    result, *operands = (getattr(aval, "dtype", None) for aval in avals)
+    if not operands or not all(dtype in TYPES for dtype in (result, *operands)):
+        return Kind.OTHER
+    if name == "ffi_call" and params["target_name"] in KERNELS and result in ELEMENT_TYPES:
+        return Kind.KERNEL
+    moves_only = name in _VIEWS and not (name == "reshape" and params["dimensions"])
+    widens = operands[0] in ELEMENT_TYPES and result == _FLOAT32
+    if moves_only and len(operands) == 1 and (widens or operands[0] == result):
+        return Kind.VIEW
+    if not all(x.dtype in ELEMENT_TYPES and x.size and x.ndim <= MOST_AXES for x in avals):
+        return Kind.OTHER
+    if name == "concatenate":
+        return Kind.CONCATENATION
+    if name == "reduce_sum" and result == _FLOAT32 and (*params["axes"],) == (avals[0].ndim,):
+        return Kind.SUM
+    if name == "select_n":
+        is_known = operands == [_BOOL, result, result]
+    elif name in _LOGIC:
+        is_known = result == _BOOL
+    elif name == "convert_element_type":
+        is_known = result == _BFLOAT16
+    else:
+        is_known = name in _ON_FLOATS or (name == "integer_pow" and params["y"] in _POWERS)
+        is_known &= operands[0] in (_FLOAT32, _BFLOAT16)
+    return Kind.ELEMENTWISE if is_known else Kind.OTHER
+
+
+def viewed(equation: Any, number: int, old: Layout) -> Layout | None:
+    """The result of this number, of a view of `old`; `None` if strides cannot describe it."""
+    params, shape = equation.params, equation.outvars[number].aval.shape
+    match equation.primitive.name:
+        case "broadcast_in_dim":
+            return old.broadcast(shape, params["broadcast_dimensions"])
+        case "transpose":
+            return old.transposed(params["permutation"])
+        case "slice":
+            return old.sliced(params["start_indices"], shape, params["strides"])
+        case "split":
+            return old.part(params["axis"], sum(params["sizes"][:number]), shape)
+    return old.reshaped(shape)
+
+
+def applied(equation: Any, operands: Sequence[Expression]) -> Expression:
+    """The result of an elementwise operation."""
+    name, aval = equation.primitive.name, equation.outvars[0].aval
+    operands = [x._replace(arrays=tuple([_as(aval.shape, a) for a in x.arrays])) for x in operands]
+    if name == "convert_element_type":
+        return Expression.apply("round", *operands)
+    if name == "ge":
+        return Expression.apply("le", *operands[::-1])
+    step = _POWERS[equation.params["y"]] if name == "integer_pow" else _LOGIC.get(name, name)
+    result = Expression.apply(step, *operands)
+    return Expression.apply("round", result) if aval.dtype == _BFLOAT16 else result
+
+
+def _as(shape: tuple[int, ...], array: Layout) -> Layout:
+    return array if array.shape == shape else array.broadcast(shape, range(len(array.shape)))
