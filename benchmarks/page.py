@@ -1,4 +1,4 @@
-"""Rewrites the tables and the picture of `docs/benchmarks.md` from the two `results.json`."""
+"""Rewrites the tables and the picture of `docs/benchmarks.md`, and prints all recorded tables."""
 
 import re
 import sys
@@ -16,8 +16,8 @@ _SLOT = re.compile(r"<!-- table: (.*?) -->\n(?:\|.*\n)*")
 def filled(page: str, data: results.Results) -> str:
     """`page` with each `<!-- table: TITLE -->` line followed by that table."""
     tables = results.tables(data) | report.tables(results.read(_OF_A_GPU))
-    if unmatched := tables.keys() ^ set(_SLOT.findall(page)):
-        raise ValueError(f"These tables are in only one of the page and the results: {unmatched}.")
+    if missing := set(_SLOT.findall(page)) - tables.keys():
+        raise ValueError(f"These tables of the page are not in the results: {missing}.")
     return _SLOT.sub(lambda slot: f"<!-- table: {slot[1]} -->\n{tables[slot[1]]}\n", page)
 
 
@@ -29,7 +29,7 @@ def draw(data: results.Results) -> None:
         if figure["table"] == _PICTURED_TABLE and figure["unit"] == "tokens/s":
             rates = works.setdefault(figure["column"], {})
             rates[figure["row"]] = results.median(figure)
-    picture, axes = plt.subplots(1, len(works), figsize=(13, 3.6), layout="constrained")
+    picture, axes = plt.subplots(1, len(works), figsize=(13, 4.4), layout="constrained")
     for axis, (work, rates) in zip(axes, works.items(), strict=True):
         names = sorted(rates, key=rates.__getitem__)
         colours = ["#4477aa" if name.startswith("Ours") else "#bbbbbb" for name in names]
@@ -48,3 +48,5 @@ if __name__ == "__main__":
     except ValueError as error:
         sys.exit(str(error))
     draw(published)
+    for title, table in results.tables(published).items():
+        print(title, table, sep="\n\n", end="\n\n")

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from benchmarks.checkpoints import SMOL, generating, load, random_prompts
 from benchmarks.harness import Report, Timing, size, speedup
-from benchmarks.peers import ctranslate2, llama_cpp, transformers
+from benchmarks.peers import ctranslate2, llama_cpp, onnx_runtime, openvino, transformers
 
 TABLE = "SmolLM2-135M"
 EXACT, BFLOAT16, INT8 = "Ours, exact", "Ours, bfloat16", "Ours, int8 weights"
 PROMPT, NEW, LONG_PROMPT = 4, size(64, 4), size(512, 16)
-# The name, the batch, the prompt's tokens and the new tokens of each work.
+# The name, the batch, the prompt's tokens and the new tokens of each workload.
 DECODE = ("Decode", 1, PROMPT, NEW)
 BATCH = ("Decode, batch 8", 8, PROMPT, NEW)
 PREFILL = ("Prefill, 512 tokens", 1, LONG_PROMPT, 1)
@@ -32,6 +32,8 @@ def _compare(report: Report, work: tuple[str, int, int, int], exact: float, int8
         INT8: generating(load(SMOL, weights="int8"), prompts, new),
         **llama_cpp.contenders(SMOL, batch, prompt, new),
         **ctranslate2.contenders(SMOL, prompts, new),
+        **onnx_runtime.contenders(SMOL, prompts, new),
+        **openvino.contenders(SMOL, prompts, new),
         "transformers, float32": transformers.generating(SMOL, prompts, new),
         "transformers, bfloat16": transformers.generating(SMOL, prompts, new, "bfloat16"),
     }
@@ -46,15 +48,29 @@ def _compare(report: Report, work: tuple[str, int, int, int], exact: float, int8
 
 
 def decode(report: Report) -> None:
-    _compare(report, DECODE, exact=1.2, int8=1.25)
+    _compare(report, DECODE, exact=1.2, int8=1.5)
 
 
 def batch(report: Report) -> None:
-    _compare(report, BATCH, exact=1.2, int8=1.25)
+    _compare(report, BATCH, exact=1.5, int8=1.5)
 
 
 def prefill(report: Report) -> None:
-    _compare(report, PREFILL, exact=1.1, int8=1.1)
+    _compare(report, PREFILL, exact=1.3, int8=1.3)
 
 
-CASES = (decode, batch, prefill)
+def padding(report: Report) -> None:
+    """`check_model=False` keeps a batch of 5 from being padded to 8."""
+    text, prompts = load(SMOL), random_prompts(5, PROMPT)
+    runs = {"Padded": generating(text, prompts, NEW)}
+    runs["As it is"] = generating(text, prompts, NEW, check_model=False)
+    timings = report.race(runs, rounds=7)
+    report.rates("Padding", "Decode, batch 5", timings, tokens=5 * NEW)
+    report.target(
+        "A padded batch of 5, over one that is not",
+        speedup(timings, "Padded", "As it is"),
+        at_least=0.9,
+    )
+
+
+CASES = (decode, batch, prefill, padding)

@@ -73,4 +73,20 @@ def decode(report: Report) -> None:
             report.target(goal, first / short_calls[BUNDLED, capacities[0]][0], at_most=1.5)
 
 
-CASES = (decode,)
+def early_end(report: Report) -> None:
+    """A short answer, for which a long one's cache is made."""
+    model = llamas.UserLlama(CONFIG, jnp.float32)
+    variables, prompt = llamas.random_weights(model, jnp.bfloat16), random_prompts(1, 4)
+    options = {"eos_id": 7, "logit_bias": {7: 1e4}, "min_new_tokens": NEW}
+    runs = {
+        f"`max_new_tokens={new}`": functools.partial(
+            fca.generate, model, variables, prompt, new, **options
+        )
+        for new in (NEW + 1, size(4000, 300))
+    }
+    timings = report.race(runs, rounds=7)
+    report.times("An early EOS", "A token", timings, "ms", per=NEW + 1)
+    report.target("An early EOS, over a short limit", speedup(timings, *runs), at_most=1.1)
+
+
+CASES = (decode, early_end)

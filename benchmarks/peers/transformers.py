@@ -1,4 +1,4 @@
-"""transformers' `generate`, and its two ways of serving many requests."""
+"""transformers' `generate`, its two ways of serving many requests, and a training step."""
 
 import functools
 import importlib.util
@@ -106,6 +106,38 @@ def continuous_batching(
 
     def prepare() -> Callable[[], None]:
         run(prompts[:2], [2, 2])
+        return run
+
+    return _if_installed(prepare)
+
+
+def grpo(
+    name: str, prompts: np.ndarray, samples: int, new: int, temperature: float, rate: float
+) -> Contender:
+    """A step of GRPO, with one forward pass for the gradient and fused Adam."""
+
+    def prepare() -> Callable[[], None]:
+        import torch
+
+        model = _model(name)
+        optimizer = torch.optim.Adam(model.parameters(), rate, fused=True)
+        ids = torch.tensor(prompts, dtype=torch.long, device=model.device).repeat_interleave(
+            samples, 0
+        )
+        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0, "pad_token_id": 0}
+
+        def run() -> None:
+            texts = model.generate(ids, attention_mask=ids >= 0, max_new_tokens=new, **sampling)
+            rewards = (texts[:, -new:] % 2).float().mean(-1).reshape(-1, samples)
+            gain = (rewards - rewards.mean(-1, True)) / (rewards.std(-1, keepdim=True) + 1e-4)
+            logits = model(texts[:, :-1], use_cache=False, logits_to_keep=new).logits / temperature
+            logprobs = logits.log_softmax(-1).gather(-1, texts[:, -new:, None])[..., 0]
+            ratio, gain = (logprobs - logprobs.detach()).exp(), gain.reshape(-1, 1)
+            optimizer.zero_grad()
+            (-torch.minimum(ratio * gain, ratio.clip(0.8, 1.2) * gain).mean()).backward()
+            optimizer.step()
+
+        run()
         return run
 
     return _if_installed(prepare)
