@@ -92,6 +92,9 @@ def on_a_cpu(function: Callable[[], Result], run: Callable[..., Sequence[Array]]
     else:
         jaxpr = closed.jaxpr.replace(constvars=[], invars=closed.jaxpr.constvars)
         outputs = _deferred().bind(*closed.consts, jaxpr=jaxpr, run=run)
+        # A loop must see what it passes on unchanged.
+        given = dict(zip(map(id, jaxpr.invars), closed.consts, strict=True))
+        outputs = [given.get(id(v), x) for v, x in zip(jaxpr.outvars, outputs, strict=True)]
     return jax.tree.unflatten(jax.tree.structure(types), outputs)
 
 

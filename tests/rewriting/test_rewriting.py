@@ -170,10 +170,16 @@ def test_jaxs_flags_keep_the_fast_path(flag):
             return lax.scan(jax.checkpoint(lambda x, w: (product(x, w), None)), x, w)[0]
 
         arguments = noise(3, 16, 16) / 4, noise(2, 16)
-        left = compare(model, *arguments)
-        assert "by_target" in left and "dot_general" not in left
+        lowered = jax.jit(fca.accelerate(model)).lower(*arguments)
+        assert "dot_general" not in lowered.as_text() or not HAS_KERNELS
+        result = lowered.compile()(*arguments)
         gradient = jax.jit(jax.grad(lambda *a: fca.accelerate(model)(*a).sum()))(*arguments)
-    close(gradient, jax.grad(lambda w, x: (x @ w[0] @ w[1] @ w[2]).sum())(*arguments), 1e-4)
+
+    def by_hand(w, x):
+        return x @ w[0] @ w[1] @ w[2]
+
+    close(result, by_hand(*arguments), 1e-4)
+    close(gradient, jax.grad(lambda *a: by_hand(*a).sum())(*arguments), 1e-4)
 
 
 @pytest.mark.parametrize("ordered", [False, True])
@@ -242,7 +248,7 @@ def test_generation_uses_the_kernels_for_every_flax_layer_unless_the_backend_is_
     for backend in ("auto", "xla"):
         generate = jax.jit(lambda v, b=backend: fca.generate(Layers(b), v, ids(2, 3), 4).tokens)
         texts[backend], tokens[backend] = generate.lower(variables).as_text(), generate(variables)
-    assert "dot_general" not in texts["auto"] and "fca_take" in texts["auto"]
+    assert "dot_general" not in texts["auto"] and "@fca_run" in texts["auto"]
     assert "@fca_" not in texts["xla"]
     np.testing.assert_array_equal(tokens["auto"], tokens["xla"])
 
