@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,15 +24,25 @@ def contenders(name: str, prompts: np.ndarray, new: int) -> dict[str, Contender]
     def prepare(kind: str) -> Callable[[], Any]:
         sys.modules[_TELEMETRY] = None
         import openvino
+        import openvino_genai
 
-        def run(new: int = new) -> None:
-            options = {"max_new_tokens": new, "ignore_eos": True, "do_sample": False}
-            ids = openvino.Tensor(prompts.astype(np.int64))
-            result = _pipeline(name, kind).generate(ids, **options)
-            assert [len(tokens) for tokens in result.tokens] == [new] * len(prompts)
+        def run(is_paged: bool, new: int = new) -> float:
+            config = openvino_genai.GenerationConfig(max_new_tokens=new, ignore_eos=True)
+            pipeline, ids = _pipeline(name, kind, is_paged), prompts.astype(np.int64)
+            began = time.perf_counter()
+            if is_paged:
+                rows = [openvino.Tensor(row[None]) for row in ids]
+                answers = [
+                    x.m_generation_ids[0] for x in pipeline.generate(rows, [config] * len(ids))
+                ]
+            else:
+                answers = pipeline.generate(openvino.Tensor(ids), config).tokens
+            assert [len(tokens) for tokens in answers] == [new] * len(prompts)
+            return time.perf_counter() - began
 
-        run(min(new, 4))
-        return run
+        # Which of its two pipelines is the faster depends on the workload, so both are tried.
+        is_paged = min((False, True), key=lambda x: min(run(x, min(new, 16)) for _ in range(3)))
+        return functools.partial(run, is_paged)
 
     if not (
         on_cpu() and importlib.util.find_spec("openvino_genai") and shutil.which("optimum-cli")
@@ -41,7 +52,7 @@ def contenders(name: str, prompts: np.ndarray, new: int) -> dict[str, Contender]
 
 
 @functools.cache
-def _pipeline(name: str, kind: str) -> Any:
+def _pipeline(name: str, kind: str, is_paged: bool) -> Any:
     import openvino_genai
 
     def convert(path: Path) -> None:
@@ -51,9 +62,11 @@ def _pipeline(name: str, kind: str) -> Any:
         environment = os.environ | {"PYTHONPATH": str(path.parent), "HF_HUB_OFFLINE": "1"}
         subprocess.run(command, check=True, capture_output=True, env=environment)
 
+    folder = checkpoints.converted(name, f"-openvino-{kind}", convert)
+    options = {"INFERENCE_NUM_THREADS": cores()}
+    if not is_paged:
+        return openvino_genai.LLMPipeline(folder, "CPU", ATTENTION_BACKEND="SDPA", **options)
     # With prefix caching, a repeat of a prompt would not be computed.
     scheduler = openvino_genai.SchedulerConfig()
     scheduler.enable_prefix_caching, scheduler.max_num_batched_tokens = False, 4096
-    folder = checkpoints.converted(name, f"-openvino-{kind}", convert)
-    options = {"scheduler_config": scheduler, "INFERENCE_NUM_THREADS": cores()}
-    return openvino_genai.LLMPipeline(folder, "CPU", **options)
+    return openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", options)
