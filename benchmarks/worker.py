@@ -20,6 +20,7 @@ from benchmarks.harness import Report, cores
 from flax_cached_attn.kernels import native
 
 _PACKAGES = ("jax", "flax", "torch", "transformers", "ctranslate2", "llguidance")
+_PACKAGES += ("onnxruntime-genai", "openvino-genai")
 
 
 def describe() -> dict[str, Any]:

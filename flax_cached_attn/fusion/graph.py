@@ -109,6 +109,8 @@ class Graph:
             return self._add(kernel, inputs)
         if (inner := called(equation)) is not None:
             return self._add(inner, inputs)
+        if primitive.name == "optimization_barrier" and len(inputs) == 1 and inputs[0].root.node:
+            return inputs  # It would end a stage, and is a hint to other devices' compilers.
         key = primitive, equation.ctx, *params.items(), *inputs
         if primitive.name == "rng_uniform" or (outputs := self._known.get(key)) is None:
             node = Node(equation, kind_of(equation), inputs, [])
