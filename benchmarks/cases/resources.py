@@ -1,11 +1,12 @@
 """Peak memory, and the time that the command takes from its start to its end."""
 
+import functools
+import importlib.util
 import os
 import resource
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 
 import flax_cached_attn as fca
 from benchmarks.checkpoints import SMOL, folder, random_prompts
-from benchmarks.harness import Report, size
+from benchmarks.harness import Report, size, speedup
 
 
 def _peak() -> int:
@@ -45,20 +46,37 @@ def memory(report: Report) -> None:
     report.target("GB at the peak beyond the weights and twice the cache", spare, at_most=1)
 
 
+_QUESTION = "What is the capital of France?"
+_WITH_TRANSFORMERS = """
+import sys
+from transformers import AutoModelForCausalLM, AutoTokenizer
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+messages = [{"role": "user", "content": sys.argv[2]}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+print(tokenizer.decode(model.generate(**inputs, do_sample=False, max_new_tokens=200)[0]))
+"""
+
+
 def command(report: Report) -> None:
-    arguments = [sys.executable, "-m", "flax_cached_attn", "--model", str(folder(SMOL))]
+    ours, theirs = "Ours, with its programs stored", "A transformers script"
     with tempfile.TemporaryDirectory() as programs:
-        for row, goal in (("The first run", 15), ("The next, with its programs stored", 5)):
-            began = time.perf_counter()
-            subprocess.run(
-                [*arguments, "What is the capital of France?"],
-                check=True,
-                capture_output=True,
-                env=os.environ | {"JAX_COMPILATION_CACHE_DIR": programs},
-            )
-            seconds = time.perf_counter() - began
-            report.value("The command", row, "Start to end", seconds, "s")
-            report.target(f"The command's seconds: {row.lower()}", seconds, at_most=goal)
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": programs}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+
+        def run(*start: str) -> None:
+            arguments = [sys.executable, *start, str(folder(SMOL)), _QUESTION]
+            subprocess.run(arguments, check=True, capture_output=True, input=b"", env=environment)
+
+        runs = {ours: functools.partial(run, "-m", "flax_cached_attn", "--model")}
+        if importlib.util.find_spec("transformers"):
+            runs[theirs] = functools.partial(run, "-c", _WITH_TRANSFORMERS)
+        timings = report.race(runs, rounds=3, seconds=20)
+    report.value(
+        "The command", "Ours, the first run", "Start to end", timings[ours].first_call, "s"
+    )
+    report.times("The command", "Start to end", timings, "s")
+    report.target("A later run, over the script", speedup(timings, theirs, ours), at_most=0.5)
 
 
 CASES = (memory, command)

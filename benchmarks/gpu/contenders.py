@@ -234,7 +234,6 @@ CONTENDERS: dict[str, Callable[[Setup], Iterator[Work]]] = {
     "transformers": functools.partial(transformers, compiles_prefill=False),
     "user": functools.partial(user, scanned=False),
     "user-scanned": functools.partial(user, scanned=True),
-    "user-scanned-cuda": functools.partial(user, scanned=True, backend="cuda"),
     "user-nnx-float32": user_in_nnx,
     "user-jit": user_under_jit,
     "bundled-cuda": functools.partial(bundled, backend="cuda"),

@@ -17,10 +17,12 @@ import jax
 from flax_cached_attn._version import __version__
 from flax_cached_attn.cli import arguments, console, conversation, json_lines, prompts
 from flax_cached_attn.cli.console import say
+from flax_cached_attn.cli.stored_programs import StoredPrograms
 from flax_cached_attn.generation.drafts import PromptLookup
 from flax_cached_attn.generation.options import GenerateOptions
 from flax_cached_attn.kernels import dispatch
 from flax_cached_attn.model import waiting
+from flax_cached_attn.model.programs import Program
 from flax_cached_attn.sampling import row_options
 from flax_cached_attn.text import grammars
 from flax_cached_attn.text.chat import TEMPLATE_FILE
@@ -116,14 +118,20 @@ def _start_quickly() -> None:
     # Tracing makes millions of objects, and each collection would go through all of JAX's too.
     gc.freeze()
     gc.set_threshold(100_000)
-    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-        try:
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-            (folder := folder / "flax-cached-attn").mkdir(parents=True, exist_ok=True)
-        except (OSError, RuntimeError):
-            return  # every run then compiles
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    try:
+        if not (folder := os.environ.get("JAX_COMPILATION_CACHE_DIR")):
+            home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+            folder = str(home / "flax-cached-attn")
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return  # every run then compiles
+    if jax.default_backend() == "cpu":
+        # A program that came from JAX's own cache would be stored without its machine code.
+        jax.config.update("jax_enable_compilation_cache", False)
+        Program.store = StoredPrograms(Path(folder))
+    else:  # A GPU's kernels are registered as a program is lowered, so that cannot be skipped.
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _info() -> str:

@@ -65,8 +65,8 @@ class ModelInfo:
 
     def __post_init__(self) -> None:
         leaves, structure = jax.tree.flatten((self.held_shapes, self.outputs))
-        self._types = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        self._hash, self.entries = hash(self._types), entries(self.shapes)
+        self.types = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        self._hash, self.entries = hash(self.types), entries(self.shapes)
         self.vocabulary: int = self.outputs.logits.shape[-1]
         self.finds_blocks = any(entry.block_id is not None for entry in self.entries.values())
         self.sees_ahead = any(entry.prefix is not None for entry in self.entries.values())
@@ -76,7 +76,7 @@ class ModelInfo:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ModelInfo) and other._types == self._types
+        return isinstance(other, ModelInfo) and other.types == self.types
 
     def limit(self, resizable: bool) -> int | None:
         """The least limit that the linear layers set, or else the least that the others do."""

@@ -10,11 +10,12 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import jax
 from jax._src import config
 
+from flax_cached_attn.core.checks import is_traced
 from flax_cached_attn.core.trees import statics_in, with_changes_detached
 from flax_cached_attn.model import waiting
 
@@ -26,20 +27,34 @@ class _Changed(Exception):
     """A static argument no longer holds what it did when the generation began."""
 
 
+class Store(Protocol):
+    """Holds compiled programs, which take only the arguments that are not static."""
+
+    def find(self, program: "Program", args: tuple[Any, ...]) -> Any:
+        """The one for arguments like these, or `None`."""
+
+    def add(self, program: "Program", args: tuple[Any, ...]) -> Any:
+        """Compiles it."""
+
+
 class Program:
     """A jitted function that drops its least recently used compilations. It takes no keywords."""
+
+    store: ClassVar[Store | None] = None
 
     def __init__(
         self, function: Callable[..., Any], static: tuple[int, ...], limit: int, **options: Any
     ) -> None:
         functools.update_wrapper(self, function)
         self._function, self._static, self._limit = function, static, limit
-        self._options = options
+        self.name, self._options = f"{function.__module__}.{function.__name__}", options
         self._kept: collections.OrderedDict[Hashable, tuple[Hashable, Any]]
         self._kept = collections.OrderedDict()
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any) -> Any:
+        if self.store and not is_traced(dynamic := self.dynamic(args)):
+            return (self.store.find(self, args) or self.store.add(self, args))(*dynamic)
         try:
             jitted, is_new = self._jitted(args)
             with waiting.compiling() if is_new else contextlib.nullcontext():
@@ -49,6 +64,12 @@ class Program:
             args = with_changes_detached(args)
         return self(*args)
 
+    def dynamic(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple([arg for number, arg in enumerate(args) if number not in self._static])
+
+    def static(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple([args[number] for number in self._static])
+
     def trace(self, *args: Any) -> Any:
         return self._jitted(args)[0].trace(*args)
 
@@ -57,6 +78,8 @@ class Program:
 
     def compile_ahead(self, *args: Any) -> None:
         """Traces now, and compiles in another thread. A call with such arguments waits for it."""
+        if self.store and self.store.find(self, args):
+            return
         try:
             with waiting.compiling():
                 lowered, settings = self.lower(*args), config.trace_context()
@@ -73,10 +96,10 @@ class Program:
 
     def _jitted(self, args: tuple[Any, ...]) -> tuple[Any, bool]:
         """The function for these arguments, and whether it is new."""
-        traced = [arg for number, arg in enumerate(args) if number not in self._static]
+        traced = self.dynamic(args)
         leaves, structure = jax.tree.flatten(traced)
         shapes = tuple([getattr(leaf, "shape", ()) for leaf in leaves])
-        key = structure, shapes, tuple(args[number] for number in self._static)
+        key = structure, shapes, self.static(args)
         with self._lock:
             kept = self._kept.pop(key, None)
             self._kept[key] = entry = kept or (tuple(statics_in(traced)), self._new())
