@@ -38,9 +38,10 @@ class Kind(enum.Enum):
 def kind_of(equation: Any) -> Kind:
     name, params = equation.primitive.name, equation.params
     avals = [v.aval for v in (*equation.outvars[:1], *equation.invars)]
-    result, *operands = (getattr(aval, "dtype", None) for aval in avals)
-    if not operands or not all(dtype in TYPES for dtype in (result, *operands)):
+    dtypes = [getattr(aval, "dtype", None) for aval in avals]
+    if not (equation.invars and equation.outvars) or not all(dtype in TYPES for dtype in dtypes):
         return Kind.OTHER
+    result, *operands = dtypes
     if name == "ffi_call" and params["target_name"] in KERNELS and result in ELEMENT_TYPES:
         return Kind.KERNEL
     moves_only = name in _VIEWS and not (name == "reshape" and params["dimensions"])
