@@ -26,7 +26,8 @@ def extensions() -> list[Extension]:
         avx512 = [*avx2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
         instruction_sets |= {"avx2": avx2, "avx512": avx512}
     sanitizer = ["-fsanitize=address"] if BUILD == "asan" else []
-    flags = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", *sanitizer]
+    flags = ["-std=c++17", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", *sanitizer]
+    flags += ["-O1" if sanitizer else "-O3"]
     flags += ["-isystem", str(Path(jaxlib.origin).parent / "include")]
     return [
         Extension(

@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 
@@ -16,6 +17,9 @@ from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
+# Much of the rest goes into tracing and lowering, which make many objects that live long.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000, 20, 20)
 
 settings.register_profile(
     "seeded",
