@@ -17,7 +17,7 @@ from flax_cached_attn.text.chat import Messages
 from flax_cached_attn.text.limits import DEFAULT_NEW_TOKENS
 from flax_cached_attn.text.model import TextModel
 
-COMPILING = "compiling (kept for later runs)"
+COMPILING = "compiling, or loading what an earlier run compiled"
 # A chat has room for this many tokens from the start, so that later turns reuse its programs.
 _CHAT_LENGTH = 4096
 
