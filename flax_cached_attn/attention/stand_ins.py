@@ -42,6 +42,8 @@ MASK = _marker("mask")
 SLOT_MASK = _marker("slot_mask")
 # Between these two lies the function of a `Recurrent`.
 ENTER, LEAVE = _marker("enter_recurrent"), _marker("leave_recurrent")
+# The name under which a stand-in averages, with numbers that are not the model's.
+SCOPE = "fca_stand_in"
 
 
 class Shared(NamedTuple):
@@ -65,10 +67,10 @@ def attention(
     else:
         key, value = (x.data for x in call.entry.stored) if project is None else project()
     output = jnp.zeros_like(query, shape=(*query.shape[:-1], value.shape[-1]))
-    terms = [query.mean(-1, keepdims=True)]
+    terms = [_mean(query, -1)]
     if project is not None or call.kv is not None:
         axes = (-3, -2) if call.options.static_kv else (-2,)
-        terms += [value.mean(axes, keepdims=True), key.mean((*axes, -1), keepdims=True)]
+        terms += [_mean(value, axes), _mean(key, (*axes, -1))]
     for per_token in (positions, call.groups.block_ids):
         if per_token is not None:
             terms.append(jnp.sin(per_token)[..., None, None])
@@ -76,16 +78,16 @@ def attention(
         if per_row is not None:
             terms.append(jnp.sin(jnp.asarray(per_row))[..., None, None, None])
     if arguments.sinks is not None:
-        terms.append(jnp.mean(arguments.sinks[...]))
+        terms.append(_mean(arguments.sinks[...]).reshape(()))
     if arguments.bias is not None:
-        terms.append(jnp.mean(arguments.bias(jnp.arange(2, dtype=jnp.int32))))
+        terms.append(_mean(arguments.bias(jnp.arange(2, dtype=jnp.int32))).reshape(()))
     if arguments.mask is not None:
         mask = masked.with_rank(arguments.mask, rank)
         if call.options.static_kv:
-            terms.append(mask.mean(-1, keepdims=True).swapaxes(-2, -3))
+            terms.append(_mean(mask, -1).swapaxes(-2, -3))
         elif mask.shape[-1] not in (1, call.time):
             mask = SLOT_MASK.bind(mask, path=call.cache.path)
-            terms.append(mask.mean(-1, keepdims=True).swapaxes(-2, -3))
+            terms.append(_mean(mask, -1).swapaxes(-2, -3))
         else:
             _show_mask(call, mask)
     return functools.reduce(_plus, terms, output)
@@ -112,7 +114,7 @@ def _show_mask(call: Any, mask: Bool[Array, "*#batch #heads #time #time"]) -> No
 
 def recurrent(function: Callable[..., Any], initial: Any, x: Any, shape: tuple[int, ...]) -> Any:
     """Stands in for `recurrence.over_chunk`, on tokens of this `[batch, time]` shape."""
-    inputs = sum(leaf.reshape(*shape, -1).mean(-1) for leaf in jax.tree.leaves(x))
+    inputs = sum(_mean(leaf.reshape(*shape, -1), -1)[..., 0] for leaf in jax.tree.leaves(x))
     ENTER.bind(jnp.zeros(()))
     _, y = function(initial, x, jnp.full(shape[:1], shape[1], jnp.int32))
     read = LEAVE.bind(sum(jnp.sum(leaf, dtype=jnp.float32) for leaf in jax.tree.leaves(y)))
@@ -122,6 +124,11 @@ def recurrent(function: Callable[..., Any], initial: Any, x: Any, shape: tuple[i
         return _plus(jnp.zeros_like(leaf), inputs.reshape(shape + (1,) * (leaf.ndim - 2)))
 
     return jax.tree.map(like, y)
+
+
+@jax.named_scope(SCOPE)
+def _mean(x: Array, axes: Any = None) -> Array:
+    return jnp.mean(x, axes, keepdims=True)
 
 
 def _plus(output: Array, term: Array) -> Array:

@@ -1,9 +1,14 @@
 """What the package's interpreters of jaxprs share."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Literal
+
+from flax_cached_attn.core.checks import is_traced
 
 Values = Sequence[Any]
 _CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "on_a_cpu"}
@@ -49,11 +54,37 @@ def equations(jaxpr: Any) -> Iterator[Any]:
     while pending:
         for equation in pending.pop().eqns:
             yield equation
-            for value in equation.params.values():
-                for inner in value if isinstance(value, tuple) else (value,):
-                    if hasattr(inner, "eqns") and id(inner) not in seen:
-                        seen.add(id(inner))
-                        pending.append(inner)
+            for inner in _inner(equation):
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    pending.append(inner)
+
+
+def numbers_in(closed: Any) -> frozenset[float]:
+    """Those that Python has put into a jaxpr, as `extremes` gives them."""
+    found = list(equations(closed))
+    values = {id(v.val): v.val for e in found for v in e.invars if type(v) is Literal}
+    for jaxpr in (closed, *(inner for e in found for inner in _inner(e))):
+        values |= {id(value): value for value in getattr(jaxpr, "consts", ())}
+    return frozenset().union(*map(extremes, values.values()))
+
+
+def extremes(constant: Any) -> set[float]:
+    """Its least and greatest finite numbers, unless it is so large that it must be a weight."""
+    if np.size(constant) > 2**12 or is_traced(constant):
+        return set()
+    kind = getattr(constant, "dtype", type(constant))
+    if not (jnp.issubdtype(kind, jnp.floating) or jnp.issubdtype(kind, jnp.integer)):
+        return set()
+    numbers = [x for x in np.asarray(constant, float).ravel().tolist() if math.isfinite(x)]
+    return {min(numbers), max(numbers)} if numbers else set()
+
+
+def _inner(equation: Any) -> Iterator[Any]:
+    for value in equation.params.values():
+        yield from (
+            x for x in (value if isinstance(value, tuple) else (value,)) if hasattr(x, "eqns")
+        )
 
 
 def scan_counts(scan: Any) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from flax_cached_attn.cache import allocation, stacks
 from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.core.explicit_axes import Specs
-from flax_cached_attn.core.jaxprs import equations
+from flax_cached_attn.core.jaxprs import equations, numbers_in
 from flax_cached_attn.core.trees import statics_in
 from flax_cached_attn.decoding import runner as running
 from flax_cached_attn.decoding.runner import Outputs, Runner
@@ -41,6 +41,7 @@ class ModelInfo:
         step_backend: That backend, or `"xla"` if a GPU would run some layer's `"auto"` on it.
         takes_any_batch: Not so if, say, an argument that all rows share has a batch axis.
         is_random: Whether it draws random numbers.
+        numbers: Those that its code puts into a pass of one token.
         cache_specs: If it names explicit mesh axes, the layout of each leaf of its cache.
         finds_blocks: Whether it gives its layers `block_ids` itself.
         sees_ahead: Whether it gives them those or `prefix_lengths`.
@@ -58,6 +59,7 @@ class ModelInfo:
     takes_any_batch: bool
     is_random: bool
     is_small: bool
+    numbers: frozenset[float]
     cache_specs: Specs = ()
     proof: Any = None
     refused_chunks: set[int] = dataclasses.field(default_factory=set)
@@ -181,6 +183,7 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
         takes_any_batch=takes_any_batch,
         is_random=any(e.primitive.name in ("random_bits", "rng_bit_generator") for e in operations),
         is_small=sum(math.prod(x.shape) for x in runner.model.weights.arrays) < _SMALL_MODEL,
+        numbers=numbers_in(jaxpr),
         cache_specs=tuple(runner.explicit.last_cache) if runner.explicit else (),
     )
 

@@ -74,7 +74,7 @@ def _subject(runner: Runner, info: ModelInfo) -> Subject:
     tokens = jax.ShapeDtypeStruct((_batch(info), 1), jnp.int32)
     limit = min(filter(None, map(info.limit, (False, True))), default=None)
     types = _inputs(abstract, tokens)._replace(cache=info.shapes)
-    return Subject(runner.model.name, call, types, limit)
+    return Subject(runner.model.name, call, types, limit, info.numbers)
 
 
 def _batch(info: ModelInfo) -> int:

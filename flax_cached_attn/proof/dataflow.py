@@ -20,19 +20,22 @@ def follow(tracker: Tracker, closed: Any, inputs: Sequence[Flow]) -> list[Flow]:
     """The flows of a jaxpr's results."""
     jaxpr, outer = getattr(closed, "jaxpr", closed), tracker.site
     flows = dict(zip(jaxpr.invars, inputs, strict=True))
-    for variable, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
-        is_read = tracker.time in variable.aval.shape and not is_traced(value)
-        flows[variable] = tracker.constant(np.asarray(value) if is_read else variable.aval)
+    constants = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
 
-    def read(variables: Sequence[Any]) -> list[Flow]:
-        return [tracker.literal(v.val) if isinstance(v, Literal) else flows[v] for v in variables]
+    def flow_of(variable: Any) -> Flow:
+        if not isinstance(variable, Literal) and variable in flows:
+            return flows[variable]
+        value = variable.val if isinstance(variable, Literal) else constants[variable]
+        is_read = tracker.time in variable.aval.shape and not is_traced(value)
+        flow = tracker.constant(np.asarray(value) if is_read else variable.aval)
+        return flow.replace(breaches=tracker.measured(value))
 
     for equation in jaxpr.eqns:
         tracker.site = (*outer, equation)
-        results = _results(equation, Operation(tracker, equation, read(equation.invars)))
+        results = _results(equation, Operation(tracker, equation, [*map(flow_of, equation.invars)]))
         flows.update(zip(equation.outvars, results, strict=True))
     tracker.site = outer
-    return read(jaxpr.outvars)
+    return [*map(flow_of, jaxpr.outvars)]
 
 
 def _results(equation: Any, op: Operation) -> list[Flow]:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from flax_cached_attn.attention import stand_ins
+from flax_cached_attn.core.jaxprs import extremes
 from flax_cached_attn.proof.findings import Cause, Finding, Site
 
 # For each axis of an operand, the axis of the result that it becomes; `None` if it is summed over.
@@ -60,7 +61,9 @@ class Tracker:
         trusted: Whether that is within the function of a `Recurrent`.
     """
 
-    def __init__(self, batch: int, time: int) -> None:
+    def __init__(self, shape: tuple[int, int], known: frozenset[float]) -> None:
+        """For tokens of this shape, and a model whose `known` numbers do not follow it."""
+        (batch, time), self._known = shape, known
         self.time, self.site, self.trusted = time, (), False  # type: int, Site, bool
         self.own = 1 << (np.arange(batch)[:, None] % 2 * time + np.arange(time, dtype=np.int64))
         self._findings: dict[Any, tuple[int, Finding]] = {}
@@ -93,14 +96,12 @@ class Tracker:
             varies = {axis for axis in varies if (value != value.take([0], axis)).any()}
         return Flow(varies=frozenset(varies))
 
-    def literal(self, value: Any) -> Flow:
-        time = self.time
-        suspects = time, 1 / time, time**0.5, time**-0.5, math.log(time)
-        if np.ndim(value) == 0 and any(
-            abs(np.asarray(value).item() - x) < 1e-6 * x for x in suspects
-        ):
-            return Flow(breaches=self.note(Cause.LENGTH))
-        return self.constant(np.asarray(value))
+    def measured(self, value: Any) -> int:
+        """The breach of a constant that the model's code may have worked out from the length."""
+        if extremes(value) <= self._known:
+            return 0
+        is_ours = any(stand_ins.SCOPE in str(e.source_info.name_stack) for e in self.site)
+        return 0 if is_ours else self.note(Cause.LENGTH)
 
     def combined(
         self,

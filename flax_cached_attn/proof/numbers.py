@@ -19,8 +19,9 @@ from flax_cached_attn.proof.traces import Inputs, Trace, cache_holding, run
 
 # The difference between two outputs for a token that counts, as a fraction of their spread.
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
-# Rounding may tip a near tie in a router, so a difference must show in most of these.
-_PROBES = 5
+# Rounding may tip a near tie in a router, so a difference must show at one place in most of the
+# probes, or in more than this share of all their tokens.
+_PROBES, _RARE = 7, 0.08
 # Factors for the weights, of which the first that gives finite outputs is used.
 _GAINS = 1.0, 0.3, 0.03
 _IDS = 64
@@ -31,10 +32,7 @@ def agrees(trace: Trace) -> bool | None:
     """Whether tokens give the same wherever they are in a call; `None` if no output is finite."""
     types, random = trace.inputs, np.random.default_rng(0)
     batch, time = types.positions.shape
-    ids = min(_IDS, trace.vocabulary)
-    moved = np.minimum(1 + np.arange(batch, dtype=np.int32) % 2 * 3, time - 1)
-    sources = np.arange(time) + moved[:, None]
-    rows, kept = np.arange(batch)[:, None], sources < time
+    ids, rows = min(_IDS, trace.vocabulary), np.arange(batch)[:, None]
 
     @jax.jit
     def outputs(gain: Array, per_token: Any, held: Array) -> Array:
@@ -44,28 +42,34 @@ def agrees(trace: Trace) -> bool | None:
         inputs = Inputs(shared, of_rows, per_token[0], per_token[1], positions, cache)
         return run(trace, inputs)[0].astype(jnp.float32).reshape(batch, time, -1)
 
-    def drawn(aval: Any, repeats: bool) -> np.ndarray:
+    def drawn(aval: Any, equal: slice) -> np.ndarray:
         shape = (batch, 2 * time, *aval.shape[2:])
         most = ids if aval is types.tokens else 2
         values = random.normal(size=shape) if _is_float(aval) else random.integers(0, most, shape)
-        if repeats:  # Equal tokens all go to one expert, and so find its capacity.
-            values[:, :time] = values[:1, :1]
+        values[:, equal] = values[:1, equal][:, :1]
         return values.astype(aval.dtype)
 
-    def differences(gain: float, repeats: bool) -> Float[np.ndarray, " kept"]:
-        values = jax.tree.map(lambda aval: drawn(aval, repeats), (types.tokens, types.extras))
+    def differences(gain: float, equal: slice, moved: np.ndarray) -> Float[np.ndarray, " kept"]:
+        values = jax.tree.map(lambda aval: drawn(aval, equal), (types.tokens, types.extras))
+        sources = np.arange(time) + moved[:, None]
         first = outputs(gain, jax.tree.map(lambda x: x[:, :time], values), 0 * moved)
         second = outputs(gain, jax.tree.map(lambda x: x[rows, sources], values), moved)
+        kept = sources < time
         return _difference(np.asarray(first)[rows, sources % time][kept], np.asarray(second)[kept])
+
+    # Which tokens are equal, and how far each row is moved. Equal tokens all go to one expert, and
+    # so find its capacity. As newcomers, they shift whatever is ranked or averaged over the call.
+    a_little = np.minimum(1 + np.arange(batch, dtype=np.int32) % 2 * 3, time - 1)
+    far = np.full(batch, 2 * time // 3, np.int32)
+    trials = (slice(0), a_little), (slice(time), a_little), (slice(time, None), far)
 
     tolerance = _COARSE_TOLERANCE if any(map(_rounds, equations(trace.jaxpr))) else _TOLERANCE
     with jax.core.eval_context(), jax.default_matmul_precision("highest"):
         for gain in _GAINS:
-            found = [
-                [differences(gain, repeats) for _ in range(_PROBES)] for repeats in (False, True)
-            ]
-            if np.isfinite(found).mean() > 0.5:
-                return not (np.greater(found, tolerance).sum(1) > _PROBES // 2).any()
+            found = [np.array([differences(gain, *x) for _ in range(_PROBES)]) for x in trials]
+            if np.isfinite(np.hstack(found)).mean() > 0.5:
+                shares = [np.greater(x, tolerance).mean(0) for x in found]
+                return not any(x.max() > 0.5 or x.mean() > _RARE for x in shares)
     return None
 
 

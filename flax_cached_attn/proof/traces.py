@@ -59,12 +59,14 @@ class Subject:
         call: Gives the model's `[batch, time, ...]` outputs, of which any logits come first.
         types: Of the inputs of some call, and of the model's cache for it.
         limit: The most tokens that the model is known to take.
+        numbers: Those in a trace of another length, which therefore do not follow the length.
     """
 
     name: str
     call: Callable[[Inputs, PassFlags, AttentionLog], Any]
     types: Inputs
     limit: int | None
+    numbers: frozenset[float] = frozenset()
 
     def trace(self, batch: int, time: int) -> Trace:
         def sized(tree: Any, *sizes: int, axis: int = 0) -> Any:

@@ -1,5 +1,6 @@
 """Proves that a model's tokens meet only in the cached layers, or says where else they do."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 
 from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache import counters
-from flax_cached_attn.core.jaxprs import equations
+from flax_cached_attn.core.jaxprs import equations, numbers_in
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.proof import numbers
 from flax_cached_attn.proof.dataflow import follow
@@ -46,6 +47,7 @@ def _first_trace(subject: Subject, other_than: int = 0) -> Trace:
     """
     errors = []
     sizes = {size for leaf in jax.tree.leaves(subject.types[:2]) for size in leaf.shape}
+    sizes |= {number + offset for number in subject.numbers for offset in (-1, 0, 1)}
     usable = [t for t in _TIMES + _SHORT_TIMES if other_than != t <= (subject.limit or t)]
     times = [t for t in usable if t not in sizes][:1] + [t for t in usable if t in _SHORT_TIMES]
     for time in dict.fromkeys(times or [1]):
@@ -59,10 +61,11 @@ def _first_trace(subject: Subject, other_than: int = 0) -> Trace:
 
 def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> None:
     name, time = subject.name, trace.inputs.positions.shape[1]
-    breaches, doubts = _findings(trace)
+    breaches, doubts = _findings(trace, subject.numbers)
     certain = [finding for finding in breaches if finding.cause is not Cause.LENGTH]
     if breaches and not certain and not is_repeated and time > 2:
-        # The number may only happen to be the length.
+        # A number that is there at another length too does not follow the length.
+        subject = dataclasses.replace(subject, numbers=numbers_in(trace.jaxpr))
         return _judge(subject, _first_trace(subject, other_than=time), is_repeated=True)
     for cause, site in (certain or breaches)[:1]:
         message = cause.value.format(name=name, place=places([site]))
@@ -87,9 +90,9 @@ def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> None:
         )
 
 
-def _findings(trace: Trace) -> tuple[list[Finding], list[Finding]]:
+def _findings(trace: Trace, known: frozenset[float]) -> tuple[list[Finding], list[Finding]]:
     """The breaches and the doubts that reach the model's output."""
-    types, tracker = trace.inputs, Tracker(*trace.inputs.positions.shape)
+    types, tracker = trace.inputs, Tracker(trace.inputs.positions.shape, known)
     flows: list[Any] = [tracker.constant(leaf) for leaf in jax.tree.leaves(types[:2])]
     flows += [tracker.per_token(leaf.shape) for leaf in jax.tree.leaves(types[2:5])]
     # A model may work out its positions from the lengths that it reads in the cache.

@@ -31,6 +31,13 @@ def gathered_experts(x, w):
     return x + jnp.tanh(jnp.einsum("btk,btkg->btg", jax.nn.softmax(weights), each))
 
 
+def mixture_of_depths(x, w):
+    """Only the half of the call's tokens that a router rates highest go through the layer."""
+    rating = x @ w[:, 0]
+    least = jax.lax.top_k(rating, (x.shape[1] + 1) // 2)[0][:, -1:]
+    return x + jnp.where((rating >= least)[..., None], jnp.tanh(x @ w), 0)
+
+
 def steps(x):
     return jnp.arange(x.shape[1])[None, :, None]
 
@@ -69,6 +76,10 @@ SOUND = {
     )[0],
     "remat": lambda x, w, at: jax.checkpoint(lambda x: jnp.tanh(x @ w))(x),
     "feature iota": lambda x, w, at: x + jnp.arange(len(w))[None, None] / len(w),
+    "a short cut": lambda x, w, at: jax.lax.cond((x < 0).any(), nn.relu, lambda x: x, x),
+    "indexed by token": lambda x, w, at: (
+        x + x.reshape(-1, len(w))[jnp.arange(at.size), at.ravel() % len(w)].reshape(*at.shape, 1)
+    ),
     "sorted experts": lambda x, w, at: experts(x, w),
     "gathered experts": lambda x, w, at: gathered_experts(x, w),
 }
@@ -86,6 +97,16 @@ UNSOUND = {
     "batch norm": lambda x, w, at: x - x.mean(0, keepdims=True),
     "recurrence": lambda x, w, at: recurrence(x, w),
     "length": lambda x, w, at: x * x.shape[1] ** -0.5,
+    "a function of the length": lambda x, w, at: x * float(np.log(x.shape[1] + 1)),
+    "an integer from the length": lambda x, w, at: x + jnp.minimum(at, x.shape[1] - 1)[..., None],
+    "one less than the length": lambda x, w, at: x / 16 + at[..., None] / max(x.shape[1] - 1, 1),
+    "frequencies from the length": lambda x, w, at: jnp.sin(
+        x * np.geomspace(1, x.shape[1] + 7, len(w), dtype="f")[None, None]
+    ),
+    "a mixture of depths": lambda x, w, at: mixture_of_depths(x, w),
+    "a branch on all tokens": lambda x, w, at: jax.lax.cond(
+        x[..., 0].mean() > x[..., 1].mean(), lambda: x, lambda: -x
+    ),
     "experts with a capacity": lambda x, w, at: experts(x, w, capacity=3),
 }
 PIECES = SOUND | UNSOUND
