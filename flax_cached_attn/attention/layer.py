@@ -155,9 +155,12 @@ class AttentionCall:
             raise ValueError("A layer that is given `shared_kv` takes only a query.")
         if self.stands_in:
             if not self.options.static_kv and project is not None:
-                self.kv = stand_ins.Shared(*project(), self.groups)
-            return stand_ins.attention(self, query, project, positions)
+                self.kv = stand_ins.Shared(*project(), self.groups, stand_ins.held_by(self))
+            custom = attention if needs_weights else None
+            return stand_ins.attention(self, query, project, positions, custom)
         options = self.options
+        if self.cache.flags.audit:
+            stand_ins.fields(options)
         scale = query.shape[-1] ** -0.5 if options.scale is None else options.scale
         if is_traced(scale):  # as `1 / jnp.sqrt(head_dim)` is, under `jit`
             query, scale = (query * scale).astype(query.dtype), 1.0

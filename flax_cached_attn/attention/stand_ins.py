@@ -10,12 +10,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn.attention import masked
+from flax_cached_attn.attention.options import Heads, Options
 from flax_cached_attn.attention.spans import Groups
+from flax_cached_attn.core.checks import is_traced
+
+# Up to this `max_length`, generation gives a layer no other capacity, so a model may rely on it.
+_ONE_CAPACITY = 256
 
 
 def _marker(name: str) -> Primitive:
@@ -40,9 +46,11 @@ POSITIONS = _marker("positions")
 MASK = _marker("mask")
 # A mask over the slots of the cache, which a step can honour.
 SLOT_MASK = _marker("slot_mask")
+# The output of an `attention_fn`, which numbers must judge.
+CUSTOM = _marker("custom_attention")
 # Between these two lies the function of a `Recurrent`.
 ENTER, LEAVE = _marker("enter_recurrent"), _marker("leave_recurrent")
-# The name under which a stand-in averages, with numbers that are not the model's.
+# The name under which a stand-in computes with numbers that are not the model's.
 SCOPE = "fca_stand_in"
 
 
@@ -52,6 +60,7 @@ class Shared(NamedTuple):
     key: Float[Array, "*batch time kv_heads key_dim"]
     value: Float[Array, "*batch time kv_heads value_dim"]
     groups: Groups
+    held: Any  # each row's tokens before the call
 
 
 def attention(
@@ -59,19 +68,25 @@ def attention(
     query: Float[Array, "*batch time heads key_dim"],
     project: Callable[[], tuple[Array, Array]] | None,
     positions: Int[Array, "*batch time"] | None,
+    custom: masked.Attention | None,
 ) -> Float[Array, "*batch time heads value_dim"]:
-    """Stands in for `AttentionCall.attend`."""
+    """Stands in for `AttentionCall.attend`. `custom` is what would run in a kernel's place."""
     arguments, rank = call.arguments, query.ndim
     if call.kv is not None:
-        key, value, _ = call.kv
+        key, value, _, held = call.kv
     else:
         key, value = (x.data for x in call.entry.stored) if project is None else project()
+        held = held_by(call)
+    with jax.named_scope(SCOPE):
+        own = POSITIONS.bind(
+            held[..., None] + jax.lax.broadcasted_iota(held.dtype, query.shape[:-2], rank - 3)
+        )
     output = jnp.zeros_like(query, shape=(*query.shape[:-1], value.shape[-1]))
-    terms = [_mean(query, -1)]
+    terms = [_mean(query, -1), fields(call.options)]
     if project is not None or call.kv is not None:
         axes = (-3, -2) if call.options.static_kv else (-2,)
         terms += [_mean(value, axes), _mean(key, (*axes, -1))]
-    for per_token in (positions, call.groups.block_ids):
+    for per_token in (own, positions, call.groups.block_ids):
         if per_token is not None:
             terms.append(jnp.sin(per_token)[..., None, None])
     for per_row in (arguments.lengths, arguments.prefix_lengths):
@@ -80,7 +95,13 @@ def attention(
     if arguments.sinks is not None:
         terms.append(_mean(arguments.sinks[...]).reshape(()))
     if arguments.bias is not None:
-        terms.append(_mean(arguments.bias(jnp.arange(2, dtype=jnp.int32))).reshape(()))
+        table = jnp.tanh(arguments.bias_table(query.shape[-2], own.ravel()))
+        terms.append(_mean(table, 0).reshape(*own.shape, 1, 1))
+    if custom is not None:
+        seen, key, value = arguments.mask, key.astype(query.dtype), value.astype(query.dtype)
+        if not call.options.static_kv:
+            key, value, seen = _slots(call.options, key, value, own, held)
+        terms.append(CUSTOM.bind(custom(query, key, value, seen, None)))
     if arguments.mask is not None:
         mask = masked.with_rank(arguments.mask, rank)
         if call.options.static_kv:
@@ -91,6 +112,45 @@ def attention(
         else:
             _show_mask(call, mask)
     return functools.reduce(_plus, terms, output)
+
+
+def held_by(call: Any) -> Int[Array, "*batch"]:
+    return jnp.zeros(call.batch, jnp.int32) if call.entry is None else call.entry.index
+
+
+def fields(options: Options) -> Float[Array, "..."]:
+    """A number for a layer's fields, by which a trace shows whether they follow the length."""
+    numbers = [x for x in (options.scale, options.logit_softcap) if x is not None]
+    fixed = options.rope, options.chunk_size, *(float(x) for x in numbers if not is_traced(x))
+    code = jax.lax.sin(np.float32(hash(fixed) % 2**24))
+    return sum((_mean(x).reshape(()) for x in numbers if is_traced(x)), code)
+
+
+@jax.named_scope(SCOPE)
+def _slots(
+    options: Options,
+    key: Heads,
+    value: Heads,
+    positions: Int[Array, "*batch time"],
+    held: Int[Array, "*batch"],
+) -> tuple[Heads, Heads, Bool[Array, "*batch 1 time slots"]]:
+    """Keys, values and a mask as a cache gives them, but which follow from positions alone.
+
+    What a query may see is then the same in any call. The other slots, and a ring's order, are not.
+    """
+    time, most = positions.shape[-1], options.max_length
+    size = most if most and most <= _ONE_CAPACITY else 2 * time + 3
+    held = held[..., None]
+    places = jax.lax.broadcasted_iota(held.dtype, (*held.shape[:-1], size), held.ndim - 1)
+    places = (places + held) % size if options.reach else places
+    contents = jnp.where(places < held + time, places + 1, 0)[..., None, None]
+
+    def like(x: Heads) -> Heads:
+        shape = (*places.shape, *x.shape[-2:])
+        features = jax.lax.broadcasted_iota(jnp.float32, shape, len(shape) - 1)
+        return jnp.sin(contents * (1 + features)).astype(x.dtype)
+
+    return like(key), like(value), places[..., None, None, :] <= positions[..., None, :, None]
 
 
 def _show_mask(call: Any, mask: Bool[Array, "*#batch #heads #time #time"]) -> None:
@@ -127,7 +187,7 @@ def recurrent(function: Callable[..., Any], initial: Any, x: Any, shape: tuple[i
 
 
 @jax.named_scope(SCOPE)
-def _mean(x: Array, axes: Any = None) -> Array:
+def _mean(x: Any, axes: Any = None) -> Array:
     return jnp.mean(x, axes, keepdims=True)
 
 

@@ -58,7 +58,7 @@ class AttentionBase(CachedLayer):
         marks = cache.report([x.shape[-3] for x in followed], *followed)
         output = jnp.zeros_like(query, shape=(*query.shape[:-1], value.shape[-1]))
         output += (sum(marks) + jnp.any(key + value[..., :1] != 0)).astype(query.dtype)
-        return output, Shared(key, value, Groups())
+        return output, Shared(key, value, Groups(), None)
 
 
 class CachedAttention(AttentionBase):

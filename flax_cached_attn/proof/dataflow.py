@@ -12,6 +12,7 @@ from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.core.checks import is_traced
 from flax_cached_attn.core.jaxprs import called, scan_counts
 from flax_cached_attn.kernels.lowering import Target
+from flax_cached_attn.proof.findings import Cause
 from flax_cached_attn.proof.flow import Flow, Tracker
 from flax_cached_attn.proof.operations import RULES, Operation
 
@@ -45,6 +46,8 @@ def _results(equation: Any, op: Operation) -> list[Flow]:
         return [Flow(breaches=op.flows[0].breaches, doubts=op.flows[0].doubts)]
     if primitive is stand_ins.POSITIONS and op.results[0].shape[-2:] == tracker.own.shape:
         return [Flow(tracker.own.reshape((1,) * (op.results[0].ndim - 2) + tracker.own.shape))]
+    if primitive is stand_ins.CUSTOM:
+        return [op.flows[0].replace(doubts=op.flows[0].doubts | tracker.note(Cause.CUSTOM))]
     if (inner := called(equation)) is not None:
         return follow(tracker, inner, op.flows)
     if primitive.name == "scan":

@@ -30,6 +30,11 @@ class Cause(enum.Enum):
         "{name} computes with the number of tokens in the call, at {place}. With a cache that is "
         "not the length of the sequence. Take positions from `Positions`."
     )
+    CUSTOM = (
+        "The `attention_fn` of {name}'s layer at {place} gives a token other results in another "
+        "call. With a cache its queries are only the new tokens, and its keys are all the slots. "
+        "Let it go by its `mask` alone, and give positions to the layer, as `rope` or `bias`."
+    )
     CUT = "Some of the call's tokens are cut out, or joined to others."
     UNKNOWN = "The trace does not show where tokens go."
 

@@ -100,7 +100,10 @@ class Tracker:
         """The breach of a constant that the model's code may have worked out from the length."""
         if extremes(value) <= self._known:
             return 0
-        is_ours = any(stand_ins.SCOPE in str(e.source_info.name_stack) for e in self.site)
+        is_ours = any(
+            e.primitive.name == "by_target" or stand_ins.SCOPE in str(e.source_info.name_stack)
+            for e in self.site
+        )
         return 0 if is_ours else self.note(Cause.LENGTH)
 
     def combined(

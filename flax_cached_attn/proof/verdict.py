@@ -77,6 +77,9 @@ def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> None:
             )
         raise ModelContractError(f"{message} {WAY_OUT}")
     if doubts and not (agrees := numbers.agrees(trace)):
+        if agrees is not None and (sites := [x.site for x in doubts if x.cause is Cause.CUSTOM]):
+            message = Cause.CUSTOM.value.format(name=name, place=places(sites[:1]))
+            raise ModelContractError(f"{message} {WAY_OUT}")
         result = (
             "no weights that were tried give finite outputs, so that cannot be checked"
             if agrees is None
