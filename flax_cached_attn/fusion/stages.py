@@ -16,8 +16,6 @@ from flax_cached_attn.kernels.lowering import Target, on_a_cpu
 Result = TypeVar("Result")
 # Larger arithmetic on weights alone is left to XLA, which can move it out of a loop.
 _SMALL = 2**14
-# Beyond this many elements, XLA's compiled loops are faster.
-_LARGE = 2**17
 
 
 def fused(function: Callable[[], Result], backend: str) -> Result:
@@ -57,6 +55,6 @@ def _stages(nodes: Sequence[Node]) -> dict[Node | None, int]:
         else:
             size = max(value.aval.size for value in node.outputs + node.inputs)
             joins = size <= _SMALL and all(number % 2 for number in later)
-            is_native = joins or (size <= _LARGE and node in follow_kernels)
+            is_native = joins or node in follow_kernels
         numbers[node] = max(later) + (max(later) + is_native) % 2
     return numbers

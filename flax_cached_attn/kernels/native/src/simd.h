@@ -102,6 +102,10 @@ FCA_INLINE Vec Shuffle(Vec a, Vec b) {
   return Shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes>());
 }
 
+// The first or the second half of (a0 b0 a1 b1 ...).
+template <int Half>
+constexpr int Interleaved(int i) { return (Half * kLanes + i) / 2 + i % 2 * kLanes; }
+
 template <int Distance>
 constexpr int Partner(int i) { return i ^ Distance; }
 

@@ -170,9 +170,6 @@ struct Streamed {
     }
   }
 
-  template <int Half>
-  static constexpr int Interleaved(int i) { return (Half * kLanes + i) / 2 + i % 2 * kLanes; }
-
   // Adds the runs' sums for some pairs of vectors, and puts them in their place in the result.
   void Finish(const float* sums, Index runs, Index first, Index stop) const {
     const Index tile = EvenTile(rows, kMostRows), size = rows * Width();

@@ -169,10 +169,33 @@ void PackPairs(Rows<const T> from, Rows<float> to, Index cells, Index columns) {
   }
 }
 
+// Interleaving the first half of a square's rows with the second, log2(side) times, transposes it.
+template <int Rounds = kLanes>
+FCA_INLINE void StoreTransposed(const Vec (&square)[kLanes], Rows<float> to) {
+  if constexpr (Rounds == 1) {
+    FCA_UNROLL for (int i = 0; i < kLanes; ++i) Store(to[i], square[i]);
+  } else {
+    Vec next[kLanes];
+    FCA_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = Shuffle<Interleaved<0>>(square[i], square[i + kLanes / 2]);
+      next[2 * i + 1] = Shuffle<Interleaved<1>>(square[i], square[i + kLanes / 2]);
+    }
+    StoreTransposed<Rounds / 2>(next, to);
+  }
+}
+
 template <class T>
 Rows<const float> PackTransposed(Rows<const T> from, Rows<float> to, Index rows, Index columns) {
+  const Index height = rows / kLanes * kLanes, width = columns / kLanes * kLanes;
+  for (Index r = 0; r < height; r += kLanes) {
+    for (Index n = 0; n < width; n += kLanes) {
+      Vec square[kLanes];
+      FCA_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = Load(from[r + i] + n);
+      StoreTransposed(square, to.From(n, r));
+    }
+  }
   for (Index r = 0; r < rows; ++r) {
-    for (Index n = 0; n < columns; ++n) to[n][r] = ToFloat(from[r][n]);
+    for (Index n = r < height ? width : 0; n < columns; ++n) to[n][r] = ToFloat(from[r][n]);
   }
   return {to.data, to.stride};
 }
