@@ -166,7 +166,8 @@ def sample(sampler: Sampler, state: LoopState, outputs: Outputs) -> LoopState:
     logits = outputs.logits[:, 0]
     processed = sampler.process(logits, state.tokens, state.total, state.total - state.start)
     token = sampler.choose(processed, state.steps)
-    return emit(sampler, state, token[:, None], jnp.ones_like(token), outputs, processed[:, None])
+    processed = outputs.logits if processed is logits else processed[:, None]  # to be checked once
+    return emit(sampler, state, token[:, None], jnp.ones_like(token), outputs, processed)
 
 
 def emit(
