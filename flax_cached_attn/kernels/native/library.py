@@ -20,7 +20,10 @@ _HANDLERS = ("fca_attend", "fca_matmul", "fca_experts", "fca_write", "fca_take",
 
 @dataclasses.dataclass(frozen=True)
 class Status:
-    """Which library is loaded, and why `"auto"` does not use it, if it does not."""
+    """Which library is loaded, and why `"auto"` does not use it, if it does not.
+
+    With `"amx"` it is that for AVX-512, and multiplies many rows on Intel's matrix unit.
+    """
 
     instruction_set: str | None
     reason: str | None = None
@@ -52,6 +55,9 @@ def status() -> Status:
         why = f"the native kernels were built against a later jaxlib than JAX {jax.__version__}'s"
         return Status(None, f"{why}; upgrade JAX, or reinstall the package")
     library.fca_limit_threads(usable_cores())
+    if not wanted and hasattr(library, "fca_request_amx") and library.fca_request_amx():
+        library.fca_use_amx(True)
+        name = "amx"
     for handler in _HANDLERS:
         jax.ffi.register_ffi_target(
             handler, jax.ffi.pycapsule(getattr(library, handler)), platform="cpu"

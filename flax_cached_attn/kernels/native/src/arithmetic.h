@@ -113,12 +113,16 @@ struct InBFloat16 {
   static constexpr int kTerms = 2;
   static constexpr bool kIntegers = false;
 
-  // It has been timed only on AMD's processors.
+  // These instructions have been timed only on AMD's processors.
   static bool Pays() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
   static FCA_INLINE Vec Cells(const BFloat16* p) { return Read<Vec>(p); }
+  static FCA_INLINE Vec Cells(const int8_t* p) { return Rounded(Load(p), Load(p + kLanes)); }
   static FCA_INLINE Vec Cells(const RoundedFloat* p) {
+    return Rounded(Read<Vec>(p), Read<Vec>(p + kLanes));
+  }
+  static FCA_INLINE Vec Rounded(Vec low, Vec high) {
     Vec cells;
-    asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(cells) : "v"(Read<Vec>(p + kLanes)), "v"(Read<Vec>(p)));
+    asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(cells) : "v"(high), "v"(low));
     return cells;
   }
   static FCA_INLINE Vec MultiplyAdd(Vec sum, Vec a, Vec b) {

@@ -1,7 +1,9 @@
 // The entry points for jax.ffi. Every shape is checked here, before a kernel sees a pointer.
 
+#include "amx.h"
 #include "attention_handler.h"
 #include "buffers.h"
+#include "distinct.h"
 #include "matmul.h"
 #include "program.h"
 
@@ -10,22 +12,33 @@ namespace {
 
 using Scalar = ffi::BufferR0<ffi::S32>;
 
-// Runs a product on 16-bit inputs, and says so, if this processor does that faster.
+// Runs a product in this processor's fastest arithmetic; if `narrow`, perhaps on 16-bit inputs.
 template <class T>
-bool RunNarrow(const Matmul<T>& m, const Workers& workers, bool transposed) {
-  [[maybe_unused]] const auto in = [&](auto arithmetic) {
-    const Matmul<T, decltype(arithmetic)> narrow{m.x, m.weights, m.y, m.rows, m.depth, m.columns};
-    if (!arithmetic.Pays() || !narrow.Fits(transposed)) return false;
-    narrow.Run(workers, transposed);
+void RunFastest(const Matmul<T>& m, Index all_rows, const Workers& workers, bool transposed,
+                [[maybe_unused]] bool narrow) {
+  [[maybe_unused]] constexpr bool kInt8 = std::is_same_v<T, int8_t>, kBFloat16 = std::is_class_v<T>;
+#ifdef FCA_AMX
+  if constexpr (kInt8 || kBFloat16) {
+    using Tiled = amx::Matmul<T>;
+    if (amx::in_use && all_rows > m.kFewRows && !transposed && Tiled::Fits(m.depth, m.columns)) {
+      const Index parts = !narrow ? 3 : kInt8 ? 2 : 1;
+      return Tiled{m.x, m.weights, m.y, m.rows, m.depth, m.columns, parts}.Run(workers);
+    }
+  }
+#endif
+  [[maybe_unused]] const auto ran_in = [&](auto arithmetic) {
+    const Matmul<T, decltype(arithmetic)> other{m.x, m.weights, m.y, m.rows, m.depth, m.columns};
+    if (!narrow || !arithmetic.Pays() || !other.Fits(transposed)) return false;
+    other.RunAsFor(all_rows, workers, transposed);
     return true;
   };
 #ifdef __AVX2__
-  if constexpr (std::is_same_v<T, int8_t>) return in(InIntegers{});
+  if constexpr (kInt8) if (ran_in(InIntegers{})) return;
 #endif
 #ifdef __AVX512F__
-  if constexpr (std::is_class_v<T>) return in(InBFloat16{});
+  if constexpr (kBFloat16) if (ran_in(InBFloat16{})) return;
 #endif
-  return false;
+  m.RunAsFor(all_rows, workers, transposed);
 }
 
 // Calls f with a function that multiplies rows by the matrix of that number among the weights.
@@ -36,9 +49,11 @@ ffi::Error WithMatrices(ffi::ThreadPool pool, ffi::AnyBuffer weights, Index dept
     using T = decltype(element);
     f([&](const float* x, Index number, float* y, Index rows) {
       const T* const matrix = static_cast<const T*>(weights.untyped_data()) + number * depth * columns;
-      const Matmul<T> product{x, matrix, y, rows, depth, columns};
-      const Workers workers(pool);
-      if (!narrow || !RunNarrow(product, workers, transposed)) product.Run(workers, transposed);
+      static thread_local DistinctRows distinct;
+      const Index count = rows > 2 ? distinct.Find(x, rows, depth) : rows;
+      const float* const inputs = count < rows ? distinct.Gathered(x, depth) : x;
+      RunFastest<T>({inputs, matrix, y, count, depth, columns}, rows, Workers(pool), transposed, narrow);
+      if (count < rows) distinct.Spread(y, columns);
     });
     return ffi::Error::Success();
   };
@@ -203,6 +218,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     fca_take, Take, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Counts>().Ret<ffi::AnyBuffer>());
 
 extern "C" void fca_limit_threads(int count) { Workers::most_threads = std::max(count, 1); }
+
+#ifdef FCA_AMX
+extern "C" int fca_request_amx() { return amx::Request(); }
+extern "C" void fca_use_amx(int wanted) { amx::in_use = wanted; }
+#endif
 
 // The version of XLA's interface that this was built against.
 extern "C" int fca_ffi_major() { return XLA_FFI_API_MAJOR; }

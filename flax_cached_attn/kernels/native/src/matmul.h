@@ -1,7 +1,6 @@
 // float32 rows times float32, bfloat16 or int8 weights.
 #pragma once
 
-#include "distinct.h"
 #include "parallel.h"
 #include "streamed.h"
 #include "tiles.h"
@@ -24,20 +23,11 @@ struct Matmul {
     return transposed || columns % (4 * kLanes) == 0;
   }
 
-  void Run(const Workers& workers, bool transposed) const {
-    static thread_local DistinctRows distinct;
-    const Index count = rows > 2 ? distinct.Find(x, rows, depth) : rows;
-    if (count == rows) return RunAsFor(rows, workers, transposed);
-    const Matmul fewer{distinct.Gathered(x, depth), weights, y, count, depth, columns};
-    fewer.RunAsFor(rows, workers, transposed);
-    distinct.Spread(y, columns);
-  }
-
- private:
-  static constexpr int kTerms = A::kTerms;
+  // Up to so many rows are bound by memory.
   static constexpr Index kFewRows = sizeof(T) < 4 ? 32 : 24;
 
-  // The order of a sum follows from the shapes alone, so no row's rounding depends on another row.
+  // `all_rows` counts the repeats that were left out. The order of a sum then follows from the
+  // shapes alone, so no row's rounding depends on another row.
   void RunAsFor(Index all_rows, const Workers& workers, bool transposed) const {
     if constexpr (kTerms == 1) {
       OnCells(all_rows, workers, transposed);
@@ -56,6 +46,9 @@ struct Matmul {
       });
     }
   }
+
+ private:
+  static constexpr int kTerms = A::kTerms;
 
   template <class F>
   void EachRow(const Workers& workers, Index width, const F& f) const {
