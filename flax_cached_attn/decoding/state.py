@@ -20,6 +20,7 @@ from flax_cached_attn.core.columns import first_columns, read_columns, with_widt
 from flax_cached_attn.decoding.inspection import ModelInfo
 from flax_cached_attn.decoding.result import FinishReason
 from flax_cached_attn.decoding.runner import Outputs, Runner
+from flax_cached_attn.model.programs import program
 from flax_cached_attn.sampling.sampler import Sampler
 
 RUNNING = -1
@@ -154,10 +155,14 @@ class LoopState:
         return jnp.where(self.running, self.start + limit - self.total, 0)
 
 
+# Loops that differ only in their sampler share one trace of the model.
+_feed = program(inline=True)(Runner.feed_packed)
+
+
 def plain_step(inputs: LoopInputs, state: LoopState) -> LoopState:
     lengths = state.busy(inputs.flush).astype(jnp.int32)
     last = read_columns(state.tokens, state.fed, 1)
-    outputs, cache = inputs.runner.feed_packed(state.cache, last, lengths)
+    outputs, cache = _feed(inputs.runner, state.cache, last, lengths)
     return sample(inputs.sampler, state.replace(cache=cache, fed=state.fed + lengths), outputs)
 
 
