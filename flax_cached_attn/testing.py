@@ -151,7 +151,7 @@ def _prove(
         model, shared = given.shared
         keywords = shared.unpack() | given.rows
         keywords |= {"positions": given.positions} if takes_positions else {}
-        return model.apply(given.cache, (given.tokens,), keywords, flags, log)[0]
+        return model.apply(given.cache, (given.tokens,), keywords, flags, log)
 
     given, time = Inputs((model, PackedTree.pack(shared)), rows, inputs, {}), inputs.shape[1]
     limit = min(filter(None, (entry.limit for entry in entries(cache).values())), default=None)

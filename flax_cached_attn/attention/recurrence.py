@@ -1,5 +1,6 @@
 """What a `Recurrent` layer does: it keeps a model's own state for each row, in the cache."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,25 +33,48 @@ def token_shape(x: Any) -> tuple[int, ...]:
 
 
 def over_chunk(
-    cache: LayerCache, function: Chunk, initial: State, x: Any, mode: Mode, lengths: Any
+    cache: LayerCache,
+    function: Chunk,
+    initial: State,
+    x: Any,
+    mode: Mode,
+    lengths: Any,
+    is_users: bool = True,
 ) -> Any:
-    """Calls `function` from each row's state, keeps the state that it returns, and gives `y`."""
+    """Calls `function` from each row's state, keeps the state that it returns, and gives `y`.
+
+    If the function `is_users`, the proof tests it.
+    """
     batch, time = token_shape(x)
     initial = jax.tree.map(jnp.asarray, initial)
-    arrays, structure = jax.tree.flatten(initial)
+    arrays = jax.tree.leaves(initial)
     if not arrays or any(array.shape[:1] != (batch,) for array in arrays):
         raise ValueError(
             f"`initial` must be a pytree of `[batch, ...]` arrays with a batch of {batch}, got "
             f"{jax.tree.map(jnp.shape, initial)}."
         )
     cached = cache.is_used(mode, time)
-    if cached and cache.flags.stand_ins:
-        return stand_ins.recurrent(function, initial, x, (batch, time))
     entry = cache.read(OwnState, (batch,), time) if cached else None
     if cached:
         cache.require_entry(entry, mode)
     else:
         cache.audit_uncached(mode, time)
+    run = functools.partial(_run, cache, cached, function, initial, x, lengths)
+    if cached and cache.flags.stand_ins:
+        return stand_ins.recurrent(run, entry, x, (batch, time), is_users)
+    return run(entry)
+
+
+def _run(
+    cache: LayerCache,
+    cached: bool,
+    function: Chunk,
+    initial: State,
+    x: Any,
+    lengths: Any,
+    entry: OwnState | None,
+) -> Any:
+    (batch, time), (arrays, structure) = token_shape(x), jax.tree.flatten(initial)
     lengths = jnp.asarray(call_lengths(entry, lengths, (batch,), time))
 
     # NNX's `init_cache` does not know the shapes, and leaves an entry with no arrays.
@@ -113,7 +137,7 @@ def over_tokens(
         last, y = jax.lax.scan(one_token, state, _time_first(inputs))
         return last, _time_first(y)
 
-    return over_chunk(cache, scan, initial, x, mode, lengths)
+    return over_chunk(cache, scan, initial, x, mode, lengths, is_users=False)
 
 
 def _checked(result: Any, like: State) -> tuple[State, Any]:

@@ -48,8 +48,10 @@ MASK = _marker("mask")
 SLOT_MASK = _marker("slot_mask")
 # The output of an `attention_fn`, which numbers must judge.
 CUSTOM = _marker("custom_attention")
-# Between these two lies the function of a `Recurrent`.
+# Between these two lies the function of a `Recurrent`. The second has a digest of its outputs,
+# `[batch, time, DIGEST]`, which numbers must judge if it `is_tested`.
 ENTER, LEAVE = _marker("enter_recurrent"), _marker("leave_recurrent")
+DIGEST = 32
 # The name under which a stand-in computes with numbers that are not the model's.
 SCOPE = "fca_stand_in"
 
@@ -172,13 +174,23 @@ def _show_mask(call: Any, mask: Bool[Array, "*#batch #heads #time #time"]) -> No
     )
 
 
-def recurrent(function: Callable[..., Any], initial: Any, x: Any, shape: tuple[int, ...]) -> Any:
-    """Stands in for `recurrence.over_chunk`, on tokens of this `[batch, time]` shape."""
+def recurrent(
+    run: Callable[[Any], Any], entry: Any, x: Any, shape: tuple[int, ...], is_tested: bool
+) -> Any:
+    """Stands in for the outputs of `run(entry)`, a recurrence over `[batch, time]` tokens.
+
+    Its real outputs reach no later layer, which would magnify their rounding.
+    """
+
+    def digest(leaf: Array) -> Float[Array, "batch time digest"]:
+        flat = leaf.reshape(*shape, -1).real.astype(jnp.float32)
+        flat = jnp.pad(flat, ((0, 0), (0, 0), (0, -flat.shape[-1] % DIGEST)))
+        return flat.reshape(*shape, -1, DIGEST).sum(-2)
+
     inputs = sum(_mean(leaf.reshape(*shape, -1), -1)[..., 0] for leaf in jax.tree.leaves(x))
-    ENTER.bind(jnp.zeros(()))
-    _, y = function(initial, x, jnp.full(shape[:1], shape[1], jnp.int32))
-    read = LEAVE.bind(sum(jnp.sum(leaf, dtype=jnp.float32) for leaf in jax.tree.leaves(y)))
-    inputs += jnp.where(False, read, 0)  # keeps what the function closes over in the trace
+    y = run(jax.tree.map(ENTER.bind, entry))
+    read = LEAVE.bind(sum(map(digest, jax.tree.leaves(y))), is_tested=is_tested)
+    inputs += jnp.where(False, read[0, 0, 0], 0)  # keeps what the function closes over in the trace
 
     def like(leaf: Array) -> Array:
         return _plus(jnp.zeros_like(leaf), inputs.reshape(shape + (1,) * (leaf.ndim - 2)))

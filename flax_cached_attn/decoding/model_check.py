@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from flax_cached_attn.attention.spans import Groups
 from flax_cached_attn.core.trees import statics_in
@@ -65,11 +64,11 @@ def _inputs(runner: Runner, tokens: Any) -> Inputs:
 def _subject(runner: Runner, info: ModelInfo) -> Subject:
     abstract = _abstract(runner, info)
 
-    def call(inputs: Inputs, flags: PassFlags, log: AttentionLog) -> Array:
+    def call(inputs: Inputs, flags: PassFlags, log: AttentionLog) -> tuple[Any, Any]:
         model, kwargs = inputs.shared
         own = abstract.replace(model=model, kwargs=kwargs, row_kwargs=inputs.rows)
         keywords = own.row_keywords(inputs.tokens, None, inputs.positions, inputs.extras)
-        return own.apply(flags, inputs.cache, inputs.tokens, keywords, log)[0]  # type: ignore[return-value]
+        return own.apply(flags, inputs.cache, inputs.tokens, keywords, log)
 
     tokens = jax.ShapeDtypeStruct((_batch(info), 1), jnp.int32)
     limit = min(filter(None, map(info.limit, (False, True))), default=None)

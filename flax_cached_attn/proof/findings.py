@@ -35,6 +35,12 @@ class Cause(enum.Enum):
         "call. With a cache its queries are only the new tokens, and its keys are all the slots. "
         "Let it go by its `mask` alone, and give positions to the layer, as `rope` or `bias`."
     )
+    RECURRENCE = (
+        "The function that {name} gives to `Recurrent.parallel` at {place} has other outputs when "
+        "a sequence is split between calls. It must go on from the `state` that it is given, look "
+        "at no later token, and return the state after each row's `lengths` tokens, since the "
+        "rest are padding."
+    )
     CUT = "Some of the call's tokens are cut out, or joined to others."
     UNKNOWN = "The trace does not show where tokens go."
 

@@ -157,7 +157,7 @@ class _Program:
             positions = jax.lax.broadcasted_iota(jnp.int32, (batch, time), 1)
             cache = cache_holding(trace.inputs.cache, jnp.zeros(batch, jnp.int32))
             inputs = inputs._replace(positions=positions, cache=cache)
-            return run(trace, inputs, functools.partial(judge, held, ahead))[1]
+            return run(trace, inputs, functools.partial(judge, held, ahead))[1].verdict
 
         types, start = trace.inputs._replace(positions=None, cache=None), np.int32(0)
         none = Groups(np.zeros(batch, np.int32), np.zeros((batch, time), np.int32))  # type: ignore[arg-type]

@@ -7,15 +7,18 @@ call would have them. Its weights are made up, so the verdict holds whatever the
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from flax_cached_attn.cache.entry import Entry
+from flax_cached_attn.cache.leaves import map_entries
 from flax_cached_attn.core.jaxprs import equations
-from flax_cached_attn.proof.traces import Inputs, Trace, cache_holding, run
+from flax_cached_attn.proof.traces import Inputs, Notes, Trace, cache_holding, run, states_of
 
 # The difference between two outputs for a token that counts, as a fraction of their spread.
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
@@ -30,47 +33,102 @@ _SMALL = 2**16
 
 def agrees(trace: Trace) -> bool | None:
     """Whether tokens give the same wherever they are in a call; `None` if no output is finite."""
-    types, random = trace.inputs, np.random.default_rng(0)
-    batch, time = types.positions.shape
-    ids, rows = min(_IDS, trace.vocabulary), np.arange(batch)[:, None]
-
-    @jax.jit
-    def outputs(gain: Array, per_token: Any, held: Array) -> Array:
-        shared, of_rows = _made_up((types.shared, types.rows), gain)
-        positions = held[:, None] + jnp.arange(time, dtype=jnp.int32)[None]
-        cache = cache_holding(types.cache, held)
-        inputs = Inputs(shared, of_rows, per_token[0], per_token[1], positions, cache)
-        return run(trace, inputs)[0].astype(jnp.float32).reshape(batch, time, -1)
-
-    def drawn(aval: Any, equal: slice) -> np.ndarray:
-        shape = (batch, 2 * time, *aval.shape[2:])
-        most = ids if aval is types.tokens else 2
-        values = random.normal(size=shape) if _is_float(aval) else random.integers(0, most, shape)
-        values[:, equal] = values[:1, equal][:, :1]
-        return values.astype(aval.dtype)
+    probe = _Probe(trace)
+    outputs = jax.jit(lambda *arguments: probe.run(*arguments)[0][0])
 
     def differences(gain: float, equal: slice, moved: np.ndarray) -> Float[np.ndarray, " kept"]:
-        values = jax.tree.map(lambda aval: drawn(aval, equal), (types.tokens, types.extras))
-        sources = np.arange(time) + moved[:, None]
-        first = outputs(gain, jax.tree.map(lambda x: x[:, :time], values), 0 * moved)
-        second = outputs(gain, jax.tree.map(lambda x: x[rows, sources], values), moved)
-        kept = sources < time
-        return _difference(np.asarray(first)[rows, sources % time][kept], np.asarray(second)[kept])
+        first, second = probe.two_calls(equal, moved)
+        return _compared(outputs(gain, first, 0 * moved), outputs(gain, second, moved), moved)
 
     # Which tokens are equal, and how far each row is moved. Equal tokens all go to one expert, and
     # so find its capacity. As newcomers, they shift whatever is ranked or averaged over the call.
-    a_little = np.minimum(1 + np.arange(batch, dtype=np.int32) % 2 * 3, time - 1)
-    far = np.full(batch, 2 * time // 3, np.int32)
-    trials = (slice(0), a_little), (slice(time), a_little), (slice(time, None), far)
+    time, near = probe.time, probe.near
+    trials = (slice(0), near), (slice(time), near), (slice(time, None), probe.far)
+    return probe.judge(differences, trials, _PROBES)
 
-    tolerance = _COARSE_TOLERANCE if any(map(_rounds, equations(trace.jaxpr))) else _TOLERANCE
-    with jax.core.eval_context(), jax.default_matmul_precision("highest"):
-        for gain in _GAINS:
-            found = [np.array([differences(gain, *x) for _ in range(_PROBES)]) for x in trials]
-            if np.isfinite(np.hstack(found)).mean() > 0.5:
-                shares = [np.greater(x, tolerance).mean(0) for x in found]
-                return not any(x.max() > 0.5 or x.mean() > _RARE for x in shares)
-    return None
+
+def recurrences_agree(trace: Trace) -> bool | None:
+    """Likewise for the outputs of recurrences, which go on from the state after a padded call."""
+    probe, types = _Probe(trace), states_of(trace.inputs.cache)
+    empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), types)
+
+    @jax.jit
+    def call(gain: Array, tokens: Any, held: Array, states: Any, lengths: Array) -> Any:
+        def prepared(path: str, entry: Entry) -> Entry:
+            pending = jnp.broadcast_to(lengths + 1, entry.pending.shape)
+            return entry.replace(state=states[path], pending=pending) if path in states else entry
+
+        (_, *arrays), notes = probe.run(gain, tokens, held, prepared)
+        return notes.digest, jax.tree.unflatten(jax.tree.structure(types), arrays)
+
+    def differences(gain: float, moved: np.ndarray) -> Float[np.ndarray, " kept"]:
+        (first, second), whole = probe.two_calls(slice(0), moved), np.full_like(moved, probe.time)
+        states = call(gain, first, 0 * moved, empty, moved)[1]
+        expected = call(gain, first, 0 * moved, empty, whole)[0]
+        return _compared(expected, call(gain, second, moved, states, whole)[0], moved)
+
+    return probe.judge(differences, [(probe.near,), (probe.far,)], probes=1)
+
+
+class _Probe:
+    """Runs a trace on made-up inputs. `near` and `far` are distances to move each row's tokens."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._types, self._random = trace, trace.inputs, np.random.default_rng(0)
+        self.batch, self.time = trace.inputs.positions.shape
+        self.near = np.minimum(1 + np.arange(self.batch, dtype=np.int32) % 2 * 3, self.time - 1)
+        self.far = np.full(self.batch, 2 * self.time // 3, np.int32)
+
+    def run(
+        self, gain: Array, tokens: Any, held: Int[Array, " batch"], change: Any = None
+    ) -> tuple[list[Array], Notes]:
+        """One call after `held` tokens. `change(path, entry)` may prepare the cache further."""
+        shared, of_rows = _made_up((self._types.shared, self._types.rows), gain)
+        positions = held[:, None] + jnp.arange(self.time, dtype=jnp.int32)[None]
+        cache = cache_holding(self._types.cache, held)
+        cache = map_entries(change, cache) if change else cache
+        return run(self._trace, Inputs(shared, of_rows, tokens[0], tokens[1], positions, cache))
+
+    def two_calls(self, equal: slice, moved: Int[np.ndarray, " batch"]) -> tuple[Any, Any]:
+        """The start of random sequences, some of whose tokens are `equal`, and a later stretch."""
+
+        def drawn(aval: Any) -> np.ndarray:
+            shape, random = (self.batch, 2 * self.time, *aval.shape[2:]), self._random
+            most = min(_IDS, self._trace.vocabulary) if aval is self._types.tokens else 2
+            values = (
+                random.normal(size=shape) if _is_float(aval) else random.integers(0, most, shape)
+            )
+            values[:, equal] = values[:1, equal][:, :1]
+            return values.astype(aval.dtype)
+
+        values = jax.tree.map(drawn, (self._types.tokens, self._types.extras))
+        later = np.arange(self.batch)[:, None], np.arange(self.time) + moved[:, None]
+        return jax.tree.map(lambda x: x[:, : self.time], values), jax.tree.map(
+            lambda x: x[later], values
+        )
+
+    def judge(self, differences: Any, trials: Sequence[Any], probes: int) -> bool | None:
+        """Whether `differences(gain, *trial)` are only rounding, if any gain leaves them finite."""
+        is_coarse = any(map(_rounds, equations(self._trace.jaxpr)))
+        tolerance = _COARSE_TOLERANCE if is_coarse else _TOLERANCE
+        with jax.core.eval_context(), jax.default_matmul_precision("highest"):
+            for gain in _GAINS:
+                found = [np.array([differences(gain, *x) for _ in range(probes)]) for x in trials]
+                if np.isfinite(np.hstack(found)).mean() > 0.5:
+                    shares = [np.greater(x, tolerance).mean(0) for x in found]
+                    return not any(x.max() > 0.5 or x.mean() > _RARE for x in shares)
+        return None
+
+
+def _compared(
+    first: Array, second: Array, moved: Int[np.ndarray, " batch"]
+) -> Float[np.ndarray, " kept"]:
+    """How two calls' `[batch, time, ...]` outputs differ, for each token that is in both."""
+    batch, time = first.shape[:2]
+    early, late = (np.asarray(x, np.float32).reshape(batch, time, -1) for x in (first, second))
+    sources = np.arange(time) + moved[:, None]
+    kept = sources < time
+    return _difference(early[np.arange(batch)[:, None], sources % time][kept], late[kept])
 
 
 def _made_up(types: Any, gain: Array) -> Any:

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxprs_in_params
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.attention import stand_ins
-from flax_cached_attn.cache.entry import Cache, Entry
-from flax_cached_attn.cache.leaves import map_entries
+from flax_cached_attn.cache.entry import Cache, Entry, OwnState
+from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.core.jaxprs import as_written, called, equations, interpret, scan_counts
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.model.protocol import AttentionLog, PassFlags
@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
         tokens: `[batch, time]` ids, or features with further axes.
         extras: Other arguments of `[batch, time, ...]`.
         positions: `[batch, time]`, for a model that asks for them.
-        cache: It says which layers are cached. Their stand-ins read only its lengths.
+        cache: It says which layers are cached. Their stand-ins read only lengths and states.
     """
 
     shared: Any
@@ -44,7 +44,21 @@ class Inputs(NamedTuple):
     cache: Any = None
 
 
+class Notes(NamedTuple):
+    """What a run of a trace gathers from the stand-ins.
+
+    Attributes:
+        verdict: For each row, the least that a judge has made of a layer's mask.
+        digest: The sum of those of the recurrences that are tested.
+    """
+
+    verdict: Int[Array, " batch"]
+    digest: Float[Array, "batch time digest"]
+
+
 class Trace(NamedTuple):
+    """The jaxpr gives the model's output, and then the arrays of its recurrent state."""
+
     jaxpr: Any
     inputs: Inputs
     log: AttentionLog
@@ -56,7 +70,8 @@ class Subject:
     """A model to prove. It holds no arrays.
 
     Attributes:
-        call: Gives the model's `[batch, time, ...]` outputs, of which any logits come first.
+        call: Gives the model's `[batch, time, ...]` outputs, of which any logits come first, and
+            its cache.
         types: Of the inputs of some call, and of the model's cache for it.
         limit: The most tokens that the model is known to take.
         numbers: Those in a trace of another length, which therefore do not follow the length.
@@ -90,12 +105,14 @@ class Subject:
         )
         flags, widths = PassFlags(stand_ins=True), []
 
-        def output(inputs: Inputs) -> Array:
-            leaves = jax.tree.leaves(self.call(inputs, flags, log))
+        def output(inputs: Inputs) -> tuple[Array, Any]:
+            outputs, cache = self.call(inputs, flags, log)
+            leaves, states = jax.tree.leaves(outputs), states_of(cache)
             widths.append(leaves[0].shape[-1])
             if len(leaves) == 1:
-                return leaves[0]
-            return jnp.concatenate([x.reshape(batch, time, -1).astype(float) for x in leaves], -1)
+                return leaves[0], states
+            flat = [x.reshape(batch, time, -1).astype(float) for x in leaves]
+            return jnp.concatenate(flat, -1), states
 
         with jax.core.eval_context():
             return Trace(jax.make_jaxpr(output)(inputs), inputs, log, widths[0])
@@ -106,6 +123,11 @@ def types_of(tree: Any) -> Any:
         return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True))
 
     return jax.tree.map(type_of, tree)
+
+
+def states_of(cache: Cache) -> dict[str, tuple[Any, ...]]:
+    """Each recurrent layer's state, by its path."""
+    return {path: x.state for path, x in entries(cache).items() if isinstance(x, OwnState)}
 
 
 def cache_holding(types: Cache, lengths: Int[Array, " batch"]) -> Cache:
@@ -119,30 +141,35 @@ def cache_holding(types: Cache, lengths: Int[Array, " batch"]) -> Cache:
 
 def run(
     trace: Trace, inputs: Inputs, judge: Callable[[Site, Array], Any] | None = None
-) -> tuple[Array, Int[Array, " batch"]]:
-    """The model's output, and for each row the least that `judge` made of a layer's mask."""
-    start = jnp.full(len(inputs.positions), NO_VERDICT, jnp.int32)
-    (output,), verdict = _run(judge, (), trace.jaxpr, jax.tree.leaves(inputs), start)
-    return output, verdict
+) -> tuple[list[Array], Notes]:
+    """The trace's results, and its notes. `judge` gives each row a verdict on a layer's mask."""
+    shape = inputs.positions.shape
+    digest = jnp.zeros((*shape, stand_ins.DIGEST), jnp.float32)
+    start = Notes(jnp.full(shape[0], NO_VERDICT, jnp.int32), digest)
+    return _run(judge, (), trace.jaxpr, jax.tree.leaves(inputs), start)
 
 
-def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, verdict: Array) -> tuple[Any, Array]:
+def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, notes: Notes) -> tuple[Any, Notes]:
     """Randomness is frozen, and what only has a side effect is left out."""
 
     def apply(equation: Any, inputs: list[Any]) -> Any:
-        nonlocal verdict
+        nonlocal notes
         site, name = (*outer, equation), equation.primitive.name
         inside = functools.partial(_run, judge, site)
         outputs: Any = inputs
         if equation.primitive is stand_ins.MASK:
-            verdict = verdict if judge is None else jnp.minimum(verdict, judge(site, inputs[0]))
+            if judge is not None:
+                notes = notes._replace(verdict=jnp.minimum(notes.verdict, judge(site, inputs[0])))
+        elif is_tested(equation) and inputs[0].shape[-3:] == notes.digest.shape:
+            digests = inputs[0].reshape(-1, *notes.digest.shape)  # many, under `vmap`
+            notes = notes._replace(digest=notes.digest + digests.sum(0))
         elif (inner := called(equation)) is not None:
-            outputs, verdict = inside(inner, inputs, verdict)
+            outputs, notes = inside(inner, inputs, notes)
         elif name == "scan":
-            outputs, verdict = _scan(inside, equation, inputs, verdict)
+            outputs, notes = _scan(inside, equation, inputs, notes)
         elif name == "cond":
             branches = [functools.partial(inside, branch) for branch in equation.params["branches"]]
-            outputs, verdict = lax.switch(inputs[0], branches, inputs[1:], verdict)
+            outputs, notes = lax.switch(inputs[0], branches, inputs[1:], notes)
         elif name == "random_bits":
             aval = equation.outvars[0].aval
             outputs = [jnp.full(aval.shape, jnp.iinfo(aval.dtype).max // 4, aval.dtype)]
@@ -155,7 +182,12 @@ def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, verdict: Array) ->
             outputs = as_written(equation, inputs) if equation.outvars else []
         return outputs
 
-    return interpret(jaxpr, arguments, apply), verdict
+    return interpret(jaxpr, arguments, apply), notes
+
+
+def is_tested(equation: Any) -> bool:
+    """Whether it marks the outputs of a recurrence that numbers must judge."""
+    return equation.primitive is stand_ins.LEAVE and equation.params["is_tested"]
 
 
 def _holds_a_mask(equation: Any) -> bool:
@@ -163,7 +195,7 @@ def _holds_a_mask(equation: Any) -> bool:
     return any(e.primitive is stand_ins.MASK for e in inner)
 
 
-def _scan(inside: Any, equation: Any, inputs: list[Any], verdict: Array) -> tuple[Any, Array]:
+def _scan(inside: Any, equation: Any, inputs: list[Any], notes: Notes) -> tuple[Any, Notes]:
     (fixed, carried), params = scan_counts(equation), equation.params
     carry, stacks, length = (
         inputs[fixed : fixed + carried],
@@ -172,13 +204,13 @@ def _scan(inside: Any, equation: Any, inputs: list[Any], verdict: Array) -> tupl
     )
 
     def body(state: Any, slices: list[Any]) -> Any:
-        results, verdict = inside(params["jaxpr"], [*inputs[:fixed], *state[0], *slices], state[1])
-        return (results[:carried], verdict), results[carried:]
+        results, notes = inside(params["jaxpr"], [*inputs[:fixed], *state[0], *slices], state[1])
+        return (results[:carried], notes), results[carried:]
 
     # Two layers of a large stack show as much as all, whose made-up weights might not fit.
     if inside.args[0] is None and sum(math.prod(x.shape) for x in stacks) > _LARGE_STACK:
         stacks, length = [stack[:2] for stack in stacks], min(length, 2)
-    (carry, verdict), results = lax.scan(body, (carry, verdict), stacks, length, params["reverse"])
+    (carry, notes), results = lax.scan(body, (carry, notes), stacks, length, params["reverse"])
     if length != params["length"]:
         results = [result[jnp.arange(params["length"]) % length] for result in results]
-    return [*carry, *results], verdict
+    return [*carry, *results], notes

@@ -15,10 +15,11 @@ from flax_cached_attn.proof.dataflow import follow
 from flax_cached_attn.proof.findings import WAY_OUT, Cause, Finding, places
 from flax_cached_attn.proof.flow import Flow, Tracker
 from flax_cached_attn.proof.masks import Masks
-from flax_cached_attn.proof.traces import Subject, Trace
+from flax_cached_attn.proof.traces import Subject, Trace, is_tested
 
 # Two rows of the longest have a bit for each token in an int64.
 _TIMES, _SHORT_TIMES = (13, 17, 19, 23, 29), (7, 5, 3, 2)
+_NOT_FINITE = "no weights that were tried give finite outputs, so that cannot be checked"
 
 
 class Proof:
@@ -33,6 +34,7 @@ class Proof:
     def __init__(self, subject: Subject) -> None:
         trace = _first_trace(subject)
         _judge(subject, trace)
+        _judge_recurrences(subject.name, trace)
         markers = [(e.primitive, e.params.get("path")) for e in equations(trace.jaxpr)]
         over_slots = {path for marker, path in markers if marker is stand_ins.SLOT_MASK}
         self.builds_masks = any(marker is stand_ins.MASK for marker, _ in markers)
@@ -81,7 +83,7 @@ def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> None:
             message = Cause.CUSTOM.value.format(name=name, place=places(sites[:1]))
             raise ModelContractError(f"{message} {WAY_OUT}")
         result = (
-            "no weights that were tried give finite outputs, so that cannot be checked"
+            _NOT_FINITE
             if agrees is None
             else "a token's output then depends on its index in the call or on the other "
             "tokens there. Give experts no capacity that drops tokens, take positions from "
@@ -93,6 +95,15 @@ def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> None:
         )
 
 
+def _judge_recurrences(name: str, trace: Trace) -> None:
+    sites = [(equation,) for equation in equations(trace.jaxpr) if is_tested(equation)]
+    if sites and not (agrees := numbers.recurrences_agree(trace)):
+        message = Cause.RECURRENCE.value.format(name=name, place=places(sites))
+        if agrees is None:
+            message = f"{name} has a recurrence at {places(sites)}, and {_NOT_FINITE}."
+        raise ModelContractError(f"{message} {WAY_OUT}")
+
+
 def _findings(trace: Trace, known: frozenset[float]) -> tuple[list[Finding], list[Finding]]:
     """The breaches and the doubts that reach the model's output."""
     types, tracker = trace.inputs, Tracker(trace.inputs.positions.shape, known)
@@ -101,7 +112,7 @@ def _findings(trace: Trace, known: frozenset[float]) -> tuple[list[Finding], lis
     # A model may work out its positions from the lengths that it reads in the cache.
     from_cache = Flow(is_lost=True, doubts=tracker.note(Cause.UNKNOWN))
     flows += [from_cache] * len(jax.tree.leaves(types.cache))
-    (output,) = follow(tracker, trace.jaxpr, flows)
+    output = follow(tracker, trace.jaxpr, flows)[0]
     breaches, aval = output.breaches, trace.jaxpr.out_avals[0]
     tracker.site = tuple(trace.jaxpr.eqns[-1:])
     own = tracker.per_token(aval.shape)

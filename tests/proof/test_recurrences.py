@@ -1,0 +1,122 @@
+"""The function of a `Recurrent.parallel` must give the same wherever a sequence is split."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import flax_cached_attn as fca
+from tests.toys import VOCABULARY, close, ids
+
+
+def at(x, places):
+    return jnp.take_along_axis(x, places[..., None], axis=1)
+
+
+def convolution(history, x, lengths, ahead=0):
+    joined = jnp.concatenate([history, x], 1)
+    y = sum(jnp.roll(joined, -i - ahead, 1)[:, : x.shape[1]] / (3 - i) for i in range(3))
+    return at(joined, lengths[:, None] + jnp.arange(2)[None]), y
+
+
+def decaying(state, x, lengths, gate=0.9):
+    """`state = gate * state + x`, as a chunked linear attention has it."""
+    decay = jnp.cumprod(gate + 0 * x, 1)
+    states = decay * (state[:, :1] + jnp.cumsum(x / decay, 1))
+    return at(states, lengths[:, None] - 1).repeat(2, 1), states
+
+
+def ignoring_the_padding(history, x, lengths):
+    return jnp.concatenate([history, x], 1)[:, -2:], convolution(history, x, lengths)[1]
+
+
+SOUND = {
+    "a convolution": lambda x: convolution,
+    "a decay": lambda x: decaying,
+    "a sum, which zeros leave alone": lambda _: (
+        lambda state, x, _: (state + x.sum(1, keepdims=True), state[:, :1] + x.cumsum(1))
+    ),
+    "a gate from outside": lambda x: lambda *given: decaying(*given, nn.sigmoid(x + 3)),
+}
+UNSOUND = {
+    "padding": lambda x: ignoring_the_padding,
+    "decayed padding": lambda _: lambda state, x, n: decaying(state, x, 0 * n + x.shape[1]),
+    "no state": lambda x: lambda state, x, lengths: decaying(0 * state, x, lengths),
+    "a later token": lambda x: lambda *given: convolution(*given, ahead=1),
+    "an index": lambda _: lambda state, x, _: (state, x * jnp.arange(x.shape[1])[None, :, None]),
+}
+
+
+class Block(nn.Module):
+    case: str
+    decode: bool
+    dtype: type
+
+    @nn.compact
+    def __call__(self, x, _):
+        inner = nn.Dense(8, dtype=self.dtype)(nn.LayerNorm()(x))
+        function, initial = (
+            (SOUND | UNSOUND)[self.case](inner),
+            jnp.zeros((len(x), 2, 8), self.dtype),
+        )
+        return x + fca.Recurrent(self.decode).parallel(function, initial, inner), None
+
+
+class Model(nn.Module):
+    case: str
+    decode: bool
+    layers: int = 2
+    dtype: type = jnp.float32
+
+    @nn.compact
+    def __call__(self, tokens):
+        axes, rngs = {"params": 0, "cache": 0}, {"params": True}
+        stack = nn.scan(Block, variable_axes=axes, split_rngs=rngs, length=self.layers)
+        x, _ = stack(self.case, self.decode, self.dtype)(nn.Embed(VOCABULARY, 8)(tokens), None)
+        return nn.Dense(VOCABULARY)(x)
+
+
+def made(case, **fields):
+    variables = jax.jit(Model(case, False, **fields).init)(jax.random.key(0), ids(1, 4))
+    return Model(case, True, **fields), variables
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"), [*((case, jnp.float32) for case in UNSOUND), ("padding", jnp.bfloat16)]
+)
+def test_a_function_that_a_split_would_break_is_refused_with_its_line(case, dtype):
+    with pytest.raises(fca.ModelContractError, match=r"parallel` at \S+test_recurrences.py:\d+"):
+        fca.generate(*made(case, dtype=dtype), ids(1, 4), 2)
+
+
+@pytest.mark.parametrize("case", SOUND)
+def test_the_rest_equals_the_uncached_pass(case):
+    (model, variables), prompts = made(case), ids(2, 9)
+    out = fca.generate(model, variables, prompts, 4)
+    logits = jax.jit(Model(case, False).apply)(variables, np.hstack([prompts, out.tokens]))
+    close(out.logprobs, jax.nn.log_softmax(logits[:, 8:-1]).max(-1), 1e-4)
+
+
+def test_rounding_in_a_deep_model_is_no_breach():
+    model, variables = made("a decay", layers=48, dtype=jnp.bfloat16)
+    assert fca.generate(model, variables, ids(1, 4), 1).lengths.tolist() == [1]
+
+
+def test_in_nnx_and_under_jit():
+    class Convolving(nnx.Module):
+        def __init__(self, function):
+            self.embed, self.function = nnx.Embed(VOCABULARY, 8, rngs=nnx.Rngs(0)), function
+            self.recurrent = fca.nnx.Recurrent(decode=True)
+
+        def __call__(self, tokens):
+            x, initial = self.embed(tokens), jnp.zeros((len(tokens), 2, 8))
+            return self.embed.attend(self.recurrent.parallel(self.function, initial, x))
+
+    def generate(function):
+        return jax.jit(lambda x: fca.generate(Convolving(function), x, 1))(ids(1, 3))
+
+    assert generate(convolution).lengths.tolist() == [1]
+    with pytest.raises(fca.ModelContractError, match="rest are padding"):
+        generate(ignoring_the_padding)
