@@ -151,11 +151,13 @@ def _prove(
         model, shared = given.shared
         keywords = shared.unpack() | given.rows
         keywords |= {"positions": given.positions} if takes_positions else {}
+        keywords |= {} if given.logits_at is None else {"logits_at": given.logits_at}
         return model.apply(given.cache, (given.tokens,), keywords, flags, log)
 
     given, time = Inputs((model, PackedTree.pack(shared)), rows, inputs, {}), inputs.shape[1]
     limit = min(filter(None, (entry.limit for entry in entries(cache).values())), default=None)
-    subject = Subject(model.name, call, types_of(given._replace(cache=cache)), limit)
+    types = types_of(given._replace(cache=cache))
+    subject = Subject(model.name, call, types, limit, "logits_at" in model.parameters)
     proof = Proof(subject)
     lengths = [min(n, limit or n) for n in _LONG] if proof.builds_masks else []
     for length in [n for n in lengths if n > time] + [time] * proof.builds_masks:

@@ -33,18 +33,9 @@ def token_shape(x: Any) -> tuple[int, ...]:
 
 
 def over_chunk(
-    cache: LayerCache,
-    function: Chunk,
-    initial: State,
-    x: Any,
-    mode: Mode,
-    lengths: Any,
-    is_users: bool = True,
+    cache: LayerCache, function: Chunk, initial: State, x: Any, mode: Mode, lengths: Any
 ) -> Any:
-    """Calls `function` from each row's state, keeps the state that it returns, and gives `y`.
-
-    If the function `is_users`, the proof tests it.
-    """
+    """Calls `function` from each row's state, keeps the state that it returns, and gives `y`."""
     batch, time = token_shape(x)
     initial = jax.tree.map(jnp.asarray, initial)
     arrays = jax.tree.leaves(initial)
@@ -61,7 +52,7 @@ def over_chunk(
         cache.audit_uncached(mode, time)
     run = functools.partial(_run, cache, cached, function, initial, x, lengths)
     if cached and cache.flags.stand_ins:
-        return stand_ins.recurrent(run, entry, x, (batch, time), is_users)
+        return stand_ins.recurrent(run, entry, x, (batch, time))
     return run(entry)
 
 
@@ -137,7 +128,7 @@ def over_tokens(
         last, y = jax.lax.scan(one_token, state, _time_first(inputs))
         return last, _time_first(y)
 
-    return over_chunk(cache, scan, initial, x, mode, lengths, is_users=False)
+    return over_chunk(cache, scan, initial, x, mode, lengths)
 
 
 def _checked(result: Any, like: State) -> tuple[State, Any]:

@@ -49,7 +49,7 @@ SLOT_MASK = _marker("slot_mask")
 # The output of an `attention_fn`, which numbers must judge.
 CUSTOM = _marker("custom_attention")
 # Between these two lies the function of a `Recurrent`. The second has a digest of its outputs,
-# `[batch, time, DIGEST]`, which numbers must judge if it `is_tested`.
+# `[batch, time, DIGEST]`, which numbers must judge.
 ENTER, LEAVE = _marker("enter_recurrent"), _marker("leave_recurrent")
 DIGEST = 32
 # The name under which a stand-in computes with numbers that are not the model's.
@@ -174,9 +174,7 @@ def _show_mask(call: Any, mask: Bool[Array, "*#batch #heads #time #time"]) -> No
     )
 
 
-def recurrent(
-    run: Callable[[Any], Any], entry: Any, x: Any, shape: tuple[int, ...], is_tested: bool
-) -> Any:
+def recurrent(run: Callable[[Any], Any], entry: Any, x: Any, shape: tuple[int, ...]) -> Any:
     """Stands in for the outputs of `run(entry)`, a recurrence over `[batch, time]` tokens.
 
     Its real outputs reach no later layer, which would magnify their rounding.
@@ -189,7 +187,7 @@ def recurrent(
 
     inputs = sum(_mean(leaf.reshape(*shape, -1), -1)[..., 0] for leaf in jax.tree.leaves(x))
     y = run(jax.tree.map(ENTER.bind, entry))
-    read = LEAVE.bind(sum(map(digest, jax.tree.leaves(y))), is_tested=is_tested)
+    read = LEAVE.bind(sum(map(digest, jax.tree.leaves(y))))
     inputs += jnp.where(False, read[0, 0, 0], 0)  # keeps what the function closes over in the trace
 
     def like(leaf: Array) -> Array:

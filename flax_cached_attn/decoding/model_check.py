@@ -67,13 +67,15 @@ def _subject(runner: Runner, info: ModelInfo) -> Subject:
     def call(inputs: Inputs, flags: PassFlags, log: AttentionLog) -> tuple[Any, Any]:
         model, kwargs = inputs.shared
         own = abstract.replace(model=model, kwargs=kwargs, row_kwargs=inputs.rows)
-        keywords = own.row_keywords(inputs.tokens, None, inputs.positions, inputs.extras)
+        keywords = own.row_keywords(
+            inputs.tokens, inputs.logits_at, inputs.positions, inputs.extras
+        )
         return own.apply(flags, inputs.cache, inputs.tokens, keywords, log)
 
     tokens = jax.ShapeDtypeStruct((_batch(info), 1), jnp.int32)
     limit = min(filter(None, map(info.limit, (False, True))), default=None)
     types = _inputs(abstract, tokens)._replace(cache=info.shapes)
-    return Subject(runner.model.name, call, types, limit, info.numbers)
+    return Subject(runner.model.name, call, types, limit, info.takes_logits_at, info.numbers)
 
 
 def _batch(info: ModelInfo) -> int:

@@ -36,10 +36,15 @@ class Cause(enum.Enum):
         "Let it go by its `mask` alone, and give positions to the layer, as `rope` or `bias`."
     )
     RECURRENCE = (
-        "The function that {name} gives to `Recurrent.parallel` at {place} has other outputs when "
+        "The function that {name} gives to `Recurrent` at {place} has other outputs when "
         "a sequence is split between calls. It must go on from the `state` that it is given, look "
-        "at no later token, and return the state after each row's `lengths` tokens, since the "
-        "rest are padding."
+        "at no later token and no other row, and with `parallel` return the state after each "
+        "row's `lengths` tokens, since the rest are padding."
+    )
+    SELECTION = (
+        "Given `logits_at`, {name} does not return the logits of those tokens; it goes its own way "
+        "at {place}. Prompts are padded, so `x[:, -1:]` is not the last token. After the last "
+        "cached layer, take `jnp.take_along_axis(x, logits_at[:, None, None], axis=1)`."
     )
     CUT = "Some of the call's tokens are cut out, or joined to others."
     UNKNOWN = "The trace does not show where tokens go."

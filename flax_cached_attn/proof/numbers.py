@@ -33,7 +33,7 @@ _SMALL = 2**16
 
 def agrees(trace: Trace) -> bool | None:
     """Whether tokens give the same wherever they are in a call; `None` if no output is finite."""
-    probe = _Probe(trace)
+    probe = Probe(trace)
     outputs = jax.jit(lambda *arguments: probe.run(*arguments)[0][0])
 
     def differences(gain: float, equal: slice, moved: np.ndarray) -> Float[np.ndarray, " kept"]:
@@ -49,7 +49,7 @@ def agrees(trace: Trace) -> bool | None:
 
 def recurrences_agree(trace: Trace) -> bool | None:
     """Likewise for the outputs of recurrences, which go on from the state after a padded call."""
-    probe, types = _Probe(trace), states_of(trace.inputs.cache)
+    probe, types = Probe(trace), states_of(trace.inputs.cache)
     empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), types)
 
     @jax.jit
@@ -70,7 +70,7 @@ def recurrences_agree(trace: Trace) -> bool | None:
     return probe.judge(differences, [(probe.near,), (probe.far,)], probes=1)
 
 
-class _Probe:
+class Probe:
     """Runs a trace on made-up inputs. `near` and `far` are distances to move each row's tokens."""
 
     def __init__(self, trace: Trace) -> None:
@@ -83,7 +83,7 @@ class _Probe:
         self, gain: Array, tokens: Any, held: Int[Array, " batch"], change: Any = None
     ) -> tuple[list[Array], Notes]:
         """One call after `held` tokens. `change(path, entry)` may prepare the cache further."""
-        shared, of_rows = _made_up((self._types.shared, self._types.rows), gain)
+        shared, of_rows = made_up((self._types.shared, self._types.rows), gain)
         positions = held[:, None] + jnp.arange(self.time, dtype=jnp.int32)[None]
         cache = cache_holding(self._types.cache, held)
         cache = map_entries(change, cache) if change else cache
@@ -128,10 +128,10 @@ def _compared(
     early, late = (np.asarray(x, np.float32).reshape(batch, time, -1) for x in (first, second))
     sources = np.arange(time) + moved[:, None]
     kept = sources < time
-    return _difference(early[np.arange(batch)[:, None], sources % time][kept], late[kept])
+    return difference(early[np.arange(batch)[:, None], sources % time][kept], late[kept])
 
 
-def _made_up(types: Any, gain: Array) -> Any:
+def made_up(types: Any, gain: Array) -> Any:
     """Arrays of these types, computed within the program so that they are never all in memory."""
     leaves, structure = jax.tree.flatten(types)
 
@@ -155,7 +155,7 @@ def _made_up(types: Any, gain: Array) -> Any:
     return jax.tree.unflatten(structure, map(array, leaves, seeds))
 
 
-def _difference(
+def difference(
     first: Float[np.ndarray, "tokens features"], second: Float[np.ndarray, "tokens features"]
 ) -> Float[np.ndarray, " tokens"]:
     """Each token's greatest difference over the spread of its outputs; NaN if none is finite."""

@@ -34,6 +34,7 @@ class Inputs(NamedTuple):
         extras: Other arguments of `[batch, time, ...]`.
         positions: `[batch, time]`, for a model that asks for them.
         cache: It says which layers are cached. Their stand-ins read only lengths and states.
+        logits_at: `[batch]`, if the model is asked for those tokens' logits alone.
     """
 
     shared: Any
@@ -42,6 +43,7 @@ class Inputs(NamedTuple):
     extras: Any
     positions: Any = None
     cache: Any = None
+    logits_at: Any = None
 
 
 class Notes(NamedTuple):
@@ -49,7 +51,7 @@ class Notes(NamedTuple):
 
     Attributes:
         verdict: For each row, the least that a judge has made of a layer's mask.
-        digest: The sum of those of the recurrences that are tested.
+        digest: The sum of those of its recurrences.
     """
 
     verdict: Int[Array, " batch"]
@@ -74,6 +76,7 @@ class Subject:
             its cache.
         types: Of the inputs of some call, and of the model's cache for it.
         limit: The most tokens that the model is known to take.
+        takes_logits_at: Whether it can be given that input.
         numbers: Those in a trace of another length, which therefore do not follow the length.
     """
 
@@ -81,9 +84,10 @@ class Subject:
     call: Callable[[Inputs, PassFlags, AttentionLog], Any]
     types: Inputs
     limit: int | None
+    takes_logits_at: bool
     numbers: frozenset[float] = frozenset()
 
-    def trace(self, batch: int, time: int) -> Trace:
+    def trace(self, batch: int, time: int, with_logits_at: bool = False) -> Trace:
         def sized(tree: Any, *sizes: int, axis: int = 0) -> Any:
             def resize(leaf: Any) -> jax.ShapeDtypeStruct:
                 shape = (*leaf.shape[:axis], *sizes, *leaf.shape[axis + len(sizes) :])
@@ -102,6 +106,7 @@ class Subject:
             sized(given.extras, batch, time),
             jax.ShapeDtypeStruct((batch, time), jnp.int32),
             map_entries(with_rows, given.cache),
+            jax.ShapeDtypeStruct((batch,), jnp.int32) if with_logits_at else None,
         )
         flags, widths = PassFlags(stand_ins=True), []
 
@@ -109,7 +114,7 @@ class Subject:
             outputs, cache = self.call(inputs, flags, log)
             leaves, states = jax.tree.leaves(outputs), states_of(cache)
             widths.append(leaves[0].shape[-1])
-            if len(leaves) == 1:
+            if len(leaves) == 1 or with_logits_at:
                 return leaves[0], states
             flat = [x.reshape(batch, time, -1).astype(float) for x in leaves]
             return jnp.concatenate(flat, -1), states
@@ -143,10 +148,16 @@ def run(
     trace: Trace, inputs: Inputs, judge: Callable[[Site, Array], Any] | None = None
 ) -> tuple[list[Array], Notes]:
     """The trace's results, and its notes. `judge` gives each row a verdict on a layer's mask."""
-    shape = inputs.positions.shape
+    return run_part(trace.jaxpr, jax.tree.leaves(inputs), inputs.positions.shape, judge)
+
+
+def run_part(
+    jaxpr: Any, arguments: list[Any], shape: tuple[int, ...], judge: Any = None
+) -> tuple[list[Array], Notes]:
+    """Likewise for some of the operations of a trace of `[batch, time]` tokens."""
     digest = jnp.zeros((*shape, stand_ins.DIGEST), jnp.float32)
     start = Notes(jnp.full(shape[0], NO_VERDICT, jnp.int32), digest)
-    return _run(judge, (), trace.jaxpr, jax.tree.leaves(inputs), start)
+    return _run(judge, (), jaxpr, arguments, start)
 
 
 def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, notes: Notes) -> tuple[Any, Notes]:
@@ -160,7 +171,7 @@ def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, notes: Notes) -> t
         if equation.primitive is stand_ins.MASK:
             if judge is not None:
                 notes = notes._replace(verdict=jnp.minimum(notes.verdict, judge(site, inputs[0])))
-        elif is_tested(equation) and inputs[0].shape[-3:] == notes.digest.shape:
+        elif equation.primitive is stand_ins.LEAVE and inputs[0].shape[-3:] == notes.digest.shape:
             digests = inputs[0].reshape(-1, *notes.digest.shape)  # many, under `vmap`
             notes = notes._replace(digest=notes.digest + digests.sum(0))
         elif (inner := called(equation)) is not None:
@@ -183,11 +194,6 @@ def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, notes: Notes) -> t
         return outputs
 
     return interpret(jaxpr, arguments, apply), notes
-
-
-def is_tested(equation: Any) -> bool:
-    """Whether it marks the outputs of a recurrence that numbers must judge."""
-    return equation.primitive is stand_ins.LEAVE and equation.params["is_tested"]
 
 
 def _holds_a_mask(equation: Any) -> bool:

@@ -15,7 +15,8 @@ from flax_cached_attn.proof.dataflow import follow
 from flax_cached_attn.proof.findings import WAY_OUT, Cause, Finding, places
 from flax_cached_attn.proof.flow import Flow, Tracker
 from flax_cached_attn.proof.masks import Masks
-from flax_cached_attn.proof.traces import Subject, Trace, is_tested
+from flax_cached_attn.proof.selection import check_selection
+from flax_cached_attn.proof.traces import Subject, Trace
 
 # Two rows of the longest have a bit for each token in an int64.
 _TIMES, _SHORT_TIMES = (13, 17, 19, 23, 29), (7, 5, 3, 2)
@@ -35,6 +36,8 @@ class Proof:
         trace = _first_trace(subject)
         _judge(subject, trace)
         _judge_recurrences(subject.name, trace)
+        if subject.takes_logits_at:
+            check_selection(subject, trace)
         markers = [(e.primitive, e.params.get("path")) for e in equations(trace.jaxpr)]
         over_slots = {path for marker, path in markers if marker is stand_ins.SLOT_MASK}
         self.builds_masks = any(marker is stand_ins.MASK for marker, _ in markers)
@@ -96,7 +99,9 @@ def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> None:
 
 
 def _judge_recurrences(name: str, trace: Trace) -> None:
-    sites = [(equation,) for equation in equations(trace.jaxpr) if is_tested(equation)]
+    sites = [
+        (equation,) for equation in equations(trace.jaxpr) if equation.primitive is stand_ins.LEAVE
+    ]
     if sites and not (agrees := numbers.recurrences_agree(trace)):
         message = Cause.RECURRENCE.value.format(name=name, place=places(sites))
         if agrees is None:

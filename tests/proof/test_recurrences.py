@@ -1,4 +1,4 @@
-"""The function of a `Recurrent.parallel` must give the same wherever a sequence is split."""
+"""The function of a `Recurrent` must give the same wherever a sequence is split."""
 
 import flax.linen as nn
 import jax
@@ -87,7 +87,7 @@ def made(case, **fields):
     ("case", "dtype"), [*((case, jnp.float32) for case in UNSOUND), ("padding", jnp.bfloat16)]
 )
 def test_a_function_that_a_split_would_break_is_refused_with_its_line(case, dtype):
-    with pytest.raises(fca.ModelContractError, match=r"parallel` at \S+test_recurrences.py:\d+"):
+    with pytest.raises(fca.ModelContractError, match=r"`Recurrent` at \S+test_recurrences.py:\d+"):
         fca.generate(*made(case, dtype=dtype), ids(1, 4), 2)
 
 
@@ -97,6 +97,22 @@ def test_the_rest_equals_the_uncached_pass(case):
     out = fca.generate(model, variables, prompts, 4)
     logits = jax.jit(Model(case, False).apply)(variables, np.hstack([prompts, out.tokens]))
     close(out.logprobs, jax.nn.log_softmax(logits[:, 8:-1]).max(-1), 1e-4)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_step_may_not_look_at_other_rows_or_tokens(axis):
+    class Stepping(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            x = nn.Embed(VOCABULARY, 8)(tokens)
+
+            def step(state, token):
+                return state + token, state + (x if axis else token).mean(axis, keepdims=not axis)
+
+            return fca.Recurrent(True)(step, jnp.zeros((len(x), 8)), x)
+
+    with pytest.raises(fca.ModelContractError, match="no later token and no other row"):
+        fca.generate(Stepping(), Stepping().init(jax.random.key(0), ids(1, 2)), [[1]], 1)
 
 
 def test_rounding_in_a_deep_model_is_no_breach():
