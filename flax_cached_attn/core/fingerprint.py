@@ -4,6 +4,7 @@ Two values have equal fingerprints only if the same things can be reached from t
 own `==` is not trusted: it may leave attributes out, or call an object equal to its earlier self.
 """
 
+import array
 import collections
 import contextvars
 import dataclasses
@@ -12,6 +13,7 @@ import hashlib
 import importlib.util
 import io
 import logging
+import os
 import sys
 import threading
 import types
@@ -222,13 +224,15 @@ class _Walk:
             held += [_imported(scope, name) for name in code.imports]
             if "globals" in code.words:
                 held.append(sys.modules.get(str(module)))
+            if not code.words.isdisjoint(("environ", "getenv")):
+                held.append(dict(os.environ))
         return code.digest, module, self._each(held)
 
-    def _numpy(self, array: np.ndarray | np.generic) -> Key:
-        if array.dtype.hasobject:
-            return array.shape, self._each(array.flat)
-        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        return np.isscalar(array), array.dtype, array.shape, hashlib.sha256(content.data).digest()
+    def _numpy(self, x: np.ndarray | np.generic) -> Key:
+        if x.dtype.hasobject:
+            return x.shape, self._each(x.flat)
+        content = np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+        return np.isscalar(x), x.dtype, x.shape, hashlib.sha256(content.data).digest()
 
     def _structure(self, structure: PyTreeDef) -> Key:
         """A pytree's nodes may hold any static data, such as the function of a `Partial`."""
@@ -257,6 +261,7 @@ _DESCRIBERS: tuple[tuple[Any, Callable[[_Walk, Any], Key]], ...] = (
     (property, _parts("fget")),
     (functools.partial, _parts("func", "args", "keywords")),
     (np.ndarray | np.generic, _Walk._numpy),
+    (array.array, lambda _, x: (type(x), x.typecode, x.tobytes())),
     (PyTreeDef, _Walk._structure),
     (weakref.ref, lambda walk, x: (type(x), walk.visit(x()))),
     (contextvars.ContextVar, lambda walk, x: (x, walk.visit(x.get(None)))),

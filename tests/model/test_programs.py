@@ -1,9 +1,11 @@
 """Which compiled program a call may reuse, and how many are kept."""
 
+import array
 import dataclasses
 import functools
 import gc
 import logging
+import os
 import types
 from typing import Any
 
@@ -88,6 +90,7 @@ HOLDERS = {
     "a built-in method": lambda n: {"token": n}.get,
     "a pytree's static part": lambda n: jax.tree.structure(jax.tree_util.Partial(lambda: n)),
     "a NumPy array": lambda n: np.full(3, n),
+    "Python's array": lambda n: array.array("i", [n]),
     "a set": lambda n: {n},
     "a module's field": lambda n: Configured(Config(n)),
     "a bound module": lambda n: nn.Dense(1).bind({"params": {"bias": np.full(1, n)}}),
@@ -129,6 +132,14 @@ def test_a_lambda_that_reads_a_scripts_variable(monkeypatch):
     for token in (3, 6):
         monkeypatch.setitem(globals(), "TOKEN", token)
         assert first_token(*FLAT, processors=[lambda x: x.at[:, TOKEN].add(9)]) == token
+
+
+def test_a_lambda_that_reads_the_environment(monkeypatch):
+    for token in (3, 6):
+        monkeypatch.setenv("TOKEN", str(token))
+        assert (
+            first_token(*FLAT, processors=[lambda x: Force(int(os.environ["TOKEN"]))(x)]) == token
+        )
 
 
 def test_a_change_under_a_stream_spoils_no_later_call():
