@@ -1,6 +1,5 @@
 """What a `Recurrent` layer does: it keeps a model's own state for each row, in the cache."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +37,7 @@ def over_chunk(
     """Calls `function` from each row's state, keeps the state that it returns, and gives `y`."""
     batch, time = token_shape(x)
     initial = jax.tree.map(jnp.asarray, initial)
-    arrays = jax.tree.leaves(initial)
+    arrays, structure = jax.tree.flatten(initial)
     if not arrays or any(array.shape[:1] != (batch,) for array in arrays):
         raise ValueError(
             f"`initial` must be a pytree of `[batch, ...]` arrays with a batch of {batch}, got "
@@ -50,22 +49,8 @@ def over_chunk(
         cache.require_entry(entry, mode)
     else:
         cache.audit_uncached(mode, time)
-    run = functools.partial(_run, cache, cached, function, initial, x, lengths)
-    if cached and cache.flags.stand_ins:
-        return stand_ins.recurrent(run, entry, x, (batch, time))
-    return run(entry)
-
-
-def _run(
-    cache: LayerCache,
-    cached: bool,
-    function: Chunk,
-    initial: State,
-    x: Any,
-    lengths: Any,
-    entry: OwnState | None,
-) -> Any:
-    (batch, time), (arrays, structure) = token_shape(x), jax.tree.flatten(initial)
+    if stands_in := cached and cache.flags.stand_ins:
+        entry = jax.tree.map(stand_ins.ENTER.bind, entry)
     lengths = jnp.asarray(call_lengths(entry, lengths, (batch,), time))
 
     # NNX's `init_cache` does not know the shapes, and leaves an entry with no arrays.
@@ -81,14 +66,15 @@ def _run(
 
     # NaN in padding would otherwise reach the state, or the gradients.
     real = masked.real_tokens(lengths, time)
-    x = _where(real, x, jax.tree.map(jnp.zeros_like, x))
-    state, y = _checked(function(state, x, lengths), initial)
+    cleared = _where(real, x, jax.tree.map(jnp.zeros_like, x))
+    state, y = _checked(function(state, cleared, lengths), initial)
     if cached:
         state = _where(after.index > before.index, state, kept)
         after = after.replace(state=tuple(jax.tree.leaves(state)))
         cache.write(before if cache.only_allocates else after)
     failed = (after.fault != 0)[:, None] & real
-    return jax.tree.map(lambda leaf: _nan_where(failed, leaf), y)
+    y = jax.tree.map(lambda leaf: _nan_where(failed, leaf), y)
+    return stand_ins.recurrent(x, y, (batch, time)) if stands_in else y
 
 
 def over_tokens(

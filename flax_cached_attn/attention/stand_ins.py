@@ -174,8 +174,8 @@ def _show_mask(call: Any, mask: Bool[Array, "*#batch #heads #time #time"]) -> No
     )
 
 
-def recurrent(run: Callable[[Any], Any], entry: Any, x: Any, shape: tuple[int, ...]) -> Any:
-    """Stands in for the outputs of `run(entry)`, a recurrence over `[batch, time]` tokens.
+def recurrent(x: Any, y: Any, shape: tuple[int, ...]) -> Any:
+    """Stands in for the outputs of a recurrence over `[batch, time]` tokens, begun with `ENTER`.
 
     Its real outputs reach no later layer, which would magnify their rounding.
     """
@@ -185,9 +185,8 @@ def recurrent(run: Callable[[Any], Any], entry: Any, x: Any, shape: tuple[int, .
         flat = jnp.pad(flat, ((0, 0), (0, 0), (0, -flat.shape[-1] % DIGEST)))
         return flat.reshape(*shape, -1, DIGEST).sum(-2)
 
-    inputs = sum(_mean(leaf.reshape(*shape, -1), -1)[..., 0] for leaf in jax.tree.leaves(x))
-    y = run(jax.tree.map(ENTER.bind, entry))
     read = LEAVE.bind(sum(map(digest, jax.tree.leaves(y))))
+    inputs = sum(_mean(leaf.reshape(*shape, -1), -1)[..., 0] for leaf in jax.tree.leaves(x))
     inputs += jnp.where(False, read[0, 0, 0], 0)  # keeps what the function closes over in the trace
 
     def like(leaf: Array) -> Array:

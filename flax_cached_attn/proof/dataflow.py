@@ -41,10 +41,12 @@ def follow(tracker: Tracker, closed: Any, inputs: Sequence[Flow]) -> list[Flow]:
 
 def _results(equation: Any, op: Operation) -> list[Flow]:
     primitive, tracker = equation.primitive, op.tracker
-    if primitive in (stand_ins.ENTER, stand_ins.LEAVE):
-        tracker.trusted = primitive is stand_ins.ENTER
-        flow = Flow() if tracker.trusted else op.flows[0]
-        return [Flow(breaches=flow.breaches, doubts=flow.doubts)]
+    if primitive is stand_ins.ENTER:
+        tracker.trusted = True
+        return [Flow()]  # A recurrence may read its own entry of the cache.
+    if primitive is stand_ins.LEAVE:
+        tracker.trusted = False
+        return [Flow(breaches=op.flows[0].breaches, doubts=op.flows[0].doubts)]
     if primitive is stand_ins.POSITIONS and op.results[0].shape[-2:] == tracker.own.shape:
         return [Flow(tracker.own.reshape((1,) * (op.results[0].ndim - 2) + tracker.own.shape))]
     if primitive is stand_ins.CUSTOM:

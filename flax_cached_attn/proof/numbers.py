@@ -15,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from flax_cached_attn.cache.entry import Entry
+from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import map_entries
+from flax_cached_attn.cache.operations import with_lengths
+from flax_cached_attn.core.columns import read_columns
 from flax_cached_attn.core.jaxprs import equations
 from flax_cached_attn.proof.traces import Inputs, Notes, Trace, cache_holding, run, states_of
 
@@ -34,7 +36,10 @@ _SMALL = 2**16
 def agrees(trace: Trace) -> bool | None:
     """Whether tokens give the same wherever they are in a call; `None` if no output is finite."""
     probe = Probe(trace)
-    outputs = jax.jit(lambda *arguments: probe.run(*arguments)[0][0])
+
+    @jax.jit
+    def outputs(gain: Array, tokens: Any, held: Array) -> Array:
+        return probe.run(gain, tokens, held, cache_holding(trace.inputs.cache, held))[0][0]
 
     def differences(gain: float, equal: slice, moved: np.ndarray) -> Float[np.ndarray, " kept"]:
         first, second = probe.two_calls(equal, moved)
@@ -54,11 +59,11 @@ def recurrences_agree(trace: Trace) -> bool | None:
 
     @jax.jit
     def call(gain: Array, tokens: Any, held: Array, states: Any, lengths: Array) -> Any:
-        def prepared(path: str, entry: Entry) -> Entry:
-            pending = jnp.broadcast_to(lengths + 1, entry.pending.shape)
-            return entry.replace(state=states[path], pending=pending) if path in states else entry
+        def restored(path: str, entry: Entry) -> Entry:
+            return entry.replace(state=states[path]) if path in states else entry
 
-        (_, *arrays), notes = probe.run(gain, tokens, held, prepared)
+        cache = map_entries(restored, cache_holding(trace.inputs.cache, held))
+        (_, *arrays), notes = probe.run(gain, tokens, held, with_lengths(cache, lengths))
         return notes.digest, jax.tree.unflatten(jax.tree.structure(types), arrays)
 
     def differences(gain: float, moved: np.ndarray) -> Float[np.ndarray, " kept"]:
@@ -80,13 +85,11 @@ class Probe:
         self.far = np.full(self.batch, 2 * self.time // 3, np.int32)
 
     def run(
-        self, gain: Array, tokens: Any, held: Int[Array, " batch"], change: Any = None
+        self, gain: Array, tokens: Any, held: Int[Array, " batch"], cache: Cache
     ) -> tuple[list[Array], Notes]:
-        """One call after `held` tokens. `change(path, entry)` may prepare the cache further."""
+        """One call after `held` tokens, which the cache counts too."""
         shared, of_rows = made_up((self._types.shared, self._types.rows), gain)
         positions = held[:, None] + jnp.arange(self.time, dtype=jnp.int32)[None]
-        cache = cache_holding(self._types.cache, held)
-        cache = map_entries(change, cache) if change else cache
         return run(self._trace, Inputs(shared, of_rows, tokens[0], tokens[1], positions, cache))
 
     def two_calls(self, equal: slice, moved: Int[np.ndarray, " batch"]) -> tuple[Any, Any]:
@@ -102,10 +105,8 @@ class Probe:
             return values.astype(aval.dtype)
 
         values = jax.tree.map(drawn, (self._types.tokens, self._types.extras))
-        later = np.arange(self.batch)[:, None], np.arange(self.time) + moved[:, None]
-        return jax.tree.map(lambda x: x[:, : self.time], values), jax.tree.map(
-            lambda x: x[later], values
-        )
+        first = jax.tree.map(lambda x: x[:, : self.time], values)
+        return first, jax.tree.map(lambda x: read_columns(x, moved, self.time), values)
 
     def judge(self, differences: Any, trials: Sequence[Any], probes: int) -> bool | None:
         """Whether `differences(gain, *trial)` are only rounding, if any gain leaves them finite."""
@@ -126,9 +127,8 @@ def _compared(
     """How two calls' `[batch, time, ...]` outputs differ, for each token that is in both."""
     batch, time = first.shape[:2]
     early, late = (np.asarray(x, np.float32).reshape(batch, time, -1) for x in (first, second))
-    sources = np.arange(time) + moved[:, None]
-    kept = sources < time
-    return difference(early[np.arange(batch)[:, None], sources % time][kept], late[kept])
+    kept = np.arange(time) + moved[:, None] < time
+    return difference(read_columns(early, moved, time)[kept], late[kept])
 
 
 def made_up(types: Any, gain: Array) -> Any:

@@ -16,10 +16,12 @@ from tests.toys import close, noise
 
 CPU = Path("/proc/cpuinfo")
 HAS_UNIT = library.status().instruction_set == "amx"
-CAN_EMULATE = library.status().instruction_set == "avx512" and CPU.exists()
-CAN_EMULATE = CAN_EMULATE and {"avx512_bf16", "amx_tile"} & {*CPU.read_text().split()} == {
-    "avx512_bf16"
-}
+FLAGS = CPU.read_text().split() if CPU.exists() else []
+CAN_EMULATE = (
+    library.status().instruction_set == "avx512"
+    and "avx512_bf16" in FLAGS
+    and "amx_tile" not in FLAGS
+)
 pytestmark = pytest.mark.skipif(
     not (HAS_UNIT or CAN_EMULATE) or jax.default_backend() != "cpu",
     reason="needs Linux, and AMX or AVX-512 with bfloat16",
