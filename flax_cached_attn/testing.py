@@ -159,6 +159,7 @@ def _prove(
     types = types_of(given._replace(cache=cache))
     subject = Subject(model.name, call, types, limit, "logits_at" in model.parameters)
     proof = Proof(subject)
+    proof.lengths.check(lambda: subject, time)
     lengths = [min(n, limit or n) for n in _LONG] if proof.builds_masks else []
     for length in [n for n in lengths if n > time] + [time] * proof.builds_masks:
         repeated = given._replace(tokens=np.asarray(inputs)[:, np.arange(length) % time])

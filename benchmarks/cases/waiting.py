@@ -95,7 +95,7 @@ def proof(report: Report) -> None:
         # A stream checks its model when it is made, and computes nothing until it is read.
         return lambda: (
             fca.stream(
-                _model(options=(("max_length", next(numbers)),)), variables, [[5]], 2, **options
+                _model(options=(("max_length", next(numbers)),)), variables, [[5]], 20, **options
             )
             and None
         )

@@ -22,6 +22,8 @@ from flax_cached_attn.core.checks import is_traced
 
 # Up to this `max_length`, generation gives a layer no other capacity, so a model may rely on it.
 _ONE_CAPACITY = 256
+# Otherwise an `attention_fn` gets at least so many slots, which hold any two of the proof's calls.
+_FEWEST_SLOTS = 61
 
 
 def _marker(name: str) -> Primitive:
@@ -141,7 +143,7 @@ def _slots(
     What a query may see is then the same in any call. The other slots, and a ring's order, are not.
     """
     time, most = positions.shape[-1], options.max_length
-    size = most if most and most <= _ONE_CAPACITY else 2 * time + 3
+    size = most if most and most <= _ONE_CAPACITY else max(2 * time + 3, _FEWEST_SLOTS)
     held = held[..., None]
     places = jax.lax.broadcasted_iota(held.dtype, (*held.shape[:-1], size), held.ndim - 1)
     places = (places + held) % size if options.reach else places

@@ -54,7 +54,7 @@ def equations(jaxpr: Any) -> Iterator[Any]:
     while pending:
         for equation in pending.pop().eqns:
             yield equation
-            for inner in _inner(equation):
+            for inner in inner_jaxprs(equation):
                 if id(inner) not in seen:
                     seen.add(id(inner))
                     pending.append(inner)
@@ -64,7 +64,7 @@ def numbers_in(closed: Any) -> frozenset[float]:
     """Those that Python has put into a jaxpr, as `extremes` gives them."""
     found = list(equations(closed))
     values = {id(v.val): v.val for e in found for v in e.invars if type(v) is Literal}
-    for jaxpr in (closed, *(inner for e in found for inner in _inner(e))):
+    for jaxpr in (closed, *(inner for e in found for inner in inner_jaxprs(e))):
         values |= {id(value): value for value in getattr(jaxpr, "consts", ())}
     return frozenset().union(*map(extremes, values.values()))
 
@@ -80,7 +80,7 @@ def extremes(constant: Any) -> set[float]:
     return {min(numbers), max(numbers)} if numbers else set()
 
 
-def _inner(equation: Any) -> Iterator[Any]:
+def inner_jaxprs(equation: Any) -> Iterator[Any]:
     for value in equation.params.values():
         yield from (
             x for x in (value if isinstance(value, tuple) else (value,)) if hasattr(x, "eqns")

@@ -1,6 +1,7 @@
 """Puts the model of a generation to the proof."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from flax_cached_attn.proof.verdict import Proof
 
 
 def prove(runner: Runner, info: ModelInfo) -> Proof:
-    """Raises unless the model can be cached, its masks aside. It is traced once."""
+    """Raises unless the model can be cached in short calls, its masks aside. It is proved once."""
     if info.proof is None:
         try:
             with waiting.compiling():
@@ -36,11 +37,13 @@ def prove(runner: Runner, info: ModelInfo) -> Proof:
     return info.proof
 
 
-def check_masks(runner: Runner, info: ModelInfo, prompts: Prompts, new: int, held: int) -> None:
-    """Raises unless the model's masks are its layers' rule, for the prompts and `new` more tokens.
+def check_request(
+    prepared: Callable[[], Runner], info: ModelInfo, prompts: Prompts, new: int, held: int
+) -> None:
+    """Raises unless the model's branches and masks hold for the prompts and `new` more tokens.
 
     Args:
-        runner: With a row for each prompt.
+        prepared: Gives the model, with a row for each prompt. Most checks do not need it.
         info: With its proof.
         prompts: Or whole texts.
         new: The most tokens that a row may add.
@@ -49,12 +52,22 @@ def check_masks(runner: Runner, info: ModelInfo, prompts: Prompts, new: int, hel
 
     def request() -> Request:
         whole = prompts.extended(np.zeros((len(prompts), new + 1), np.int32), np.int32(new))
-        inputs = _inputs(runner.with_prompts(whole), whole.tokens)
+        inputs = _inputs(prepared().with_prompts(whole), whole.tokens)
         return Request(inputs, prompts.lengths, Groups(whole.prefix_lengths, whole.block_ids))
 
-    subject = functools.partial(_subject, runner, info)
-    has_groups = prompts.prefix_lengths is not None or prompts.block_ids is not None
-    info.proof.masks.check(subject, request, held, prompts.longest, new, has_groups)
+    @functools.cache
+    def subject() -> Subject:
+        return _subject(prepared(), info)
+
+    try:
+        info.proof.lengths.check(subject, held + prompts.longest + new)
+        if info.proof.builds_masks:
+            has_groups = prompts.prefix_lengths is not None or prompts.block_ids is not None
+            info.proof.masks.check(subject, request, held, prompts.longest, new, has_groups)
+    finally:
+        if subject.cache_info().currsize:
+            for static in statics_in(prepared()):
+                static.absorb_changes()
 
 
 def _inputs(runner: Runner, tokens: Any) -> Inputs:

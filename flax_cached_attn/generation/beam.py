@@ -92,7 +92,7 @@ def _beam_search(batch: Batch, num_beams: int, length_penalty: Any) -> Beams:
     tokens = read_columns(found.tokens.reshape(len(parents), -1), lengths[parents], new)
     if model.checks_answers:
         rows = batch.of_prompts(parents)
-        model.check_masks(rows.runner, rows.prompts.extended(tokens, (counts - 1).clip(0)), 0)
+        model.check_request(rows.runner, rows.prompts.extended(tokens, (counts - 1).clip(0)), 0)
     tokens = first_columns(tokens, counts, sampler.pad_id).reshape(len(prompts), width, new)
     result = Beams(tokens=tokens, lengths=counts.reshape(-1, width), scores=found.scores)
     return batch.placement.hand_back(result)

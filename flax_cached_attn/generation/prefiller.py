@@ -1,6 +1,7 @@
 """One model's side of a generation on the host: its checks, its caches and its prefill."""
 
 import dataclasses
+import functools
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -119,7 +120,7 @@ class Prefiller:
             batch.sampler.check_ids(self.info.vocabulary)
         self.check_fits(prompts, batch.limits)
         last = int(batch.options.return_cache) - 1  # which is drawn, but not fed
-        self.check_masks(runner, prompts, max(int(batch.limits.max()) + last, 0))
+        self.check_request(runner, prompts, max(int(batch.limits.max()) + last, 0))
 
     def check_fits(self, prompts: Prompts, new: Any) -> None:
         """Raises unless the model can take these prompts and so many new tokens for each."""
@@ -139,11 +140,12 @@ class Prefiller:
                 "others. If it takes them as an argument, pass them in `prompt_kwargs`."
             )
 
-    def check_masks(self, runner: Runner, prompts: Prompts, new: int) -> None:
-        """Raises unless the model's own masks hold for these prompts and so many more tokens."""
-        if self._proof is not None and self._proof.builds_masks:
+    def check_request(self, runner: Runner, prompts: Prompts, new: int) -> None:
+        """Raises unless the model's proof holds for these prompts and so many more tokens."""
+        if self._proof is not None:
             longest = self.held if is_traced(self._lengths) else int(np.max(self._lengths))
-            model_check.check_masks(self.prepared(runner), self.info, prompts, new, longest)
+            prepared = functools.partial(self.prepared, runner)
+            model_check.check_request(prepared, self.info, prompts, new, longest)
 
     @property
     def checks_answers(self) -> bool:

@@ -222,7 +222,7 @@ class Rows:
             new, rows = int(batch.limits.max()), batch.of_prompts(batch.parents)
             fed = (seen.total - seen.start - 1 + int(batch.options.return_cache)).clip(0)
             texts = rows.prompts.extended(read_columns(seen.tokens, seen.start, max(new, 1)), fed)
-            self.target.check_masks(rows.runner, texts, 0)
+            self.target.check_request(rows.runner, texts, 0)
 
     @property
     def _room(self) -> int:

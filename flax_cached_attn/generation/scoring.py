@@ -83,10 +83,10 @@ def _score(
     following.check_ids(model.info.vocabulary, "Continuation")
     fed = (following.lengths - 1).clip(0)
     model.check_fits(batch.prompts, np.zeros(len(parents), int) if is_traced(fed) else fed)
-    model.check_masks(batch.runner, batch.prompts, max(following.longest - 1, 0))
+    model.check_request(batch.runner, batch.prompts, max(following.longest - 1, 0))
     if model.checks_answers:
         rows = batch.of_prompts(parents)
-        model.check_masks(rows.runner, rows.prompts.extended(following.tokens, fed), 0)
+        model.check_request(rows.runner, rows.prompts.extended(following.tokens, fed), 0)
 
     # A model that takes only one batch size is given all the prompts, in their order.
     is_free = model.info.takes_any_batch and not batch.runner.explicit

@@ -35,6 +35,11 @@ class Cause(enum.Enum):
         "call. With a cache its queries are only the new tokens, and its keys are all the slots. "
         "Let it go by its `mask` alone, and give positions to the layer, as `rope` or `bias`."
     )
+    BRANCH = (
+        "{name} gives a token other results in a call of {first} than in one of {second}; the two "
+        "part at or just before {place}. With a cache, a call's length is not the sequence's. Let "
+        "every branch on it compute the same, or choose by `Positions` or by a fixed setting."
+    )
     RECURRENCE = (
         "The function that {name} gives to `Recurrent` at {place} has other outputs when "
         "a sequence is split between calls. It must go on from the `state` that it is given, look "

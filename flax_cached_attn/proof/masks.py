@@ -18,13 +18,11 @@ from jaxtyping import Array, Bool, Int
 from flax_cached_attn.attention.spans import Groups
 from flax_cached_attn.core.checks import as_array, is_traced
 from flax_cached_attn.core.jaxprs import as_written, interpret
-from flax_cached_attn.core.ladder import bucket
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.model import waiting
 from flax_cached_attn.proof.findings import WAY_OUT, Site, places
-from flax_cached_attn.proof.traces import NO_VERDICT, Inputs, Subject, cache_holding, run
+from flax_cached_attn.proof.traces import LADDER, NO_VERDICT, Inputs, Subject, cache_holding, run
 
-_LADDER = 256, 1024, 4096
 _SITES = 256
 _HIDES = (
     "hides an earlier token from the one at position {at}, which a cached step cannot do. For a "
@@ -95,12 +93,10 @@ class Masks:
     def _program(self, subject: Callable[[], Subject], length: int) -> "_Program":
         """For a few lengths, unless the model has a block size below them."""
         for time, program in sorted(self._programs.items()):
-            if length <= time <= max(4 * length, _LADDER[0]) and isinstance(program, _Program):
+            if length <= time <= max(4 * length, LADDER[0]) and isinstance(program, _Program):
                 return program
         model = subject()
-        limit = max(model.limit or NO_VERDICT, length)
-        rung = next((rung for rung in _LADDER if rung >= length), bucket(length))
-        for time in (min(rung, limit), min(bucket(length, 2), limit), max(length, 2)):
+        for time in model.lengths_from(length):
             if time not in self._programs:
                 try:
                     with waiting.compiling():

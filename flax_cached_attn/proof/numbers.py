@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import map_entries
 from flax_cached_attn.cache.operations import with_lengths
@@ -26,7 +27,7 @@ from flax_cached_attn.proof.traces import Inputs, Notes, Trace, cache_holding, r
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
 # Rounding may tip a near tie in a router, so a difference must show at one place in most of the
 # probes, or in more than this share of all their tokens.
-_PROBES, _RARE = 7, 0.08
+_PROBES, _RARE, _DRAWS = 7, 0.08, 3
 # Factors for the weights, of which the first that gives finite outputs is used.
 _GAINS = 1.0, 0.3, 0.03
 _IDS = 64
@@ -54,17 +55,8 @@ def agrees(trace: Trace) -> bool | None:
 
 def recurrences_agree(trace: Trace) -> bool | None:
     """Likewise for the outputs of recurrences, which go on from the state after a padded call."""
-    probe, types = Probe(trace), states_of(trace.inputs.cache)
-    empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), types)
-
-    @jax.jit
-    def call(gain: Array, tokens: Any, held: Array, states: Any, lengths: Array) -> Any:
-        def restored(path: str, entry: Entry) -> Entry:
-            return entry.replace(state=states[path]) if path in states else entry
-
-        cache = map_entries(restored, cache_holding(trace.inputs.cache, held))
-        (_, *arrays), notes = probe.run(gain, tokens, held, with_lengths(cache, lengths))
-        return notes.digest, jax.tree.unflatten(jax.tree.structure(types), arrays)
+    probe = Probe(trace)
+    call, empty = jax.jit(lambda *given: probe.resume(*given)[1:]), probe.empty
 
     def differences(gain: float, moved: np.ndarray) -> Float[np.ndarray, " kept"]:
         (first, second), whole = probe.two_calls(slice(0), moved), np.full_like(moved, probe.time)
@@ -75,6 +67,37 @@ def recurrences_agree(trace: Trace) -> bool | None:
     return probe.judge(differences, [(probe.near,), (probe.far,)], probes=1)
 
 
+def lengths_agree(trace: Trace, other: Trace) -> bool | None:
+    """Likewise for a token of `trace` that begins a call of `other`, which has another length."""
+    probe, second = Probe(trace), Probe(other)
+    call, other_call = jax.jit(probe.resume), jax.jit(second.resume)
+    # A second step shows the state that the first has left.
+    zeros, steps = 0 * probe.near, min(2 if probe.empty else 1, probe.time)
+    # Late positions show more of a rotation, but have no made-up state or slots that lead to them.
+    has_slots = any(e.primitive is stand_ins.CUSTOM for e in equations(trace.jaxpr))
+    start = zeros + (0 if probe.empty or has_slots else max(second.time - probe.time, 0))
+    moved = min(int(probe.far[0]), probe.time - steps)
+
+    def one_draw(gain: float) -> Float[np.ndarray, " batch"]:
+        tokens, found = probe.two_calls(slice(0), zeros)[0], []
+        *expected, _ = call(gain, tokens, start, probe.empty, zeros + probe.time)
+        states = probe.empty and call(gain, tokens, start, probe.empty, zeros + moved)[2]
+        for at in range(moved, moved + steps):
+            columns = (at + np.arange(second.time)) % probe.time
+            later = jax.tree.map(lambda x, columns=columns: x[:, columns], tokens)
+            *results, states = other_call(gain, later, start + at, states, zeros + 1)
+            for x, y in zip(expected, results, strict=True):
+                pair = np.asarray(x)[:, at], np.asarray(y)[:, 0]
+                found.append(difference(*(z.reshape(probe.batch, -1) for z in pair)))
+        return np.max(found, 0)
+
+    def differences(gain: float) -> Float[np.ndarray, " 1"]:
+        """A branch moves every row; a near tie that rounding tips, only one."""
+        return np.median([one_draw(gain) for _ in range(_DRAWS)]).reshape(1)
+
+    return probe.judge(differences, [()], probes=1)
+
+
 class Probe:
     """Runs a trace on made-up inputs. `near` and `far` are distances to move each row's tokens."""
 
@@ -83,6 +106,9 @@ class Probe:
         self.batch, self.time = trace.inputs.positions.shape
         self.near = np.minimum(1 + np.arange(self.batch, dtype=np.int32) % 2 * 3, self.time - 1)
         self.far = np.full(self.batch, 2 * self.time // 3, np.int32)
+        self.empty = jax.tree.map(
+            lambda x: np.zeros(x.shape, x.dtype), states_of(trace.inputs.cache)
+        )
 
     def run(
         self, gain: Array, tokens: Any, held: Int[Array, " batch"], cache: Cache
@@ -91,6 +117,23 @@ class Probe:
         shared, of_rows = made_up((self._types.shared, self._types.rows), gain)
         positions = held[:, None] + jnp.arange(self.time, dtype=jnp.int32)[None]
         return run(self._trace, Inputs(shared, of_rows, tokens[0], tokens[1], positions, cache))
+
+    def resume(
+        self,
+        gain: Array,
+        tokens: Any,
+        held: Int[Array, " batch"],
+        states: Any,
+        lengths: Int[Array, " batch"],
+    ) -> tuple[Array, Array, Any]:
+        """The output, the digest and the recurrences' states, after a padded call from `states`."""
+
+        def restored(path: str, entry: Entry) -> Entry:
+            return entry.replace(state=states[path]) if path in states else entry
+
+        cache = map_entries(restored, cache_holding(self._types.cache, held))
+        (output, *arrays), notes = self.run(gain, tokens, held, with_lengths(cache, lengths))
+        return output, notes.digest, jax.tree.unflatten(jax.tree.structure(self.empty), arrays)
 
     def two_calls(self, equal: slice, moved: Int[np.ndarray, " batch"]) -> tuple[Any, Any]:
         """The start of random sequences, some of whose tokens are `equal`, and a later stretch."""

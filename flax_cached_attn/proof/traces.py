@@ -16,11 +16,13 @@ from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache.entry import Cache, Entry, OwnState
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.core.jaxprs import as_written, called, equations, interpret, scan_counts
+from flax_cached_attn.core.ladder import bucket
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.model.protocol import AttentionLog, PassFlags
 from flax_cached_attn.proof.findings import WAY_OUT, Site, places
 
 NO_VERDICT = 2**31 - 1
+LADDER = 256, 1024, 4096
 _LARGE_STACK = 2**28
 
 
@@ -86,8 +88,20 @@ class Subject:
     limit: int | None
     takes_logits_at: bool
     numbers: frozenset[float] = frozenset()
+    _traces: dict[tuple[int, ...], Trace] = dataclasses.field(default_factory=dict)
+
+    def lengths_from(self, length: int) -> list[int]:
+        """Those to try for `length` tokens: one of a few, then less, in case of a block size."""
+        limit = max(self.limit or NO_VERDICT, length)
+        rung = next((rung for rung in LADDER if rung >= length), bucket(length))
+        return [*dict.fromkeys([min(rung, limit), min(bucket(length, 2), limit), max(length, 2)])]
 
     def trace(self, batch: int, time: int, with_logits_at: bool = False) -> Trace:
+        if (key := (batch, time, with_logits_at)) not in self._traces:
+            self._traces[key] = self._trace(*key)
+        return self._traces[key]
+
+    def _trace(self, batch: int, time: int, with_logits_at: bool) -> Trace:
         def sized(tree: Any, *sizes: int, axis: int = 0) -> Any:
             def resize(leaf: Any) -> jax.ShapeDtypeStruct:
                 shape = (*leaf.shape[:axis], *sizes, *leaf.shape[axis + len(sizes) :])

@@ -14,6 +14,7 @@ from flax_cached_attn.proof import numbers
 from flax_cached_attn.proof.dataflow import follow
 from flax_cached_attn.proof.findings import WAY_OUT, Cause, Finding, places
 from flax_cached_attn.proof.flow import Flow, Tracker
+from flax_cached_attn.proof.lengths import Lengths
 from flax_cached_attn.proof.masks import Masks
 from flax_cached_attn.proof.selection import check_selection
 from flax_cached_attn.proof.traces import Subject, Trace
@@ -24,10 +25,11 @@ _NOT_FINITE = "no weights that were tried give finite outputs, so that cannot be
 
 
 class Proof:
-    """Making one raises `ModelContractError` unless the model is sound, its masks aside.
+    """Making one raises `ModelContractError` unless the model is sound in short calls.
 
     Attributes:
-        masks: What each request has left to check.
+        lengths: Checks longer calls, as requests need them.
+        masks: What each request has left to check of those.
         builds_masks: Whether the model gives a layer a mask over the call's own tokens.
         drops_masks: Whether all of its self-attention's masks are such, and so can be left out.
     """
@@ -38,6 +40,7 @@ class Proof:
         _judge_recurrences(subject.name, trace)
         if subject.takes_logits_at:
             check_selection(subject, trace)
+        self.lengths = Lengths(subject, trace)
         markers = [(e.primitive, e.params.get("path")) for e in equations(trace.jaxpr)]
         over_slots = {path for marker, path in markers if marker is stand_ins.SLOT_MASK}
         self.builds_masks = any(marker is stand_ins.MASK for marker, _ in markers)

@@ -157,7 +157,7 @@ def test_a_model_that_only_looks_suspicious_is_not_accused(slip):
     assert fca.generate(*port(slip), [[1], [2]], 1, **options).lengths.tolist() == [1, 1]
 
 
-def test_the_proof_is_one_trace_and_is_not_repeated():
+def test_the_proof_is_not_repeated():
     lengths = []
 
     class Counted(Port):
@@ -167,7 +167,7 @@ def test_the_proof_is_one_trace_and_is_not_repeated():
 
     for prompts in ([[1]], [[2, 3]]):
         fca.generate(Counted(), port("")[1], prompts, 1)
-    assert sorted(lengths) == [1, 17, 32]
+    assert sorted(lengths) == [1, 1, 17, 32]  # the trial pass, the proof's two, and the prefill
 
 
 class Counting(nn.Module):

@@ -1,0 +1,126 @@
+"""A Python branch on the call's length must not change what a token gives."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import flax_cached_attn as fca
+from flax_cached_attn.proof import lengths, numbers
+from tests.proof import pieces
+from tests.proof.test_recurrences import decaying
+from tests.toys import VOCABULARY, close, ids, random_variables
+
+FREQUENCIES = np.geomspace([1, 1], [1e-2, 1e-3], 8, axis=1, dtype="f")
+
+
+def in_halves(function, x):
+    return jnp.concatenate([function(half) for half in jnp.split(x, 2, 0)])
+
+
+def recurrent(step):
+    def function(state, x, lengths):
+        if x.shape[1] > 1:
+            return decaying(state, x, lengths)
+        return step(state, x)
+
+    return lambda x, w, at, time: (
+        x + fca.Recurrent(True).parallel(function, 0 * w[None, :2].repeat(len(x), 0), x)
+    )
+
+
+SOUND = {
+    "a step of its own": lambda x, w, at, time: x @ w + x if time == 1 else x @ (w + jnp.eye(8)),
+    "halves, to save memory": lambda x, w, at, time: (
+        in_halves(jnp.tanh, x.swapaxes(0, 1)).swapaxes(0, 1) if time > 31 else jnp.tanh(x)
+    ),
+    "a recurrence's step": recurrent(lambda s, x: (0.9 * s + x, 0.9 * s[:, :1] + x)),
+}
+UNSOUND = {
+    "a step without positions": lambda x, w, at, time: (
+        x + jnp.sin(at)[..., None] if time > 1 else x
+    ),
+    "a step with other weights": lambda x, w, at, time: x @ (w if time > 1 else w @ w),
+    "a step's other output": recurrent(lambda s, x: (0.9 * s + x, s[:, :1] + x)),
+    "a step's other state": recurrent(lambda s, x: (s + x, 0.9 * s[:, :1] + x)),
+    "a scale when long": lambda x, w, at, time: x * 2 if time > 31 else x,
+    "interpolation": lambda x, w, at, time: x + jnp.sin(at // (2 if time > 31 else 1))[..., None],
+    "a step's offset": lambda x, w, at, time: x + jnp.sin(at + int(time == 1))[..., None],
+    "LongRoPE": lambda x, w, at, time: x * jnp.cos(at[..., None] * FREQUENCIES[[[int(time > 31)]]]),
+    "another row of a table": lambda x, w, at, time: x * w[int(time > 31)][None, None],
+    "dynamic NTK": lambda x, w, at, time: x * jnp.cos(at[..., None] / max(time / 31, 1.0)),
+}
+OTHERS = {name: lambda x, w, at, _, f=f: f(x, w, at) for name, f in pieces.SOUND.items()}
+OTHERS["past 300"] = lambda x, w, at, time: x * 2 if time > 300 else x
+
+
+class Model(nn.Module):
+    case: str
+    limit: int | None = None
+
+    @nn.compact
+    def __call__(self, tokens):
+        x, w = nn.Embed(VOCABULARY, 8)(tokens), self.param("w", nn.initializers.normal(), (8, 8))
+        time, rope = tokens.shape[1], fca.Rotary()
+        if self.case == "the layer's rope":
+            rope = fca.Rotary(1e4 if time < 32 else 1e6)
+        else:
+            x = (SOUND | UNSOUND | OTHERS)[self.case](
+                x, w, fca.Positions(True, self.limit)(tokens), time
+            )
+        return nn.Dense(VOCABULARY)(x + fca.MultiHeadAttention(2, decode=True, rope=rope)(x))
+
+
+@pytest.fixture(scope="module")
+def variables():
+    return random_variables(Model("mlp"), ids(1, 4))
+
+
+@pytest.mark.parametrize("case", [*UNSOUND, "the layer's rope"])
+def test_a_branch_that_changes_a_token_is_refused_with_its_line(case, variables):
+    def generate(variables):
+        return fca.generate(Model(case), variables, ids(1, 4), 40)
+
+    for call in (generate, jax.jit(generate)):
+        with pytest.raises(fca.ModelContractError, match=r"a call of \d+.*test_\w+.py:\d+"):
+            call(variables)
+
+
+def test_a_model_is_checked_up_to_its_limit(variables):
+    with pytest.raises(fca.ModelContractError, match="in one of 48"):
+        fca.generate(Model("LongRoPE", limit=48), variables, ids(1, 4), 40)
+
+
+def test_the_helper_for_tests_finds_it_too(variables):
+    with pytest.raises(AssertionError, match="in one of 256"):
+        fca.testing.assert_cache_consistent(Model("a scale when long"), variables, ids(1, 20))
+
+
+@pytest.mark.parametrize("case", SOUND)
+def test_a_branch_that_computes_the_same_equals_one_pass(case, variables):
+    out = fca.generate(Model(case), variables, ids(1, 4), 28)
+    tokens = np.hstack([ids(1, 4), out.tokens])
+    cache = fca.init_cache(Model(case), variables, tokens, max_length=32)
+    logits, _ = jax.jit(lambda x: Model(case).apply(x, tokens, mutable=["cache"]))(
+        variables | {"cache": cache}
+    )
+    close(out.logprobs, jax.nn.log_softmax(logits[:, 3:-1]).max(-1), 1e-3)
+
+
+def traced(case, variables, new):
+    return jax.eval_shape(lambda x: fca.generate(Model(case), x, ids(1, 4), new), variables).tokens
+
+
+@pytest.mark.parametrize("most, message", [(2**28, "in one of 1024"), (2**10, "too long to check")])
+def test_a_longer_request_is_checked_anew(most, message, variables, monkeypatch):
+    monkeypatch.setattr(lengths, "_MOST_LOGITS", most)
+    assert traced("past 300", variables, 200).shape == (1, 200)
+    with pytest.raises(fca.ModelContractError, match=message):
+        traced("past 300", variables, 400)
+
+
+@pytest.mark.parametrize("case", pieces.SOUND)
+def test_a_model_without_a_branch_runs_no_numbers_for_it(case, variables, monkeypatch):
+    monkeypatch.delattr(numbers, "lengths_agree")
+    assert traced(case, variables, 40).shape == (1, 40)
