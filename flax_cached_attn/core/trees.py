@@ -157,6 +157,12 @@ def _same_bits(first: Any, second: Any) -> bool:
     return np.array_equal(first, second)
 
 
+def absorb_changes(tree: Any) -> None:
+    """Calls `Static.absorb_changes` on each of the tree's."""
+    for static in statics_in(tree):
+        static.absorb_changes()
+
+
 def statics_in(tree: Any) -> list[Static]:
     """Those among the static fields of the tree's dataclasses."""
     found: list[Static] = []

@@ -14,7 +14,7 @@ from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.core.explicit_axes import Specs
 from flax_cached_attn.core.jaxprs import equations, numbers_in
-from flax_cached_attn.core.trees import statics_in
+from flax_cached_attn.core.trees import absorb_changes
 from flax_cached_attn.decoding import runner as running
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.errors import CacheError, ModelContractError
@@ -157,8 +157,7 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
     jaxpr, (outputs, shapes) = jax.make_jaxpr(trial, return_shape=True)(runner)
     if runner.explicit:  # A cache takes the layout of the keys when they are first written.
         jax.eval_shape(first_write, runner)
-    for static in statics_in(runner):
-        static.absorb_changes()
+    absorb_changes(runner)
     allocation.require_cache(runner.model.name, shapes)
     try:
         found = entries(shapes)

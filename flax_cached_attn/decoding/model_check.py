@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_cached_attn.attention.spans import Groups
-from flax_cached_attn.core.trees import statics_in
+from flax_cached_attn.core.trees import absorb_changes
 from flax_cached_attn.decoding.inspection import ModelInfo, resized
 from flax_cached_attn.decoding.prompts import Prompts
 from flax_cached_attn.decoding.runner import Runner
@@ -31,9 +31,6 @@ def prove(runner: Runner, info: ModelInfo) -> Proof:
             for path in list(_other_state(runner, info))[:1]:
                 error.args = (f"{runner.model.explain_other_state(path)} {error}",)
             raise
-        finally:
-            for static in statics_in(runner):
-                static.absorb_changes()
     return info.proof
 
 
@@ -59,15 +56,10 @@ def check_request(
     def subject() -> Subject:
         return _subject(prepared(), info)
 
-    try:
-        info.proof.lengths.check(subject, held + prompts.longest + new)
-        if info.proof.builds_masks:
-            has_groups = prompts.prefix_lengths is not None or prompts.block_ids is not None
-            info.proof.masks.check(subject, request, held, prompts.longest, new, has_groups)
-    finally:
-        if subject.cache_info().currsize:
-            for static in statics_in(prepared()):
-                static.absorb_changes()
+    info.proof.lengths.check(subject, held + prompts.longest + new)
+    if info.proof.builds_masks:
+        has_groups = prompts.prefix_lengths is not None or prompts.block_ids is not None
+        info.proof.masks.check(subject, request, held, prompts.longest, new, has_groups)
 
 
 def _inputs(runner: Runner, tokens: Any) -> Inputs:
@@ -83,7 +75,10 @@ def _subject(runner: Runner, info: ModelInfo) -> Subject:
         keywords = own.row_keywords(
             inputs.tokens, inputs.logits_at, inputs.positions, inputs.extras
         )
-        return own.apply(flags, inputs.cache, inputs.tokens, keywords, log)
+        try:
+            return own.apply(flags, inputs.cache, inputs.tokens, keywords, log)
+        finally:
+            absorb_changes(abstract)
 
     tokens = jax.ShapeDtypeStruct((_batch(info), 1), jnp.int32)
     limit = min(filter(None, map(info.limit, (False, True))), default=None)
@@ -113,3 +108,5 @@ def _other_state(runner: Runner, info: ModelInfo) -> dict[str, Any]:
         return jax.eval_shape(written, _abstract(runner, info), tokens)
     except Exception:  # such as a model that then trains, and wants a key for its dropout
         return {}
+    finally:
+        absorb_changes(runner)

@@ -53,7 +53,7 @@ class Lengths:
         (batch, time), proved = trace.inputs.positions.shape, subject.trace(*self._shape)
         most = max(_MOST_LOGITS // (batch * trace.vocabulary), self._shape[1])
         shorter = subject.trace(batch, most) if time > most else trace
-        if Outline(shorter).codes != code:
+        if time > most and Outline(shorter).codes != code:
             raise ModelContractError(
                 f"{subject.name} takes another branch for {time} tokens than for {most}, near "
                 f"{_parting(shorter, trace)}, and that is too long to check. With a cache, a "

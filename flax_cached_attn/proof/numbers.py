@@ -83,8 +83,8 @@ def lengths_agree(trace: Trace, other: Trace) -> bool | None:
         *expected, _ = call(gain, tokens, start, probe.empty, zeros + probe.time)
         states = probe.empty and call(gain, tokens, start, probe.empty, zeros + moved)[2]
         for at in range(moved, moved + steps):
-            columns = (at + np.arange(second.time)) % probe.time
-            later = jax.tree.map(lambda x, columns=columns: x[:, columns], tokens)
+            from_there = functools.partial(read_columns, first=zeros + at, count=second.time)
+            later = jax.tree.map(from_there, tokens)
             *results, states = other_call(gain, later, start + at, states, zeros + 1)
             for x, y in zip(expected, results, strict=True):
                 pair = np.asarray(x)[:, at], np.asarray(y)[:, 0]
