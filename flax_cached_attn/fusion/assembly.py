@@ -88,6 +88,9 @@ class _Assembly:
             value.node.equation,
             value.node.outputs.index(value),
         )
+        is_from_xla = value.root.node is not None and value.root.given is not None
+        if is_from_xla and old.aval.size > max(value.aval.size, rules.SMALL):
+            return Expression.of(self._input(value))  # XLA then computes only this slice.
         source = self._expression(old, value.aval.size <= old.aval.size)
         arrays = [rules.viewed(equation, number, array) for array in source.arrays]
         if None in arrays:

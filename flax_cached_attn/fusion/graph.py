@@ -12,21 +12,31 @@ from flax_cached_attn.core.jaxprs import as_written, called
 from flax_cached_attn.fusion.rules import Kind, kind_of
 from flax_cached_attn.kernels.lowering import Target
 
+# `rng_uniform` gives other numbers each time. XLA turns a division by a root into a product, which
+# a boolean then masks, only if the root has no other reader.
+_NEVER_SHARED = {"rng_uniform", "sqrt", "rsqrt"}
+
 
 class Value:
     """An array that a node computes, or that is given.
 
     Attributes:
         root: The value that it is a view of, or else itself.
+        is_constant: Whether XLA can compute it as it compiles.
         readers: For a root, a node for each use of it or its views; `None` for a use as an output.
     """
 
-    __slots__ = ("aval", "given", "node", "readers", "root")
+    __slots__ = ("aval", "given", "is_constant", "node", "readers", "root")
 
     def __init__(self, aval: Any, node: "Node | None" = None, given: Any = None) -> None:
         self.aval, self.node, self.given = aval, node, given
         self.root: Value = node.inputs[0].root if node and node.kind is Kind.VIEW else self
         self.readers: list[Node | None] = []
+        self.is_constant: bool = (
+            all(x.is_constant for x in node.inputs)
+            if node
+            else not isinstance(given, jax.core.Tracer)
+        )
 
     def array(self) -> Any:
         """In the program that XLA compiles. Unless it is a view, its node must have run."""
@@ -42,6 +52,10 @@ class Node:
     kind: Kind
     inputs: list[Value]
     outputs: list[Value]
+
+    @property
+    def name(self) -> str:
+        return self.equation.primitive.name
 
     @property
     def is_write(self) -> bool:
@@ -109,10 +123,8 @@ class Graph:
             return self._add(kernel, inputs)
         if (inner := called(equation)) is not None:
             return self._add(inner, inputs)
-        if primitive.name == "optimization_barrier" and len(inputs) == 1 and inputs[0].root.node:
-            return inputs  # It would end a stage, and is a hint to other devices' compilers.
         key = primitive, equation.ctx, *params.items(), *inputs
-        if primitive.name == "rng_uniform" or (outputs := self._known.get(key)) is None:
+        if primitive.name in _NEVER_SHARED or (outputs := self._known.get(key)) is None:
             node = Node(equation, kind_of(equation), inputs, [])
             outputs = self._known[key] = node.outputs = [
                 Value(v.aval, node) for v in equation.outvars

@@ -17,15 +17,30 @@ from flax_cached_attn.kernels.native.program import (
     Expression,
 )
 
-_VIEWS = {"reshape", "squeeze", "stop_gradient", "convert_element_type", "broadcast_in_dim"}
-_VIEWS |= {"transpose", "slice", "split"}
+# An array of up to this many elements may be written out where XLA would not build it.
+SMALL = 2**14
 _BOOL, _FLOAT32, _BFLOAT16 = map(np.dtype, (bool, jnp.float32, jnp.bfloat16))
 _POWERS, _LOGIC = {2: "square", 3: "cube"}, {"and": "mul", "or": "max"}
 _ON_FLOATS = {*STEPS, "ge"} - {"load", "round", "cube", "select_n"}
+# The operations that have a native form, each with the parameters that this form honours. XLA
+# keeps an operation that sets any other parameter, such as one that a later JAX adds.
+_VIEWS: dict[str, set[str]] = {
+    "reshape": {"new_sizes"},
+    "squeeze": {"dimensions"},
+    "broadcast_in_dim": {"shape", "broadcast_dimensions"},
+    "transpose": {"permutation"},
+    "slice": {"start_indices", "limit_indices", "strides"},
+    "split": {"sizes", "axis"},
+    "convert_element_type": {"new_dtype", "weak_type"},
+    "stop_gradient": set(),
+    "optimization_barrier": set(),
+}
+_PARAMETERS = _VIEWS | {name: set() for name in (*_ON_FLOATS, *_LOGIC, "select_n")}
+_PARAMETERS |= {"concatenate": {"dimension"}, "reduce_sum": {"axes"}, "integer_pow": {"y"}}
 
 
 class Kind(enum.Enum):
-    """A view's elements are its operand's, in another order or widened to float32."""
+    """A view's elements are its operand's, in another order or in a wider float type."""
 
     VIEW = enum.auto()
     KERNEL = enum.auto()
@@ -44,16 +59,20 @@ def kind_of(equation: Any) -> Kind:
     result, *operands = dtypes
     if name == "ffi_call" and params["target_name"] in KERNELS and result in ELEMENT_TYPES:
         return Kind.KERNEL
-    moves_only = name in _VIEWS and not (name == "reshape" and params["dimensions"])
-    widens = operands[0] in ELEMENT_TYPES and result == _FLOAT32
-    if moves_only and len(operands) == 1 and (widens or operands[0] == result):
+    given = {key for key, value in params.items() if value is not None}
+    if name not in _PARAMETERS or given - _PARAMETERS[name]:
+        return Kind.OTHER
+    if any(aval.ndim > MOST_AXES for aval in avals):
+        return Kind.OTHER
+    if name in _VIEWS and len(operands) == 1 and _is_exact(operands[0], result):
         return Kind.VIEW
-    if not all(x.dtype in ELEMENT_TYPES and x.size and x.ndim <= MOST_AXES for x in avals):
+    if not all(aval.dtype in ELEMENT_TYPES and aval.size for aval in avals):
         return Kind.OTHER
     if name == "concatenate":
         return Kind.CONCATENATION
-    if name == "reduce_sum" and result == _FLOAT32 and (*params["axes"],) == (avals[0].ndim,):
-        return Kind.SUM
+    if name == "reduce_sum":
+        is_along_rows = (*params["axes"],) == (avals[0].ndim,) and avals[1].shape[-1] > 1
+        return Kind.SUM if is_along_rows and result == _FLOAT32 else Kind.OTHER
     if name == "select_n":
         is_known = operands == [_BOOL, result, result]
     elif name in _LOGIC:
@@ -62,8 +81,14 @@ def kind_of(equation: Any) -> Kind:
         is_known = result == _BFLOAT16
     else:
         is_known = name in _ON_FLOATS or (name == "integer_pow" and params["y"] in _POWERS)
-        is_known &= operands[0] in (_FLOAT32, _BFLOAT16)
+        is_known &= {*operands} in ({_FLOAT32}, {_BFLOAT16})
     return Kind.ELEMENTWISE if is_known else Kind.OTHER
+
+
+def _is_exact(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
+    """Whether a native program converts between these types by merely reading the array."""
+    widens = old in ELEMENT_TYPES and new in (_FLOAT32, _BFLOAT16) and old.itemsize < new.itemsize
+    return widens or old == new
 
 
 def viewed(equation: Any, number: int, old: Layout) -> Layout | None:

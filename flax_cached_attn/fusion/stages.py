@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 
 from flax_cached_attn.fusion.assembly import run_natively
 from flax_cached_attn.fusion.graph import Graph, Node
-from flax_cached_attn.fusion.rules import Kind
+from flax_cached_attn.fusion.rewrites import left_to_xla
+from flax_cached_attn.fusion.rules import SMALL, Kind
 from flax_cached_attn.kernels import native
 from flax_cached_attn.kernels.lowering import Target, on_a_cpu
 
 Result = TypeVar("Result")
-# Larger arithmetic on weights alone is left to XLA, which can move it out of a loop.
-_SMALL = 2**14
 
 
 def fused(function: Callable[[], Result], backend: str) -> Result:
@@ -41,20 +40,36 @@ def _run(jaxpr: Any, target: Target, *arguments: Any) -> list[Any]:
 
 def _stages(nodes: Sequence[Node]) -> dict[Node | None, int]:
     """Each node's stage, counted from the end and as late as can be. The odd ones are native."""
-    follow_kernels: set[Node | None] = set()
-    for node in nodes:
-        if node.kind is Kind.KERNEL or any(x.root.node in follow_kernels for x in node.inputs):
-            follow_kernels.add(node)
+    kept, activations = left_to_xla(nodes), _activation_sizes(nodes)
     numbers: dict[Node | None, int] = {None: 0}
     for node in reversed(nodes):
-        later = [numbers[reader] for value in node.outputs for reader in value.readers]
+        readers = [reader for value in node.outputs for reader in value.readers]
+        later = [numbers[reader] for reader in readers]
+        read_natively = [number % 2 for number in later]
+        size = max(value.aval.size for value in node.outputs + node.inputs)
         if node.kind is Kind.KERNEL:  # XLA must see to other readers of what a write overwrites.
             is_native = not node.is_write or len(node.inputs[0].root.readers) == 1
-        elif node.kind is Kind.OTHER:
+        elif node in kept:
             is_native = False
+        elif size > SMALL:
+            # A native program would write out arrays that XLA never builds, such as a broadcast
+            # that is only reduced. XLA can also move arithmetic on weights out of a loop.
+            is_native = size <= activations[node] and any(read_natively)
+        elif activations[node]:
+            # If only XLA reads the result, XLA computes it in the same loop, and may simplify both.
+            is_native = any(read_natively) or None in readers
         else:
-            size = max(value.aval.size for value in node.outputs + node.inputs)
-            joins = size <= _SMALL and all(number % 2 for number in later)
-            is_native = joins or node in follow_kernels
+            is_native = all(read_natively)
         numbers[node] = max(later) + (max(later) + is_native) % 2
     return numbers
+
+
+def _activation_sizes(nodes: Sequence[Node]) -> dict[Node | None, int]:
+    """For each node, the size of the largest result of the nearest kernels before it, or 0."""
+    sizes: dict[Node | None, int] = {None: 0}
+    for node in nodes:
+        if node.kind is Kind.KERNEL:
+            sizes[node] = node.outputs[0].aval.size
+        else:
+            sizes[node] = max((sizes[x.root.node] for x in node.inputs), default=0)
+    return sizes

@@ -4,10 +4,10 @@ An instruction is a run of integers, which `src/program.h` reads. It names an ar
 number, an offset and a type, with strides for an elementwise operation or a shape for a kernel.
 """
 
-import collections
 import dataclasses
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -107,22 +107,38 @@ class Program:
         self._code += 0, array.offset * dtype.itemsize, TYPES[dtype], *rest
 
     def _placed(self, numbers: Mapping[Buffer, int]) -> tuple[list[int], int]:
-        """The code, and the bytes of scratch. A buffer takes the place last freed for its size."""
-        last = {buffer: n for n, mentions in enumerate(self._mentions) for _, buffer in mentions}
-        code, end, starts = list(self._code), 0, dict[Buffer, int]()
-        free = collections.defaultdict[int, list[int]](list)
-
-        def size(buffer: Buffer) -> int:
-            return -(-math.prod(buffer.shape) * buffer.dtype.itemsize // _LINE) * _LINE
-
+        """The code, and the bytes of scratch. Buffers share bytes unless both are in use at once."""
+        uses: dict[Buffer, range] = {}
         for n, mentions in enumerate(self._mentions):
-            for at, buffer in mentions:
-                if buffer not in numbers and buffer not in starts:
-                    starts[buffer] = places.pop() if (places := free[size(buffer)]) else end
-                    end = max(end, starts[buffer] + size(buffer))
-                code[at] = numbers.get(buffer, len(numbers))
-                code[at + 1] += starts.get(buffer, 0)
             for _, buffer in mentions:
-                if last[buffer] == n and buffer in starts:
-                    free[size(buffer)].append(starts.pop(buffer))
+                if buffer not in numbers:
+                    uses[buffer] = range(uses[buffer].start if buffer in uses else n, n + 1)
+        # For each instruction, the ranges of bytes that are taken while it runs.
+        taken: list[list[tuple[int, int]]] = [[] for _ in self._mentions]
+        starts, end = dict[Buffer, int](), 0
+        for buffer in sorted(uses, key=_size, reverse=True):  # Small ones then fill the gaps.
+            start = _first_gap(_size(buffer), {span for n in uses[buffer] for span in taken[n]})
+            stop = start + _size(buffer)
+            for n in uses[buffer]:
+                taken[n].append((start, stop))
+            starts[buffer], end = start, max(end, stop)
+        code = list(self._code)
+        for at, buffer in itertools.chain.from_iterable(self._mentions):
+            code[at] = numbers.get(buffer, len(numbers))
+            code[at + 1] += starts.get(buffer, 0)
         return code, end
+
+
+def _size(buffer: Buffer) -> int:
+    """In bytes, rounded up to whole cache lines."""
+    return -(-math.prod(buffer.shape) * buffer.dtype.itemsize // _LINE) * _LINE
+
+
+def _first_gap(size: int, taken: Iterable[tuple[int, int]]) -> int:
+    """The lowest offset at which so many bytes overlap none of these ranges."""
+    start = 0
+    for first, stop in sorted(taken):
+        if start + size <= first:
+            break
+        start = max(start, stop)
+    return start

@@ -97,7 +97,7 @@ struct Expression {
   FCA_INLINE void OnRow(const Strip* strips) const {
     alignas(64) float spare[kMostArrays][kBlock];
     const Strip& result = strips[0];
-    Vec sum{};
+    double total = 0;  // of the blocks' sums, so that a long row loses no precision
     for (Index first = 0, size = shape[rank - 1]; first < size; first += kBlock) {
       const Index count = std::min<Index>(kBlock, size - first);
       float* const last = result.IsPlain(count) ? reinterpret_cast<float*>(result.data) + first : spare[0];
@@ -108,17 +108,19 @@ struct Expression {
         stack[top] = Step(step[s]) == Step::kLoad ? strips[++loaded].Get(first, count, to)
                                                   : Apply(Step(step[s]), stack + top, count, to);
       }
-      for (Index i = 0; is_sum && i < count; i += kLanes) {
-        sum += LaneNumbers() < int32_t(count - i) ? Load(stack[0] + i) : Vec{};
-      }
-      if (is_sum) continue;
-      if (!result.IsPlain(count)) {
+      if (is_sum) {
+        Vec sum{};
+        for (Index i = 0; i < count; i += kLanes) {
+          sum += LaneNumbers() < int32_t(count - i) ? Load(stack[0] + i) : Vec{};
+        }
+        total += Sum(sum);
+      } else if (!result.IsPlain(count)) {
         result.Put(first, count, stack[0]);
       } else if (stack[0] != last) {
         std::copy_n(stack[0], count, last);
       }
     }
-    if (const float total = Sum(sum); is_sum) result.Put(0, 1, &total);
+    if (const float rounded = total; is_sum) result.Put(0, 1, &rounded);
   }
 
   static FCA_INLINE const float* Apply(Step step, const float* const* operands, Index count, float* to) {
@@ -146,8 +148,9 @@ struct Expression {
       FCA_STEP(kSub, a - b)
       FCA_STEP(kMul, a * b)
       FCA_STEP(kDiv, a / b)
-      FCA_STEP(kMax, (a > b) | (a != a) ? a : b)
-      FCA_STEP(kMin, (a < b) | (a != a) ? a : b)
+      // As in XLA, NaN wins, and 0 is greater than -0.
+      FCA_STEP(kMax, a == b ? (Vec)((Bits)a & (Bits)b) : (a > b) | (a != a) ? a : b)
+      FCA_STEP(kMin, a == b ? (Vec)((Bits)a | (Bits)b) : (a < b) | (a != a) ? a : b)
       FCA_STEP(kLessOrEqual, a <= b ? Splat(1) : Vec{})
       FCA_STEP(kSelect, a != 0.f ? c : b)
       default: return to;

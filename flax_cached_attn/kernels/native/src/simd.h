@@ -160,7 +160,7 @@ FCA_INLINE Vec Exp(Vec x) {
 FCA_INLINE Vec Tanh(Vec x) {
   const Exponential e(-2.f * (x < 0.f ? -x : x));
   const Vec minus_one = e.power * e.rest + (e.power - 1.f), t = minus_one / (minus_one + 2.f);
-  return x < 0.f ? t : -t;
+  return (Vec)(((Bits)t & 0x7fffffff) | ((Bits)x & 0x80000000));  // with the sign of x, even of -0
 }
 
 // Working memory, aligned for vectors, that only grows. Meant to be thread_local.
