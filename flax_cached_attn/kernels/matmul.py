@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 _MOST_SUMMED_ROWS = 40
 # Likewise. Up to here, a matmul reads its weights only once.
 _MOST_ROWS_OF_A_STEP = 128
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 Layer = Int[Array, ""] | None
 
@@ -234,6 +236,8 @@ def stored_dot_general(
     x: Array, weights: Array, dimensions: Any, precision: Any = None, backend: str = "auto"
 ) -> Array:
     """`matmul` as the `dot_general` of a `DenseGeneral` that sums over the last axes of `x`."""
+    if is_dot_general_replaced():
+        return dot_general(x, weights, dimensions, precision=precision)
     if _has_explicit_axes(x, weights):
         return dot_general(x, weights.astype(x.dtype), dimensions, precision=precision)
     summed = len(dimensions[0][0])
@@ -242,6 +246,16 @@ def stored_dot_general(
         x.reshape(*batch, depth), weights.reshape(depth, -1), precision=precision, backend=backend
     )
     return y.reshape(batch + weights.shape[summed:])
+
+
+def is_dot_general_replaced() -> bool:
+    """Whether a library has put its own code in place of `lax.dot_general`.
+
+    Qwix does so while a model runs, to add adapters or to quantise. A layer must then make exactly
+    the calls that Flax's layer makes. Generation still speeds up the trace that results.
+    """
+    code = getattr(lax.dot_general, "__code__", None)
+    return code is None or not code.co_filename.startswith(_JAX_FOLDER)
 
 
 def _has_explicit_axes(*arrays: Array) -> bool:

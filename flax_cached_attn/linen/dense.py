@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from flax_cached_attn.kernels.matmul import stored_dot_general
+from flax_cached_attn.kernels.matmul import is_dot_general_replaced, stored_dot_general
 
 
 def promote_all_but_kernel(x: Array, kernel: Array, bias: Any, *, dtype: Any) -> list[Any]:
     """As a Flax layer's `promote_dtype`, for a matmul that converts its weights as it reads."""
+    if is_dot_general_replaced():
+        return nn.dtypes.promote_dtype(x, kernel, bias, dtype=dtype)
     dtype = nn.dtypes.canonicalize_dtype(x, kernel, bias, dtype=dtype)
     return [jnp.asarray(x, dtype), kernel, None if bias is None else jnp.asarray(bias, dtype)]
 
@@ -26,7 +28,8 @@ class QuickParams(nn.Module):
     @nn.nowrap
     def param(self, name: str, init_fn: Any, *args: Any, **kwargs: Any) -> Any:
         value: Any = self.get_variable("params", name)
-        if args and isinstance(value, jax.Array) and value.shape == tuple(args[0]):
+        fits = args and isinstance(value, jax.Array) and value.shape == tuple(args[0])
+        if fits and not is_dot_general_replaced():  # Qwix replaces `param` too.
             return value
         return super().param(name, init_fn, *args, **kwargs)
 
