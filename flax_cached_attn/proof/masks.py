@@ -20,10 +20,13 @@ from flax_cached_attn.core.checks import as_array, is_traced
 from flax_cached_attn.core.jaxprs import as_written, interpret
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.model import waiting
+from flax_cached_attn.proof.deferred import Deferred, indices, read
 from flax_cached_attn.proof.findings import WAY_OUT, Site, places
 from flax_cached_attn.proof.traces import LADDER, NO_VERDICT, Inputs, Subject, cache_holding, run
 
 _SITES = 256
+# The most pairs of a query and a key that are compared at once, in each row and head.
+_BAND = 2**20
 _HIDES = (
     "hides an earlier token from the one at position {at}, which a cached step cannot do. For a "
     "band or for chunks, use the layer's `window` or `chunk_size`. For padding, build no mask from "
@@ -139,7 +142,7 @@ class _Program:
         self.places: list[str] = []
         self.name, self._batch, self._time = subject.name, batch, time
 
-        def judge(held: Array, ahead: Any, site: Site, both: Array) -> Any:
+        def judge(held: Array, ahead: Any, site: Site, both: Deferred | Array) -> Any:
             if site[-1].params["path"] in over_slots:
                 return NO_VERDICT
             if (place := places([site])) not in self.places:
@@ -173,16 +176,16 @@ class _Program:
     def __call__(self, request: Request, held: int) -> Any:
         inputs, lengths, given = request
 
-        def read(field: str) -> list[Any]:
+        def needed(field: str) -> list[Any]:
             leaves = (jax.tree.leaves(getattr(tree, field)) for tree in (inputs, self._reads))
             return [leaf for leaf, is_read in zip(*leaves, strict=True) if is_read]
 
-        size, shared = len(lengths), read("shared")
+        size, shared = len(lengths), needed("shared")
         prefixes = (
             np.zeros(size, np.int32) if given.prefix_lengths is None else given.prefix_lengths
         )
         blocks = np.zeros((size, 1), np.int32) if given.block_ids is None else given.block_ids
-        per_row = read("rows"), [*read("tokens"), *read("extras"), blocks], prefixes
+        per_row = needed("rows"), [*needed("tokens"), *needed("extras"), blocks], prefixes
         # The program has one batch size, so the rows go through it in groups.
         groups = np.resize(np.arange(size), (-(-size // self._batch), self._batch))
 
@@ -207,20 +210,41 @@ class _Program:
 
 
 def _first_difference(
-    both: Bool[Array, "*layers 2 batch heads time time"],
+    both: Deferred | Bool[Array, "*layers 2 batch heads time time"],
     is_causal: bool,
     held: Int[Array, ""],
     ahead: Int[Array, "batch time"],
 ) -> Int[Array, " batch"]:
     """Twice the first position at which a mask departs from the rule, plus 1 if it shows more."""
-    mask, rule = jnp.moveaxis(both.reshape(-1, *both.shape[-5:]), 1, 0)
-    queries, keys = (jax.lax.broadcasted_iota(jnp.int32, mask.shape, axis) for axis in (3, 4))
-    at, none = 2 * jnp.maximum(queries, keys), NO_VERDICT
-    found = jnp.where(rule & ~mask, at, none)
-    if not is_causal:  # Without a cache, the mask alone decides what this layer sees.
-        later = (keys > queries + ahead[None, :, None, :, None]) & ~rule
-        # A mask that only hides padding leaves causality to the cache.
-        is_real = (mask & (queries == keys)).any(-1, keepdims=True)
-        one_way = later & ~mask & mask.swapaxes(-1, -2) & is_real & is_real.swapaxes(-1, -2)
-        found = jnp.where(later & mask & one_way.any((-1, -2), keepdims=True), at + 1, found)
-    return jnp.where(queries >= held, found, none).min((0, 2, 3, 4))
+    time = both.shape[-1]
+    size = min(time, max(_BAND // time, 1))
+    shape = (*both.shape[:-5], *both.shape[-4:-2], size, time)
+    *layers, rows, heads, steps, keys = indices(shape)
+
+    def element(part: int, queries: Array, keys: Array) -> Array:
+        """Of the mask if `part` is 0, and of the rule if it is 1."""
+        return read(both, (*layers, jnp.full((1,) * len(shape), part), rows, heads, queries, keys))
+
+    def in_band(start: Array) -> list[Array]:
+        queries = jnp.minimum(start + steps, time - 1)
+        mask, rule = element(0, queries, keys), element(1, queries, keys)
+        at, is_new = 2 * jnp.maximum(queries, keys), queries >= held
+        breaches = [rule & ~mask & is_new]
+        if not is_causal:  # Without a cache, the mask alone decides what this layer sees.
+            later = (keys > queries + ahead[rows, queries]) & ~rule
+            are_real = element(0, queries, queries) & element(0, keys, keys)
+            breaches += [
+                later & mask & is_new,
+                later & ~mask & element(0, keys, queries) & are_real,
+            ]
+        firsts = (jnp.broadcast_to(jnp.where(x, at, NO_VERDICT), shape) for x in breaches)
+        return [first.min((-2, -1)) for first in firsts]
+
+    bands = jax.lax.map(in_band, np.arange(0, time, size, dtype=np.int32))
+    found, *others = (first.min(0) for first in bands)
+    if others:
+        # A mask that is nowhere one-way only hides padding, and leaves causality to the cache.
+        shows, one_way = others
+        is_breach = (shows < NO_VERDICT) & (one_way < NO_VERDICT)
+        found = jnp.minimum(found, jnp.where(is_breach, shows + 1, NO_VERDICT))
+    return found.reshape(-1, *both.shape[-4:-2]).min((0, 2))

@@ -23,6 +23,7 @@ _ELEMENTWISE = """
     sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt
     square stop_gradient sub tan tanh xor fca_dequantize slot_mask mask
 """
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 
 
 class Operation:

@@ -19,6 +19,7 @@ from flax_cached_attn.core.jaxprs import as_written, called, equations, interpre
 from flax_cached_attn.core.ladder import bucket
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.model.protocol import AttentionLog, PassFlags
+from flax_cached_attn.proof.deferred import deferring, whole
 from flax_cached_attn.proof.findings import WAY_OUT, Site, places
 
 NO_VERDICT = 2**31 - 1
@@ -159,9 +160,12 @@ def cache_holding(types: Cache, lengths: Int[Array, " batch"]) -> Cache:
 
 
 def run(
-    trace: Trace, inputs: Inputs, judge: Callable[[Site, Array], Any] | None = None
+    trace: Trace, inputs: Inputs, judge: Callable[[Site, Any], Any] | None = None
 ) -> tuple[list[Array], Notes]:
-    """The trace's results, and its notes. `judge` gives each row a verdict on a layer's mask."""
+    """The trace's results, and its notes. `judge` gives each row a verdict on a layer's mask.
+
+    A judge reads the mask with `deferred.read`.
+    """
     return run_part(trace.jaxpr, jax.tree.leaves(inputs), inputs.positions.shape, judge)
 
 
@@ -171,7 +175,7 @@ def run_part(
     """Likewise for some of the operations of a trace of `[batch, time]` tokens."""
     digest = jnp.zeros((*shape, stand_ins.DIGEST), jnp.float32)
     start = Notes(jnp.full(shape[0], NO_VERDICT, jnp.int32), digest)
-    return _run(judge, (), jaxpr, arguments, start)
+    return _to_arrays(functools.partial(_run, judge, ()), jaxpr, arguments, start)
 
 
 def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, notes: Notes) -> tuple[Any, Notes]:
@@ -186,15 +190,18 @@ def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, notes: Notes) -> t
             if judge is not None:
                 notes = notes._replace(verdict=jnp.minimum(notes.verdict, judge(site, inputs[0])))
         elif equation.primitive is stand_ins.LEAVE and inputs[0].shape[-3:] == notes.digest.shape:
-            digests = inputs[0].reshape(-1, *notes.digest.shape)  # many, under `vmap`
+            digests = whole(inputs[0]).reshape(-1, *notes.digest.shape)  # many, under `vmap`
             notes = notes._replace(digest=notes.digest + digests.sum(0))
         elif (inner := called(equation)) is not None:
             outputs, notes = inside(inner, inputs, notes)
         elif name == "scan":
             outputs, notes = _scan(inside, equation, inputs, notes)
         elif name == "cond":
-            branches = [functools.partial(inside, branch) for branch in equation.params["branches"]]
-            outputs, notes = lax.switch(inputs[0], branches, inputs[1:], notes)
+            branches = [
+                functools.partial(_to_arrays, inside, branch, inputs[1:])
+                for branch in equation.params["branches"]
+            ]
+            outputs, notes = lax.switch(inputs[0], branches, notes)
         elif name == "random_bits":
             aval = equation.outvars[0].aval
             outputs = [jnp.full(aval.shape, jnp.iinfo(aval.dtype).max // 4, aval.dtype)]
@@ -203,11 +210,21 @@ def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, notes: Notes) -> t
                 f"A layer is given a mask within a `{name}` at {places([site])}, where it cannot "
                 f"be checked. Build the layer with `causal=True` in place of the mask. {WAY_OUT}"
             )
+        elif not equation.outvars:
+            outputs = []
+        elif judge:
+            outputs = deferring(equation, inputs, time=notes.digest.shape[1])
         else:
-            outputs = as_written(equation, inputs) if equation.outvars else []
+            outputs = as_written(equation, inputs)
         return outputs
 
     return interpret(jaxpr, arguments, apply), notes
+
+
+def _to_arrays(run: Any, jaxpr: Any, arguments: Any, notes: Notes) -> tuple[list[Array], Notes]:
+    """`run(jaxpr, arguments, notes)`, with no result left deferred."""
+    results, notes = run(jaxpr, arguments, notes)
+    return [*map(whole, results)], notes
 
 
 def _holds_a_mask(equation: Any) -> bool:
@@ -217,14 +234,12 @@ def _holds_a_mask(equation: Any) -> bool:
 
 def _scan(inside: Any, equation: Any, inputs: list[Any], notes: Notes) -> tuple[Any, Notes]:
     (fixed, carried), params = scan_counts(equation), equation.params
-    carry, stacks, length = (
-        inputs[fixed : fixed + carried],
-        inputs[fixed + carried :],
-        params["length"],
-    )
+    carry = [*map(whole, inputs[fixed : fixed + carried])]
+    stacks, length = [*map(whole, inputs[fixed + carried :])], params["length"]
 
     def body(state: Any, slices: list[Any]) -> Any:
-        results, notes = inside(params["jaxpr"], [*inputs[:fixed], *state[0], *slices], state[1])
+        arguments = [*inputs[:fixed], *state[0], *slices]
+        results, notes = _to_arrays(inside, params["jaxpr"], arguments, state[1])
         return (results[:carried], notes), results[carried:]
 
     # Two layers of a large stack show as much as all, whose made-up weights might not fit.

@@ -1,5 +1,8 @@
 """A mask that the model builds is the layer's rule and is dropped, or the request is refused."""
 
+import functools
+from types import SimpleNamespace
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,7 +10,10 @@ import numpy as np
 import pytest
 
 import flax_cached_attn as fca
+from flax_cached_attn.core.jaxprs import called, interpret
 from flax_cached_attn.decoding import prefill
+from flax_cached_attn.proof import masks
+from flax_cached_attn.proof.deferred import Deferred, deferring, whole
 from tests.toys import VOCABULARY, close, ids, random_variables, rows
 
 IMAGE = 7
@@ -113,3 +119,49 @@ def test_a_mask_that_reads_the_tokens_is_checked_on_the_answer_too():
         ends |= {update.request: update for update in engine.step()}
     assert isinstance(ends[bad].error, fca.ModelContractError)
     assert ends[good].finish_reason == fca.FinishReason.LENGTH
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+@pytest.mark.parametrize("kind", ["causal", "band", "image", "padding"])
+def test_the_check_of_a_long_request_never_holds_a_whole_mask(kind, scanned, monkeypatch):
+    """The check is compiled and measured, but not run."""
+    temporaries, time = [], 2**15
+
+    def measure(function, *args):
+        compiled = jax.jit(function).lower(*args).compile()
+        temporaries.append(compiled.memory_analysis().temp_size_in_bytes)
+        raise fca.ModelContractError("measured")
+
+    jit = lambda function: functools.partial(measure, function)  # noqa: E731
+    monkeypatch.setattr(masks, "jax", SimpleNamespace(**vars(jax) | {"jit": jit}))
+    with pytest.raises(fca.ModelContractError, match="measured"):
+        fca.generate(*masked(kind, scanned=scanned), [[1] * (time - 10)], 2)
+    assert max(temporaries) < time**2 // 16
+
+
+MASKS = [
+    lambda ids: jnp.tril(jnp.ones((len(ids),) * 2, bool), -1),
+    lambda ids: jnp.where(jnp.eye(len(ids)), 2.0, (ids[:, None] - ids[None]).T)[None, :, :, None],
+    lambda ids: jnp.stack([ids[:, None] < ids[None], ids[None] * ids[:, None] > 9], 1),
+    lambda ids: (ids[:, None] * ids[None]).reshape(1, len(ids), 1, -1).squeeze(0).transpose(2, 0, 1),
+    lambda ids: (ids[:, None] + 2 * ids[None]).cumsum(0)[::-1] + ids[:, None],
+]
+
+
+@pytest.mark.parametrize("make", MASKS)
+def test_a_deferred_array_has_the_elements_of_the_whole(make):
+    tokens = jnp.asarray(ids(7))
+
+    def apply(equation, inputs):
+        inner = called(equation)
+        return interpret(inner, inputs, apply) if inner else deferring(equation, inputs, 7)
+
+    (array,) = interpret(jax.make_jaxpr(make)(tokens), [tokens], apply)
+    assert isinstance(array, Deferred) == (make is not MASKS[-1])
+    np.testing.assert_array_equal(whole(array), make(tokens))
+
+
+def test_a_breach_is_found_in_any_band_of_a_long_mask():
+    prompt = [1] * 3000 + [IMAGE] * 1096
+    with pytest.raises(fca.ModelContractError, match=r"position 3001.*`block_ids`"):
+        fca.generate(*masked("image"), [prompt], 1)

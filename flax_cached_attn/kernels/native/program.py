@@ -107,7 +107,7 @@ class Program:
         self._code += 0, array.offset * dtype.itemsize, TYPES[dtype], *rest
 
     def _placed(self, numbers: Mapping[Buffer, int]) -> tuple[list[int], int]:
-        """The code, and the bytes of scratch. Buffers share bytes unless both are in use at once."""
+        """The code, and the bytes of scratch. Buffers that are not in use together share bytes."""
         uses: dict[Buffer, range] = {}
         for n, mentions in enumerate(self._mentions):
             for _, buffer in mentions:
