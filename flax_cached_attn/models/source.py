@@ -25,6 +25,8 @@ class Source:
         self._folder: Path | None = Path(self.name).expanduser()
         self._revision = revision
         self._listing: set[str] = set()
+        # Why the hub has not served a file so far, and whether we have stopped asking it.
+        self._failure: Exception | None = None
         self._offline = False
         if self.name and self._folder.is_dir():
             if revision is not None:
@@ -73,7 +75,12 @@ class Source:
         if not self.has(file):
             self.require_known(file)
             raise CheckpointError(f"'{self.name}' has no {file}. Is the checkpoint complete?")
-        return Path(self._download(file)) if self._folder is None else self._folder / file
+        if self._folder is not None:
+            return self._folder / file
+        try:
+            return Path(self._download(file))
+        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            raise self._cannot_download(file, error) from error
 
     def text(self, file: str) -> str:
         """In any of JSON's encodings, with or without a byte order mark, and with any line ends."""
@@ -103,7 +110,20 @@ class Source:
             return False
         if (cached := self._cached(file)) is not None:
             return isinstance(cached, str)
-        return None if self._offline else self._download(file, dry_run=True) is not None
+        if self._offline:
+            return None
+        try:
+            self._download(file, dry_run=True)
+        except Exception as error:
+            if _status(error) == 404:
+                return False
+            if self._failure is None:
+                raise self._cannot_download(file, error) from error
+            # The hub has served nothing, and its client has now given up as well.
+            self._failure, self._offline = error, True
+            return None
+        self._failure = None
+        return True
 
     def _cached(self, file: str) -> object:
         """The file's path, the client's mark for one that does not exist, or `None`."""
@@ -111,68 +131,82 @@ class Source:
         return hub.try_to_load_from_cache(self.name, file, revision=self._revision)
 
     def _download(self, file: str, dry_run: bool = False) -> Any:
-        """A dry run gives `None` for a file that does not exist."""
-        download = require("huggingface_hub").hf_hub_download
-        options = {"revision": self._revision, "local_files_only": self._offline}
-        try:
-            return download(self.name, file, dry_run=dry_run, **options)
-        except Exception as error:  # the hub's client raises its HTTP library's errors too
-            if dry_run and 404 in (_status(error), _status(error.__cause__)):
-                return None
-            raise CheckpointError(
-                f"Cannot download {file} of '{self.name}': {_first_line(error)} Check the "
-                "connection and the disk; for a gated model, run `hf auth login`."
-            ) from error
+        """The client decides how long to wait, and whether to ask again."""
+        return require("huggingface_hub").hf_hub_download(
+            self.name,
+            file,
+            revision=self._revision,
+            local_files_only=self._offline,
+            dry_run=dry_run,
+        )
 
     def _ask_hub(self) -> None:
         """Finds out whether the hub serves files, which commit to read, and what that holds."""
         hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
-        name, revision, failure = self.name, self._revision, None
+        name, revision = self.name, self._revision
         try:
-            hub.get_hf_file_metadata(hub.hf_hub_url(name, CONFIG, revision=revision), timeout=10)
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, CONFIG, revision=revision))
         except errors.HFValidationError:
             raise CheckpointError(
                 f"'{name}' is neither a folder nor a hub name such as 'openai-community/gpt2'."
             ) from None
         except Exception as error:
-            failure, self._offline = error, _status(error) != 404
+            # Without a connection, the client would try at length for each optional file that its
+            # cache lacks. A hub that answers, even that it is busy, is left to the client.
+            self._failure = None if _status(error) == 404 else error
+            self._offline = _status(error) is None and self._is_in_cache()
         if self.has(CONFIG):
             self._revision = self.path(CONFIG).parent.name
-        if not self._read_listing() and not self._offline:
+        if not self._cached_listing() and not self._offline:
             # This caches the list of files. It comes from the hub's API, which may turn us away
             # while files are still served: each is then asked for by name.
             quietly = require("huggingface_hub.utils").disable_progress_bars
             with quietly(), contextlib.suppress(Exception):
                 hub.snapshot_download(name, revision=revision, allow_patterns=CONFIG)
-            self._read_listing()
-        # A repository with no config may still hold a tokenizer.
-        is_found = self._cached(CONFIG) or (self._listing and CONFIG not in self._listing)
-        if failure is not None and not is_found:
-            raise self._unavailable(failure) from failure
+        self._listing = self._cached_listing()
+        if not self._is_in_cache():
+            raise self._unavailable() from self._failure
 
-    def _read_listing(self) -> bool:
+    def _is_in_cache(self) -> bool:
+        """Whether the config is cached, or known to be absent, as beside a lone tokenizer."""
+        listing = self._cached_listing()
+        return bool(self._cached(CONFIG) or (listing and CONFIG not in listing))
+
+    def _cached_listing(self) -> set[str]:
         hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
-        with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+        try:
             tree = hub.get_cached_repo_tree(self.name, revision=self._revision)
-            self._listing = {file.path for file in tree}
-        return bool(self._listing)
+        except errors.CachedRepoTreeNotFoundError:
+            return set()
+        return {file.path for file in tree}
 
-    def _unavailable(self, error: Exception) -> CheckpointError:
+    def _cannot_download(self, file: str, error: Exception) -> CheckpointError:
+        return CheckpointError(
+            f"Cannot download {file} of '{self.name}': {_first_line(error)} Check the "
+            "connection and the disk; for a gated model, run `hf auth login`."
+        )
+
+    def _unavailable(self) -> CheckpointError:
         what = f"'{self.name}'" + (f" at revision '{self._revision}'" if self._revision else "")
-        if _status(error) in (401, 403, 404):
+        if self._failure is None or not self._offline or _status(self._failure) in (401, 403):
             return CheckpointError(
                 f"There is no folder {what}, and the hub has no such model that you may read. "
                 "Check the spelling; for a private or gated model, run `hf auth login`."
             )
         return CheckpointError(
             f"The {CONFIG} of {what} has not been downloaded, and the hub cannot be reached: "
-            f"{_first_line(error)} Connect to the network, or name a folder that holds the model."
+            f"{_first_line(self._failure.__cause__ or self._failure)} Connect to the network, or "
+            "name a folder that holds the model."
         )
 
 
 def _status(error: BaseException | None) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+    """The HTTP status behind an error, or `None` if the hub did not answer."""
+    if error is None:
+        return None
+    response = getattr(error, "response", None)
+    return _status(error.__cause__) if response is None else response.status_code
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".") + "."

@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import json
 import threading
+import time
 
 import huggingface_hub.constants
 import pytest
@@ -26,6 +27,9 @@ class Hub(http.server.HTTPServer):
     def __init__(self, main):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folders, self.downloads = {"main": main}, []
+        # The statuses to give some requests in place of their answers, by the request's number.
+        # Those for a file's content are not counted: the client alone decides what a refusal means.
+        self.refusals, self.requests = {}, 0
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -41,6 +45,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def answer(self):
         hub, is_api = self.server, self.path.startswith("/api/")
+        hub.requests += is_api or self.command == "HEAD"
+        if status := hub.refusals.pop(hub.requests, None):
+            return status, {}, b""
         if (status := hub.api_status if is_api else hub.file_status) != 200:
             return status, {}, b""
         _, found, rest = self.path.partition("?")[0].partition(f"/{NAME}/")
@@ -79,7 +86,14 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
+def pauses(monkeypatch):
+    """The seconds that the client would have slept before asking again."""
+    monkeypatch.setattr(time, "sleep", (seconds := []).append)
+    return seconds
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch, pauses):
     with Hub(folder) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{hub.server_port}"
@@ -117,6 +131,62 @@ def test_files_are_served_while_the_api_turns_us_away(hub, explains_404):
     hub.api_status, hub.explains_404 = 429, explains_404
     model = fca.TextModel.load(NAME)
     assert 7 in model.eos_ids and model.chat_template == "{{ messages[0].content }}"
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_no_single_busy_answer_changes_what_is_downloaded(hub, tmp_path, status):
+    def download(number):
+        huggingface_hub.constants.HF_HUB_CACHE = str(tmp_path / f"cache {number}")
+        hub.requests, hub.refusals = 0, {number: status}
+        source = Source(NAME, None)
+        assert source.text(TEMPLATE) == "{{ messages[0].content }}"
+        assert not source.has("absent.json") and not source.is_unknown("absent.json")
+
+    download(0)
+    for number in range(1, hub.requests + 1):
+        download(number)
+        assert not hub.refusals
+
+
+def test_one_busy_answer_does_not_confine_a_cached_model_to_the_cache(hub):
+    Source(NAME, None)
+    hub.refusals = {hub.requests + 1: 429}
+    assert Source(NAME, None).text(TEMPLATE) == "{{ messages[0].content }}"
+
+
+@pytest.mark.parametrize("api_status", [200, 429])
+@pytest.mark.parametrize("status", [401, 503])
+def test_the_cache_serves_while_the_hub_refuses_everything(hub, pauses, api_status, status):
+    hub.api_status = api_status
+    fca.TextModel.load(NAME)
+    hub.api_status = hub.file_status = status
+    assert 7 in fca.TextModel.load(NAME).eos_ids and not pauses
+
+
+def test_a_hub_that_stays_busy_is_given_up_once(hub, pauses):
+    hub.api_status = 429
+    Source(NAME, None)
+    hub.file_status = 503
+    source = Source(NAME, None)
+    assert source.is_unknown(TEMPLATE) and pauses
+    requests = hub.requests
+    assert source.is_unknown("tokenizer.json") and hub.requests == requests
+
+
+def test_a_hub_that_fails_midway_does_not_make_a_file_look_absent(hub):
+    source = Source(NAME, None)
+    hub.file_status = 503
+    with pytest.raises(fca.CheckpointError, match=f"Cannot download {TEMPLATE}"):
+        source.has(TEMPLATE)
+
+
+def test_without_a_connection_nothing_is_waited_for(hub, pauses, monkeypatch):
+    hub.api_status = 429  # so that the cache has no list of the files
+    fca.models.load(NAME)
+    monkeypatch.setattr(Handler, "do_HEAD", lambda _: None)  # it hangs up with no answer
+    hub.requests = 0
+    assert Source(NAME, None).is_unknown(TEMPLATE)
+    assert fca.models.load(NAME) and not pauses and not hub.requests
 
 
 def test_offline_the_cache_serves_each_revision(hub, tmp_path):
