@@ -1,4 +1,4 @@
-"""Names the kinds of checkpoint that are not read, so that none is taken for something else."""
+"""Knows a checkpoint's files, and refuses by name the kinds of checkpoint that are not read."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ from flax_cached_attn.models.source import CONFIG, Source
 
 # The setting by which a config names its file of weights, or their index.
 NAMED_WEIGHTS = "transformers_weights"
+TEMPLATE_FILE = "chat_template.jinja"
+_TEMPLATE_FOLDER = "additional_chat_templates"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 WEIGHTS = [
     file + index
@@ -32,6 +34,17 @@ def read_config(source: Source) -> dict[str, Any]:
     if not (config and (config.get(NAMED_WEIGHTS) or any(map(source.has, WEIGHTS)))):
         _refuse_other_formats(source)
     return config or source.json(CONFIG)
+
+
+def template_files(source: Source) -> dict[str, str]:
+    """The files of the checkpoint's chat templates, by the templates' names."""
+    files = {"default": TEMPLATE_FILE} if source.has(TEMPLATE_FILE) else {}
+    # This one is also asked for by name, in case the hub has not given its list.
+    tools = ["tool_use.jinja"] if source.has(f"{_TEMPLATE_FOLDER}/tool_use.jinja") else []
+    for file in [*source.files(_TEMPLATE_FOLDER), *tools]:
+        if file.endswith(".jinja"):
+            files[file.removesuffix(".jinja")] = f"{_TEMPLATE_FOLDER}/{file}"
+    return files
 
 
 def adapter_refusal(source: Source, evidence: str) -> CheckpointError:

@@ -8,30 +8,25 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from flax import traverse_util
 
-from flax_cached_attn.cache.atomic_write import replacing
+from flax_cached_attn.cache.atomic_write import filling, replacing
 from flax_cached_attn.core.checks import to_host
 from flax_cached_attn.core.quantized import is_quantized
 from flax_cached_attn.models.checkpoint import Checkpoint
-from flax_cached_attn.models.formats import NAMED_WEIGHTS
+from flax_cached_attn.models.formats import NAMED_WEIGHTS, TEMPLATE_FILE, template_files
 from flax_cached_attn.models.source import CONFIG, Source
 
 _SHARD_BYTES = 1 << 30
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 # Without one of these that `like` has, the saved model would give other text.
-_DECISIVE_FILES = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
+_DECISIVE_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
 _OTHER_FILES = (
     "added_tokens.json",
-    "additional_chat_templates/tool_use.jinja",
     "chat_template.json",
     "merges.txt",
     "preprocessor_config.json",
@@ -50,7 +45,7 @@ def save(
     like: str | os.PathLike[str],
     revision: str | None = None,
 ) -> None:
-    """Writes a checkpoint that transformers and `load` open. The folder appears whole, or not.
+    """Writes a checkpoint that transformers and `load` open. A failure leaves none of it.
 
     Args:
         folder: One that does not exist yet, or is empty.
@@ -65,10 +60,13 @@ def save(
         CheckpointError: `like` cannot be read.
     """
     folder = Path(folder).expanduser()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileExistsError(f"'{folder}' exists and is not an empty folder. Name a new one.")
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"'{folder}' is a file. Name a new or empty folder.")
+    if folder.exists() and (entry := next(folder.iterdir(), None)):
+        raise FileExistsError(f"'{folder}' holds '{entry.name}'. Name a new or empty folder.")
     source = Source(like, revision)
-    source.require_known(*_DECISIVE_FILES)
+    templates = template_files(source).values()
+    source.require_known(*_DECISIVE_FILES, *dict.fromkeys([TEMPLATE_FILE, *templates]))
     checkpoint = Checkpoint(source)
     params = _checked_params(variables, checkpoint)
 
@@ -78,10 +76,10 @@ def save(
     config.pop(NAMED_WEIGHTS, None)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(folder) as new:
+    with filling(folder, last=CONFIG) if folder.exists() else replacing(folder) as new:
         new.mkdir()
         _write_json(new / CONFIG, _with_dtype(config, dtype))
-        for file in filter(source.has, _DECISIVE_FILES + _OTHER_FILES):
+        for file in filter(source.has, [*_DECISIVE_FILES, *templates, *_OTHER_FILES]):
             (new / file).parent.mkdir(exist_ok=True)
             if file.endswith(".model"):
                 shutil.copyfile(source.path(file), new / file)
@@ -91,12 +89,19 @@ def save(
 
 
 def _checked_params(variables: Any, checkpoint: Checkpoint) -> dict[tuple[str, ...], Any]:
-    if not isinstance(variables, Mapping) or "params" not in variables:
+    if not isinstance(variables, Mapping) or not isinstance(variables.get("params"), Mapping):
         raise ValueError('`variables` must be as `load` returns them: `{"params": params}`.')
-    params = traverse_util.flatten_dict(variables["params"])
+    params = traverse_util.flatten_dict(dict(variables["params"]))
     shapes = {weight.path: weight.shape for weight in checkpoint.weights}
     for path in shapes | params:
-        name, array = "/".join(path), params.get(path)
+        name, array = "/".join(map(str, path)), params.get(path)
+        if path in params and not (
+            is_quantized(array) or isinstance(array, jax.Array | np.ndarray)
+        ):
+            raise ValueError(
+                f"'{name}' is {array!r:.40} in the variables, which is not an array. Give every "
+                "weight as a JAX or NumPy array; if you trained only some, merge in the rest first."
+            )
         if path in params and (is_quantized(array) or str(array.dtype) not in _FLOATS):
             raise ValueError(
                 f"'{name}' is quantised, or no array of floats. Save the variables from before "

@@ -54,11 +54,19 @@ class Source:
         """Whether the hub cannot be reached, and its cache has neither the file nor its absence."""
         return self._exists(file) is None
 
-    def files(self) -> list[str]:
-        """The names of the files at the top level. Empty if the hub has not given its list."""
-        if self._folder is None:
-            return sorted(file for file in self._listing if "/" not in file)
-        return sorted(path.name for path in self._folder.iterdir() if path.is_file())
+    def files(self, subfolder: str = "") -> list[str]:
+        """The names of the files at the top level, or directly in a subfolder.
+
+        If the hub has not given its list, these are the files that have been downloaded.
+        """
+        if self._listing:
+            paths = (file.rpartition("/") for file in self._listing)
+            return sorted(name for parent, _, name in paths if parent == subfolder)
+        root = self._folder
+        if root is None and isinstance(config := self._cached(CONFIG), str):
+            root = Path(config).parent
+        found = (root / subfolder).glob("*") if root else ()
+        return sorted(path.name for path in found if path.is_file())
 
     def require_known(self, *files: str) -> None:
         """For optional files that would change the results if they were there."""

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from flax_cached_attn.core.checks import is_list
 from flax_cached_attn.core.extras import require
 from flax_cached_attn.errors import CheckpointError
+from flax_cached_attn.models.formats import TEMPLATE_FILE as TEMPLATE_FILE
+from flax_cached_attn.models.formats import template_files
 from flax_cached_attn.models.source import Source
 from flax_cached_attn.text import limits
 from flax_cached_attn.text.masking import Mask, control_tokens
@@ -17,8 +19,6 @@ from flax_cached_attn.text.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 
-TEMPLATE_FILE = "chat_template.jinja"
-_TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 # Servers and templates disagree on what to call an assistant's reasoning.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _TOOL_ROLES = ("tool", "ipython")
@@ -26,7 +26,7 @@ _TOOL_ROLES = ("tool", "ipython")
 
 def find_templates(source: Source, tokenizer: Tokenizer) -> dict[str, str]:
     """The checkpoint's templates by name. Those in files replace those in the config."""
-    files = {"default": TEMPLATE_FILE, "tool_use": _TOOL_TEMPLATE_FILE}
+    files = template_files(source)
     if found := {name: source.text(file) for name, file in files.items() if source.has(file)}:
         return found
     given = tokenizer.settings.get("chat_template")

@@ -161,6 +161,9 @@ class _InMemory(Source):
     def is_unknown(self, file: str) -> bool:
         return False
 
+    def files(self, subfolder: str = "") -> list[str]:
+        return [] if subfolder else ["tokenizer.json"]
+
     def text(self, file: str) -> str:
         return self._json
 

@@ -96,6 +96,42 @@ def test_what_cannot_be_saved_harms_nothing(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["notes.txt"]
 
 
+def test_a_folder_that_exists_stays_the_same_folder(tmp_path, monkeypatch):
+    like, (_, variables) = CHECKPOINTS / "llama", fca.models.load(CHECKPOINTS / "llama")
+    monkeypatch.chdir(tmp_path)
+    rename, arrived = os.rename, []
+
+    def fails_at_the_config(old, new):
+        arrived.append(new.name)
+        if new.name == "config.json":
+            raise OSError("Input/output error")
+        rename(old, new)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+        patch.setattr(os, "rename", fails_at_the_config)
+        fca.models.save(".", variables, like=like)
+    assert arrived[:2] == ["model.safetensors", "config.json"] and os.listdir() == []
+    fca.models.save(".", variables, like=like)
+    assert sorted(os.listdir()) == ["config.json", "model.safetensors"]
+    jax.tree.map(np.testing.assert_array_equal, fca.models.load(".")[1], variables)
+
+
+def test_a_file_that_appears_during_a_save_is_not_overwritten(tmp_path, monkeypatch):
+    like, (_, variables) = CHECKPOINTS / "llama", fca.models.load(CHECKPOINTS / "llama")
+    monkeypatch.setattr(saving, "_write_shards", lambda *_: (tmp_path / "config.json").touch())
+    with pytest.raises(FileExistsError, match=r"config\.json"):
+        fca.models.save(tmp_path, variables, like=like)
+    assert [file.read_text() for file in tmp_path.iterdir()] == [""]
+
+
+@pytest.mark.parametrize("leaf", [None, [1.0], 1.0, jax.ShapeDtypeStruct((2,), jnp.float32)])
+def test_a_leaf_that_is_no_array_is_named(leaf, tmp_path):
+    like, (_, variables) = CHECKPOINTS / "llama", fca.models.load(CHECKPOINTS / "llama")
+    for name in ("embedding", 3):
+        with pytest.raises(ValueError, match=f"'{name}' is .* not an array"):
+            fca.models.save(tmp_path, {"params": variables["params"] | {name: leaf}}, like=like)
+
+
 @pytest.mark.parametrize(
     ("options", "computed", "held"),
     [

@@ -59,8 +59,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if action == "revision":
             return 200, {}, json.dumps({"id": NAME, "sha": commit}).encode()
         if action == "tree":
-            files = commits[commit].iterdir()
-            tree = [{"type": "file", "path": f.name, "size": 1, "oid": commit} for f in files]
+            root = commits[commit]
+            files = [f.relative_to(root).as_posix() for f in root.rglob("*") if f.is_file()]
+            tree = [{"type": "file", "path": file, "size": 1, "oid": commit} for file in files]
             return 200, {}, json.dumps(tree).encode()
         if not (file := commits[commit].joinpath(*parts)).exists():
             explained = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
@@ -263,6 +264,34 @@ def test_offline_the_files_that_a_checkpoint_lacks_are_not_missed(
     disconnect()
     assert fca.TextModel.load(NAME).eos_ids == online.eos_ids
     assert not Source(NAME, None).is_unknown(TEMPLATE)
+
+
+def test_saving_keeps_every_chat_template(hub, folder, tmp_path):
+    def templates(root):
+        return {file.relative_to(root): file.read_text() for file in root.rglob("*.jinja")}
+
+    def saved(name, like):
+        fca.models.save(tmp_path / name, variables, like=like)
+        return templates(tmp_path / name)
+
+    (folder / "additional_chat_templates").mkdir()
+    for name in ("rag", "tool_use"):
+        (folder / f"additional_chat_templates/{name}.jinja").write_text(name)
+    variables = fca.TextModel.load(NAME).variables
+    assert saved("from a folder", folder) == saved("online", NAME) == templates(folder)
+    disconnect()
+    assert saved("offline", NAME) == templates(folder)
+    Source(NAME, None).path("additional_chat_templates/rag.jinja").unlink()
+    with pytest.raises(fca.CheckpointError, match=r"lacks additional_chat_templates/rag\.jinja"):
+        saved("incomplete", NAME)
+
+
+def test_without_the_hubs_list_the_downloaded_files_are_known(hub, folder):
+    (folder / "more").mkdir()
+    (folder / "more/a.txt").write_text("a")
+    hub.api_status = 429
+    (source := Source(NAME, None)).path("more/a.txt")
+    assert source.files("more") == ["a.txt"] and source.files() == ["config.json"]
 
 
 def test_paths_that_are_no_checkpoint(tmp_path):
