@@ -1,7 +1,7 @@
 """A checkpoint's settings for generation: those that transformers applies when it is greedy."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flax_cached_attn.core.checks import is_list
@@ -30,11 +30,33 @@ def read(source: Source, config: Mapping[str, Any]) -> tuple[Settings, dict[str,
     source.require_known(_FILE)
     given = {k: v for k, v in source.json(_FILE, optional=True).items() if v is not None}
     values = given if source.has(_FILE) else config
-    return Settings({**config, **given}, source.name), {
+    found = {
         name: values[name]
         for name, neutral in _SETTINGS.items()
         if values.get(name) not in (None, *neutral)
     }
+    for name in _overruled(values):
+        found.pop(name, None)
+    return Settings({**config, **given}, source.name), found
+
+
+def _overruled(values: Mapping[str, Any]) -> Iterator[str]:
+    """The settings that transformers ignores because of the others."""
+
+    def is_given(*names: str) -> bool:
+        return any(values.get(name) is not None for name in names)
+
+    if is_given("min_new_tokens"):
+        yield "min_length"
+    # One way of searching is chosen: by beams, or else contrastive search, or else DoLa.
+    has_beams = values.get("num_beams") not in (None, 0, 1)
+    has_beams |= is_given("constraints", "force_words_ids")
+    is_contrastive = values.get("do_sample") is not True and values.get("top_k") not in (0, 1)
+    if has_beams or not is_contrastive:
+        yield "penalty_alpha"
+    has_drafts = is_given("prompt_lookup_num_tokens", "assistant_early_exit")
+    if has_beams or has_drafts or (is_contrastive and values.get("penalty_alpha")):
+        yield "dola_layers"
 
 
 def token_ids(settings: Settings, name: str) -> list[int]:
@@ -51,12 +73,17 @@ def applied(settings: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str
     `stop_strings` is not among them, since it holds only for an answer that has no grammar.
     """
     merged, bias = dict(options), dict[int, float]()
+    passed_over = {"stop_strings"}
+    if options.get("min_new_tokens") is not None:
+        passed_over.add("min_length")
+    if (eos := options["eos_id"]) is None or (is_list(eos) and not eos):
+        passed_over |= {"min_length", "exponential_decay_length_penalty"}  # they act on the EOS
     for name, value in settings.items():
         if name in _NUMBERS:
             merged[name] = value if options.get(name) is None else options[name]
         elif name in _BIASES and (found := _bias(name, value, options["eos_id"])) is not None:
             bias |= found
-        elif name != "stop_strings" and not (name == "min_length" and "min_new_tokens" in settings):
+        elif name not in passed_over:
             raise CheckpointError(
                 f"The checkpoint sets `{name}` to {value!r:.60} for generation, which the text "
                 f"methods cannot apply. To go without it, `del text.generation_config[{name!r}]`, "

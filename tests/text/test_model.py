@@ -171,6 +171,37 @@ def test_a_call_adds_to_the_generation_config_or_overrides_it(folder):
     assert model.generate("a", regex="b[ab]{2}", logit_bias={b: 99}) == "bbb"
 
 
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({"penalty_alpha": 0.6, "do_sample": True, "top_k": 4}, []),
+        ({"penalty_alpha": 0.6, "top_k": 1}, []),
+        ({"penalty_alpha": 0.6, "top_k": 0}, []),
+        ({"penalty_alpha": 0.6}, ["penalty_alpha"]),  # `top_k` is 50 by default
+        ({"penalty_alpha": 0.6, "dola_layers": "low"}, ["penalty_alpha"]),
+        ({"penalty_alpha": 0.6, "dola_layers": "low", "do_sample": True}, ["dola_layers"]),
+        ({"penalty_alpha": 0.6, "dola_layers": "low", "num_beams": 2}, ["num_beams"]),
+        ({"dola_layers": "low", "prompt_lookup_num_tokens": 3}, []),
+        ({"min_length": 9, "min_new_tokens": 0}, []),
+        ({"min_length": 9, "min_new_tokens": 2}, ["min_new_tokens"]),
+        ({"min_length": 9, "min_new_tokens": None}, ["min_length"]),
+    ],
+)
+def test_a_setting_that_another_overrules_is_not_kept(folder, settings, kept):
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    assert list(fca.TextModel.load(folder).generation_config) == kept
+
+
+def test_a_call_can_overrule_a_setting_that_would_be_refused(folder):
+    (folder / "generation_config.json").write_text('{"min_length": 9}')
+    model, says = fca.TextModel.load(folder), saying("a", "b")
+    with pytest.raises(fca.CheckpointError, match="sets `min_length`"):
+        model.generate("a", **says)
+    assert model.generate("a", min_new_tokens=0, **says) == "ab"
+    model.generation_config["exponential_decay_length_penalty"] = [1, 1.5]
+    assert model.generate("a", eos_id=None, **says) == "ab"
+
+
 def test_what_the_generation_config_asks_in_vain_is_refused(folder, command):
     for settings in ({"num_beams": 4}, {"forced_bos_token_id": 0}, {"bad_words_ids": [[3, 4]]}):
         (folder / "generation_config.json").write_text(json.dumps(settings))
