@@ -21,6 +21,7 @@ from flax_cached_attn.errors import CacheError as CacheError
 from flax_cached_attn.errors import CacheOverflowError as CacheOverflowError
 from flax_cached_attn.errors import CheckpointError as CheckpointError
 from flax_cached_attn.errors import ModelContractError as ModelContractError
+from flax_cached_attn.errors import UnfinishedAnswerError as UnfinishedAnswerError
 from flax_cached_attn.generation.beam import beam_search as beam_search
 from flax_cached_attn.generation.drafts import Draft as Draft
 from flax_cached_attn.generation.drafts import PromptLookup as PromptLookup

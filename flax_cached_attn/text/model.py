@@ -6,8 +6,9 @@ import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
-from flax_cached_attn.core.checks import is_list, warn
+from flax_cached_attn.core.checks import is_list
 from flax_cached_attn.decoding.sizes import copies_of_each
+from flax_cached_attn.errors import UnfinishedAnswerError
 from flax_cached_attn.generation.drafts import Draft
 from flax_cached_attn.generation.options import with_options
 from flax_cached_attn.model.protocol import Variables, adapt
@@ -350,20 +351,26 @@ def _check_encoder_options(options: Mapping[str, Any]) -> None:
 
 
 def _finished(completions: Sequence[Completion]) -> list[Answer]:
-    """Their answers. Raises if one has failed, and warns if one falls short of its grammar."""
+    """Their answers. Raises if one has failed, or falls short of its grammar."""
     for number, completion in enumerate(completions):
         if completion.error:
             if len(completions) > 1:
                 completion.error.add_note(f"This is answer {number} of the list, counting from 0.")
             raise completion.error
-    if cut := [completion for completion in completions if completion.unfinished_grammar]:
-        which = "The answer" if len(completions) == 1 else f"{len(cut)} of the answers"
-        warn(
-            f"{which} reached the limit of {cut[0].max_new_tokens} tokens before satisfying "
-            f"`{cut[0].unfinished_grammar}`; `finish_reason` is then `LENGTH`. Raise "
-            "`max_new_tokens`, or bound the length in the grammar."
+    answers = [completion.answer() for completion in completions]
+    if cut := [i for i, completion in enumerate(completions) if completion.unfinished_grammar]:
+        first, which = completions[cut[0]], "The answer"
+        if len(answers) > 1:
+            which = f"Answer {cut[0]} of the list, counting from 0,"
+        raise UnfinishedAnswerError(
+            f"{which} reached the limit of {first.max_new_tokens} tokens before satisfying "
+            f"`{first.unfinished_grammar}`. Raise `max_new_tokens`, shorten a prompt that fills "
+            "the model's context, or bound the length in the grammar. This error's `answers` holds "
+            "every answer, and its `unfinished` holds the index of each that was cut short.",
+            answers,
+            cut,
         )
-    return [completion.answer() for completion in completions]
+    return answers
 
 
 @contextlib.contextmanager

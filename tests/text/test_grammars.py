@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 import random
 import re
 import sys
@@ -226,10 +227,28 @@ def test_a_stream_and_a_chat_follow_a_grammar(text):
         assert text.chat(user("a"), json_schema=schema) == '[1, "a"]'
 
 
-def test_an_answer_that_is_cut_short_says_so(text):
-    with pytest.warns(UserWarning, match="limit of 5 tokens before satisfying `json_schema`"):
-        answer = text.generate("a", json_schema=SCHEMA, max_new_tokens=5)
+def test_an_answer_that_is_cut_short_is_an_error_that_holds_every_answer(text):
+    message = "limit of 5 tokens before satisfying `json_schema`. Raise `max_new_tokens`"
+    options, pieces = {"json_schema": SCHEMA, "max_new_tokens": 5}, []
+    with pytest.raises(fca.UnfinishedAnswerError, match=message) as error:
+        text.generate("a", **options)
+    (answer,) = error.value.answers
     assert answer.finish_reason == LENGTH and len(answer.tokens) == 5
+    with pytest.raises(fca.UnfinishedAnswerError, match=message):
+        pieces.extend(text.stream("a", **options))
+    assert "".join(pieces) == answer
+
+    # The last answer begins only after the others have been cut.
+    patterns = ["x", "[0-9]{9}", "[a-z]{99}", "[3-9]{5}"]
+    with pytest.raises(ValueError, match="Answer 1 of the list") as error:
+        text.chat([user("a")] * 4, regex=patterns, max_new_tokens=5, max_rows=1)
+    sent = pickle.loads(pickle.dumps(error.value))
+    assert sent.unfinished == [1, 2] and str(sent) == str(error.value)
+    assert [x.finish_reason for x in sent.answers] == [STOP, LENGTH, LENGTH, STOP]
+    assert sent.answers[0] == "x" and re.fullmatch(patterns[3], sent.answers[3])
+
+
+def test_an_answer_that_satisfies_its_grammar_at_the_limit_is_returned(text):
     assert (
         text.generate("a", regex="[0-9]+x?", eos_id=None, max_new_tokens=1).finish_reason == LENGTH
     )
