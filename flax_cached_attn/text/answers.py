@@ -1,10 +1,12 @@
 """`Answer`, the string that the text methods return, and `Completion`, an answer as it grows."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from flax_cached_attn.decoding.result import FinishReason
+from flax_cached_attn.sampling.sampler import Sampler
+from flax_cached_attn.text.dead_ends import DeadEnd
 from flax_cached_attn.text.grammars.matcher import Matcher
 from flax_cached_attn.text.pieces import Pieces
 
@@ -39,6 +41,10 @@ class Completion:
         eos_ids: What ends it.
         pieces: Turns its tokens into text, and looks for stop strings.
         matcher: Its grammar, until it has ended.
+        settings: The checkpoint's `generation_config`.
+        sampler: The options of its row. With `vocabulary`, it is set by what runs the row, and
+            read to explain a failure.
+        vocabulary: How many logits the model gives.
         finish_reason: `None` until it has ended.
         error: Why it failed, if it did.
         unfinished_grammar: The option, such as `"regex"`, whose grammar its limit cut short.
@@ -50,6 +56,9 @@ class Completion:
     eos_ids: Collection[int]
     pieces: Pieces
     matcher: Matcher | None = None
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    sampler: Sampler | None = None
+    vocabulary: int = 0
     text: str = ""
     tokens: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
@@ -116,8 +125,13 @@ class Completion:
                 f"{fault}. Simplify it, or allow other text there."
             )
         elif failed:
-            self.error = FloatingPointError(
-                "The model's logits were not finite. Try `dtype='float32'`, and check that no "
-                "processor or other option rules out every token."
-            )
+            assert self.sampler is not None
+            self.error = DeadEnd(
+                sampler=self.sampler,
+                vocabulary=self.vocabulary,
+                prompt=self.prompt,
+                answer=self.tokens,
+                matcher=matcher,
+                settings=self.settings,
+            ).error()
         self.finish_reason = reason

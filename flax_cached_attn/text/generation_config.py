@@ -86,13 +86,25 @@ def applied(settings: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str
         elif name not in passed_over:
             raise CheckpointError(
                 f"The checkpoint sets `{name}` to {value!r:.60} for generation, which the text "
-                f"methods cannot apply. To go without it, `del text.generation_config[{name!r}]`, "
-                "or give the command --ignore-generation-config."
+                f"methods cannot apply. {how_to_drop(name)}"
             )
     if bias:
         own: Any = options.get("logit_bias") or {}
         merged["logit_bias"] = [bias | (x or {}) for x in own] if is_list(own) else {**bias, **own}
     return merged
+
+
+def how_to_drop(name: str) -> str:
+    return (
+        f"To go without it, `del text.generation_config[{name!r}]`, or give the command "
+        "--ignore-generation-config."
+    )
+
+
+def banned_ids(settings: Mapping[str, Any]) -> dict[str, list[int]]:
+    """For each setting that `applied` merges into `logit_bias`, the ids that it rules out."""
+    biases = {name: _bias(name, settings.get(name), None) or {} for name in _BIASES}
+    return {name: [i for i in bias if bias[i] == -math.inf] for name, bias in biases.items()}
 
 
 def _bias(name: str, value: Any, eos_ids: Any) -> dict[int, float] | None:

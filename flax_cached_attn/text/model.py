@@ -270,6 +270,7 @@ class TextModel:
                         eos_ids=eos_ids,
                         pieces=pieces,
                         matcher=matcher,
+                        settings=self.generation_config,
                     )
                     completions.append(completion)
         return completions

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from flax_cached_attn.core.checks import count, to_host
 from flax_cached_attn.core.extras import require
 from flax_cached_attn.decoding.result import FinishReason
@@ -80,6 +82,7 @@ class TextEngine:
             for row, completion in sorted(pairs, key=lambda pair: -pair[1].max_new_tokens):
                 request = self._scheduler.add(row, completion.matcher)
                 self._completions[request] = completion
+                completion.sampler = row.sampler
 
         # The sources in one cache have one width, which the first to come decide.
         if not self._source_width and (longest := max(len(c.source) for c in completions)):
@@ -94,6 +97,8 @@ class TextEngine:
             if update.error:
                 raise update.error
             completion = self._completions[update.request]
+            if update.finish_reason == FinishReason.NON_FINITE and (pool := self._scheduler._pool):
+                completion.vocabulary = pool.rows.target.info.vocabulary
             pieces.append((completion, completion.add(update.tokens, update.finish_reason)))
             completion.add_scores(update.logprobs, update.top_tokens, update.top_logprobs)
             if completion.finish_reason is not None:
@@ -158,8 +163,10 @@ def run_as_batch(
             arrays = [to_host(array) for array in scores if array is not None]
             for row, completion in enumerate(completions):
                 completion.add_scores(*(array[row] for array in arrays))
-        for completion in completions:
+        for row, completion in enumerate(completions):
             if completion.finish_reason is None:
+                completion.sampler = columns._batch.sampler.select(np.array([row]))
+                completion.vocabulary = columns._rows.target.info.vocabulary
                 yield completion, completion.add([], FinishReason.NON_FINITE)
 
     return steps()

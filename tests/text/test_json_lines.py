@@ -93,7 +93,7 @@ def test_a_bad_line_is_named_and_the_others_are_answered(bulk):
         b'{"prompt": "a", "seed": "1"}': "whole number",
         b'{"prompt": "a", "regex": "("}': "unclosed group",
         b'{"prompt": "a", "logit_bias": {"999": 1}}': "999",
-        b'{"prompt": "a", "choices": ["x"], "logit_bias": {"91": -Infinity}}': "not finite",
+        b'{"prompt": "a", "choices": ["x"], "logit_bias": {"91": -Infinity}}': "by `logit_bias`",
     }
     status, answers, err = bulk(b"\n\n".join([b'"a"', *bad, b'"a"']))
     assert status == 1 and answers[0]["text"] == answers[-1]["text"]

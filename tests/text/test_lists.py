@@ -81,9 +81,9 @@ def test_a_stop_string_ends_a_rows_work(text, monkeypatch):
     assert len(emitted) < 5 * 40
 
 
-def test_logits_that_are_not_finite_name_their_answer(text):
+def test_an_answer_that_cannot_go_on_is_named(text):
     banned = [None, {text.encode("x")[0]: -np.inf}, None, None]
-    with pytest.raises(FloatingPointError, match="answer 1 of the list"):
+    with pytest.raises(ValueError, match="answer 1 of the list"):
         text.generate(PROMPTS[:4], choices=["x"], logit_bias=banned)
 
 
