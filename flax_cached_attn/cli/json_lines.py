@@ -38,7 +38,18 @@ _OTHER_OPTIONS = vars(TextOptions()).keys() - {"key", "method", "draft", "cache"
     *("response_format", "tool_choice", "functions", "stop_sequences", "stop_strings"),
     *("stop_token_ids", "do_sample", "num_beams", "system_prompt", "chat_template_kwargs"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+    *("schema", "output_schema", "response_schema", "response_json_schema", "response_mime_type"),
+    *("output_format", "json_mode", "regexp", "gbnf", "ebnf", "lark", "structural_tag"),
+    *("num_predict", "n_predict", "max_gen_len", "min_length", "num_return_sequences"),
+    *("candidate_count", "repeat_penalty", "length_penalty", "penalty_alpha", "typical_p"),
+    *("stop_sequence", "stop_words", "stops", "eos_token_id", "ignore_eos", "random_seed"),
+    *("bad_words", "bad_words_ids", "suppress_tokens", "allowed_token_ids", "sequence_bias"),
+    *("system_message", "system_instruction", "chat_template", "add_generation_prompt"),
+    *("enable_thinking", "reasoning_effort", "function_call"),
 }
+# Data sets use these names too. They are options if they hold an object, or ask for "json".
+_OPTION_GROUPS = {"options", "parameters", "params", "format", "extra_body", "sampling_params"}
+_OPTION_GROUPS |= {"generation_config", "generation_kwargs", "generate_kwargs", "gen_kwargs"}
 # How many lines may be read and not yet begun, and how many may wait for an earlier answer.
 _READ_AHEAD = 128
 _MOST_UNWRITTEN = 2048
@@ -126,9 +137,9 @@ class _Parser:
             fields = _fields(console.checked(text, "It"))
             if "id" in fields:
                 line.label["id"] = _checked_id(fields["id"])
-            for name in sorted(fields.keys() - _FIELDS - self._ignored):
-                _check_is_data(name)
-                if len(self._ignored) < _MOST_NOTICES:
+            for name in sorted(fields.keys() - _FIELDS):
+                _check_is_data(name, fields[name])
+                if name not in self._ignored and len(self._ignored) < _MOST_NOTICES:
                     self._ignored.add(name)
                     say(f"line {number}: the field {name!r:.60} is ignored, here and further on")
             prompt, line.options = self._prompt(fields), self._options_of(number, fields)
@@ -251,11 +262,14 @@ def _checked_id(value: Any) -> Any:
     return value
 
 
-def _check_is_data(name: str) -> None:
+def _check_is_data(name: str, value: Any) -> None:
     """Refuses an unknown field that is a misspelt option, or one that a line cannot set."""
     spelled = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", name.strip()).lower()
-    is_close = difflib.get_close_matches(spelled, [*NUMBERS, "max_new_tokens"], cutoff=0.9)
-    if is_close or spelled in _OTHER_OPTIONS or spelled in _FIELDS - {"id"}:
+    # A name that is close to a plain word, as "choice" is to "choices", may well be data.
+    terms = [*NUMBERS, *(field for field in _FIELDS if "_" in field)]
+    is_close = difflib.get_close_matches(spelled, terms, cutoff=0.9)
+    is_group = spelled in _OPTION_GROUPS and (isinstance(value, dict) or value == "json")
+    if is_close or is_group or spelled in _OTHER_OPTIONS or spelled in _FIELDS - {"id"}:
         raise ValueError(
             f"The field {name!r} would have no effect. Rename or remove it; a line takes "
             f"{', '.join(sorted(_FIELDS))}."

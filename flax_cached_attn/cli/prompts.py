@@ -44,7 +44,7 @@ def joined(documents: Sequence[str], question: str | None, is_message: bool) -> 
 
 
 def _reads_stdin(args: argparse.Namespace) -> bool:
-    """Whether stdin is part of the prompt. If it is passed over, a notice says so."""
+    """Whether stdin is part of the prompt. Raises if there is no telling whether it is meant so."""
     if "-" in (args.prompt, str(args.file)):
         return True
     if args.chat:
@@ -53,12 +53,17 @@ def _reads_stdin(args: argparse.Namespace) -> bool:
         if args.prompt is None and args.file is None:
             raise ValueError("Give a prompt, or --file, or --chat. See --help.")
         return False
-    # A file that has been read in part belongs to a shell's `while read` loop.
-    in_a_loop = args.prompt is not None and sys.stdin.seekable() and sys.stdin.tell()
-    if args.file is None and not in_a_loop:
+    if args.file is not None:
+        doubt, to_use = "beside --file", "`cat FILE - | flax-cached-attn ...`"
+    elif args.prompt is not None and sys.stdin.seekable() and sys.stdin.tell():
+        doubt, to_use = "from a file that was read in part, as by a `while read` loop", "--file -"
+    else:
         return True
-    if not os.path.samestat(os.fstat(sys.stdin.fileno()), os.stat(os.devnull)):
-        say("stdin is not read. To have it read, pass --file -")
+    if console.stdin_has_more(_PATIENCE_SECONDS, args.file, args.json_schema) is not False:
+        raise ValueError(
+            f"Stdin is redirected {doubt}. To make it part of the prompt, use {to_use}. To leave "
+            "it out, add < /dev/null."
+        )
     return False
 
 

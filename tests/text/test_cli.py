@@ -86,15 +86,36 @@ def test_a_slow_pipe_is_waited_for(command, requests, monkeypatch):
     assert contents(requests[0][0]) == ["ab\n\nc"] and "< /dev/null" in notices[0]
 
 
-def test_stdin_that_is_not_read_gets_a_notice(command, folder, requests):
+@contextlib.contextmanager
+def pipe_of(data, ends=True):
+    reading, writing = os.pipe()
+    with open(reading) as pipe, open(writing, "wb", buffering=0) as writer:
+        writer.write(data)
+        if ends:
+            writer.close()
+        yield pipe
+
+
+def test_stdin_that_may_be_meant_is_never_passed_over(command, folder, monkeypatch):
+    monkeypatch.setattr(prompts, "_PATIENCE_SECONDS", 0.1)
     (note := folder / "note.txt").write_text("c\n")
-    with open(note) as in_a_loop:
+    with open(note) as in_a_loop, pipe_of(b"ab") as piped, pipe_of(b"", ends=False) as slow:
         in_a_loop.seek(1)
-        for args, stdin in [(["c"], in_a_loop), (["--file", note], b"ab")]:
-            assert "pass --file -" in command(*args, stdin=stdin)[2]
-    with open(os.devnull) as nothing:
-        assert "stdin" not in command("--file", note, stdin=nothing)[2]
-    assert [contents(prompt) for prompt, _ in requests] == [["c"]] * 3
+        cases = [(["--file", note], stdin) for stdin in (b"ab", piped, slow)]
+        for args, stdin in [*cases, (["c"], in_a_loop)]:
+            status, out, err = command(*args, stdin=stdin)
+            assert (status, out) == (1, "") and "add < /dev/null" in err
+        assert in_a_loop.read() == "\n"
+
+
+def test_stdin_that_holds_nothing_more_is_no_error(command, folder, requests):
+    (note := folder / "note.txt").write_text("c\n")
+    with open(os.devnull) as nothing, pipe_of(b"") as empty, open(note) as same:
+        for stdin in (nothing, empty, same):
+            assert command("--file", note, stdin=stdin)[0] == 0
+        same.seek(0, os.SEEK_END)
+        assert command("c", stdin=same)[0] == 0
+    assert [contents(prompt) for prompt, _ in requests] == [["c"]] * 4
 
 
 def test_a_template_that_may_only_be_uncached_is_not_done_without(command, folder, monkeypatch):

@@ -85,6 +85,9 @@ def test_a_bad_line_is_named_and_the_others_are_answered(bulk):
         b'{"prompt": "a", "temprature": 2}': "no effect",
         b'{"prompt": "a", "topP": 0.5}': "no effect",
         b'{"prompt": "a", "num_samples": 2}': "no effect",
+        b'{"prompt": "a", "schema": {"type": "null"}}': "json_schema",
+        b'{"prompt": "a", "jsonschema": {"type": "null"}}': "no effect",
+        b'{"prompt": "a", "numPredict": 2}': "no effect",
         b'{"prompt": "a", "id": 1e999}': "cannot hold",
         b'{"prompt": "a", "id": [NaN]}': "cannot hold",
         b'{"prompt": "a", "stop": {"a": 1}}': "`stop` must be",
@@ -100,6 +103,22 @@ def test_a_bad_line_is_named_and_the_others_are_answered(bulk):
     for number, (answer, message) in enumerate(zip(answers[1:-1], bad.values(), strict=True), 1):
         assert answer["line"] == 2 * number + 1 and message in answer["error"]
         assert f"line {answer['line']}: {answer['error']}" in err
+
+
+def test_a_name_that_data_sets_use_too_is_judged_by_its_value(bulk):
+    values = [("options", ["x"]), ("options", {"top_k": 1}), ("format", "poem"), ("format", "json")]
+    status, answers, _ = bulk([{"prompt": "a", name: value} for name, value in values])
+    assert status == 1 and ["error" in answer for answer in answers] == [False, True, False, True]
+
+
+def test_stdin_beside_a_file_of_lines_is_refused_if_it_holds_anything(bulk, tmp_path, capsys):
+    (file := tmp_path / "in.jsonl").write_text('"a"')
+    with pytest.raises(SystemExit):
+        bulk(["b"], "--jsonl", file)
+    assert "does not read stdin" in capsys.readouterr().err
+    reading, writing = os.pipe()
+    with open(reading) as silent, open(writing, "w"):
+        assert bulk(silent, "--jsonl", file)[0] == 0
 
 
 def test_a_file_as_windows_saves_it(bulk, command, byte_folder, tmp_path):
