@@ -3,14 +3,18 @@
 FLAX_CACHED_ATTN_BUILD=none skips them; FLAX_CACHED_ATTN_BUILD=asan adds AddressSanitizer.
 """
 
+import contextlib
 import importlib.util
 import os
 import platform
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import BaseError, CCompilerError
 
 SOURCE = Path("flax_cached_attn/kernels/native/src")
 BUILD = os.environ.get("FLAX_CACHED_ATTN_BUILD", "")
@@ -45,16 +49,55 @@ def extensions() -> list[Extension]:
     ]
 
 
-class BuildInTurn(build_ext):
-    """The libraries share the name of their object file, so they cannot be built at once."""
+class BuildKernels(build_ext):
+    """In place of a library that fails to build, leaves a note of why, which `--info` shows."""
+
+    def run(self) -> None:
+        self.failures: dict[str, str] = {}
+        super().run()
+        for extension in self.extensions:
+            library = Path(self.get_ext_fullpath(extension.name))
+            note = library.with_name(extension.name.rpartition(".")[2] + ".failed")
+            note.unlink(missing_ok=True)
+            if extension.name in self.failures:
+                library.unlink(missing_ok=True)  # An earlier build is of another source.
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.write_text(self.failures[extension.name], encoding="utf-8")
 
     def build_extensions(self) -> None:
+        # The libraries share the name of their object file, so they cannot be built at once.
         self.parallel = None
         super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        said: list[str] = []
+        try:
+            with copying_stderr(said):
+                super().build_extension(extension)
+        except (BaseError, CCompilerError) as error:
+            errors = [line for line in said if "error:" in line.lower()]
+            self.failures[extension.name] = (errors or said or [str(error)])[0]
+            raise
+
+
+@contextlib.contextmanager
+def copying_stderr(lines: list[str]) -> Iterator[None]:
+    """Adds to `lines` what the compiler writes to stderr, which setuptools does not keep."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        stderr = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            log.seek(0)
+            sys.stderr.write(text := log.read())
+            lines += filter(None, map(str.strip, text.splitlines()))
 
 
 setup(
     ext_modules=extensions(),
-    cmdclass={"build_ext": BuildInTurn},
+    cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -12,6 +12,7 @@ from flax_cached_attn.kernels import cuda, derivatives, native, reference, xla
 from flax_cached_attn.kernels.backend import Backend
 from flax_cached_attn.kernels.call import Call, resolved_precision
 from flax_cached_attn.kernels.lowering import Target, by_target, why_unavailable
+from flax_cached_attn.kernels.native import library
 
 # Each is a module of this package that declares a `BACKEND`.
 BACKENDS = ("reference", "xla", "native", "cuda", "cudnn", "pallas")
@@ -67,15 +68,19 @@ def cost_follows_length(backend: str = "auto") -> bool:
 
 
 def describe_automatic() -> str:
-    """The kernel that `"auto"` prefers on the default device, and why."""
+    """The kernel that `"auto"` prefers on the default device, and why.
+
+    On a CPU, a further line follows for each native build that is missing.
+    """
     target, status = Target.default(), native.status()
+    missing = []
     if target.platform == "cpu":
-        reason = status.reason
+        reason, missing = status.reason, library.describe_missing()
         best = f"native ({status.instruction_set}), because they are built and this CPU runs them"
     else:
         reason = why_unavailable() or cuda.why_not_automatic(target)
         best = "cuda, because NVRTC is installed and this GPU runs them"
-    return best if reason is None else f"xla, because {reason}"
+    return "\n".join([best if reason is None else f"xla, because {reason}", *missing])
 
 
 def _automatic(call: Call) -> Callable[[Call], Array]:

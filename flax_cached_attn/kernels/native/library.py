@@ -14,8 +14,10 @@ from flax_cached_attn.kernels import lowering
 from flax_cached_attn.kernels.native.cores import usable_cores
 
 SWITCH = "FLAX_CACHED_ATTN_NATIVE"
+_FOLDER = Path(__file__).parent
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _HANDLERS = ("fca_attend", "fca_matmul", "fca_experts", "fca_write", "fca_take", "fca_run")
+_REMEDY = "install a recent C++17 compiler and reinstall the package"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +44,17 @@ def status() -> Status:
         )
     if wanted == "off":
         return Status(None, f"{SWITCH}=off is set")
+    if not any(map(_path, _INSTRUCTION_SETS)):
+        return Status(None, f"the native kernels were not built; {_REMEDY}")
+    if not _path("baseline"):
+        why = "the baseline build, which finds out what this processor can run, is missing"
+        return Status(None, f"{why}; {_REMEDY}")
     try:
         runnable = _INSTRUCTION_SETS[: _open("baseline").fca_widest_supported() + 1]
         if wanted and wanted not in runnable:
             return Status(None, f"{SWITCH} asks for {wanted}, which this processor cannot run")
+        if wanted and not _path(wanted):
+            return Status(None, f"{SWITCH} asks for the {wanted} build, which is missing")
         name = wanted or [name for name in runnable if _path(name)][-1]
         library = _open(name)
         is_too_new = (library.fca_ffi_major(), library.fca_ffi_minor()) > _ffi_version()
@@ -68,6 +77,19 @@ def status() -> Status:
     return Status(name, f"the baseline build {why}; set {SWITCH}=baseline to use it anyway")
 
 
+def describe_missing() -> list[str]:
+    """A line for each build that this kind of processor should have and lacks, with the cause."""
+    lines = []
+    for name in _INSTRUCTION_SETS if platform.machine() == "x86_64" else ("baseline",):
+        if _path(name) is None:
+            note = _FOLDER / f"_{name}.failed"  # setup.py writes it
+            why = "the installation skipped it, or it has been deleted"
+            if note.exists():
+                why = f"compiling it failed ({note.read_text(encoding='utf-8')}); {_REMEDY}"
+            lines.append(f"the {name} build is missing, because {why}")
+    return lines
+
+
 def _ffi_version() -> tuple[int, ...]:
     """Of the running jaxlib. It may refuse a later one only as its backend starts."""
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
@@ -75,12 +97,8 @@ def _ffi_version() -> tuple[int, ...]:
 
 
 def _path(name: str) -> Path | None:
-    return next(Path(__file__).parent.glob(f"_{name}.*so"), None)
+    return next(_FOLDER.glob(f"_{name}.*so"), None)
 
 
 def _open(name: str) -> ctypes.CDLL:
-    if (path := _path(name)) is None:
-        raise OSError(
-            "the native kernels were not built; install a C++17 compiler and reinstall the package"
-        )
-    return ctypes.CDLL(str(path))
+    return ctypes.CDLL(str(_path(name)))
