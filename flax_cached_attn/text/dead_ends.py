@@ -1,4 +1,4 @@
-"""Says why a row had no token to choose. The device reports only that its logits were not finite."""
+"""Says why a row had no token to choose. The device reports only that the row failed."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,7 +39,7 @@ class DeadEnd:
 
     def error(self) -> Exception:
         """Names the options that ruled out every token, if the host can tell that they did."""
-        left, options, settings = self._allowed(), [], []
+        left, options, settings = self._allowed(), list[str](), list[str]()
         for name, is_setting, banned in self._bans():
             if (left & banned).any():
                 (settings if is_setting else options).append(name)
@@ -73,7 +73,7 @@ class DeadEnd:
         return self._among(self.matcher.forced()[:1] or np.flatnonzero(bits))
 
     def _bans(self) -> Iterator[tuple[str, bool, Tokens]]:
-        """For each option that bans tokens: its name, whether the checkpoint set it, and those."""
+        """For each option that can ban: its name, whether the checkpoint set it, and its bans."""
         rows = self.sampler.rows
         if rows.bias_ids is not None and rows.bias_values is not None:
             banned = self._among(to_host(rows.bias_ids)[to_host(rows.bias_values) == -np.inf])
