@@ -59,7 +59,7 @@ print(tokenizer.decode(model.generate(**inputs, do_sample=False, max_new_tokens=
 
 
 def command(report: Report) -> None:
-    ours, theirs = "Ours, with its programs stored", "A transformers script"
+    ours, theirs = "Ours, a later run", "A transformers script"
     with tempfile.TemporaryDirectory() as programs:
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": programs}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from flax_cached_attn._version import __version__
-from flax_cached_attn.cli import console
 from flax_cached_attn.text.limits import DEFAULT_NEW_TOKENS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,9 +18,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.jsonl and (args.chat or args.file or args.prompt is not None):
         parser.error("--jsonl holds the prompts, so it takes no prompt, --file or --chat")
-    # A job's runner may leave it a pipe that never speaks, which does no harm.
-    if args.jsonl and console.stdin_has_more(1.0, args.jsonl, args.json_schema):
-        parser.error("--jsonl FILE does not read stdin; use --jsonl -, or add < /dev/null")
     if args.max_rows and not args.jsonl:
         parser.error("--max-rows is for --jsonl")
     return args

@@ -1,6 +1,7 @@
 """Runs the command. The answer goes to stdout and everything else to stderr."""
 
 import argparse
+import contextlib
 import gc
 import os
 import secrets
@@ -17,16 +18,18 @@ import jax
 from flax_cached_attn._version import __version__
 from flax_cached_attn.cli import arguments, console, conversation, json_lines, prompts
 from flax_cached_attn.cli.console import say
-from flax_cached_attn.cli.stored_programs import StoredPrograms
 from flax_cached_attn.generation.drafts import PromptLookup
 from flax_cached_attn.generation.options import GenerateOptions
 from flax_cached_attn.kernels import dispatch
 from flax_cached_attn.model import waiting
-from flax_cached_attn.model.programs import Program
 from flax_cached_attn.sampling import row_options
 from flax_cached_attn.text import grammars
 from flax_cached_attn.text.chat import TEMPLATE_FILE
 from flax_cached_attn.text.model import TextModel
+
+# The command keeps its programs in JAX's persistent cache, by default in a folder of its own.
+_CACHE_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
+_CACHE_BYTES = 2**30
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,6 +63,7 @@ def _run(args: argparse.Namespace) -> int:
     documents = [] if args.jsonl else prompts.read_documents(args, question)
     lines = json_lines.Reader(args.jsonl) if args.jsonl else None
     _start_quickly()
+    _keep_programs()
     options = _options(args)
     waiting.PATIENCE = threading.TIMEOUT_MAX  # The command says when it compiles.
 
@@ -118,20 +122,26 @@ def _start_quickly() -> None:
     # Tracing makes millions of objects, and each collection would go through all of JAX's too.
     gc.freeze()
     gc.set_threshold(100_000)
-    try:
-        if not (folder := os.environ.get("JAX_COMPILATION_CACHE_DIR")):
+
+
+def _keep_programs() -> None:
+    """Turns JAX's persistent cache on. The user's own settings for it come first."""
+    defaults: dict[str, Any] = {"jax_persistent_cache_min_compile_time_secs": 0}
+    if jax.config.values["jax_enable_compilation_cache"] and not os.environ.get(_CACHE_VARIABLE):
+        with contextlib.suppress(OSError, RuntimeError):  # Every run then compiles.
             home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-            folder = str(home / "flax-cached-attn")
-        Path(folder).mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return  # every run then compiles
-    if jax.default_backend() == "cpu":
-        # A program that came from JAX's own cache would be stored without its machine code.
+            (folder := home / "flax-cached-attn").mkdir(0o700, parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            defaults["jax_compilation_cache_max_size"] = _CACHE_BYTES
+    for name, value in defaults.items():
+        if name.upper() not in os.environ:
+            jax.config.update(name, value)
+    jax.devices()  # A missing device is not the cache's fault.
+    try:
+        jax.random.key(0)  # JAX opens its cache when it first compiles.
+    except Exception as error:  # such as a `KeyError` for a URL that it has no client for
         jax.config.update("jax_enable_compilation_cache", False)
-        Program.store = StoredPrograms(Path(folder))
-    else:  # A GPU's kernels are registered as a program is lowered, so that cannot be skipped.
-        jax.config.update("jax_compilation_cache_dir", folder)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        say(f"compiled programs are not kept: JAX cannot open its cache ({error!r:.200})")
 
 
 def _info() -> str:

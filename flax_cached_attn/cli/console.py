@@ -49,15 +49,13 @@ def open_bytes(path: os.PathLike[str] | str) -> io.BufferedReader:
     return open(sys.stdin.fileno(), "rb", closefd=False) if str(path) == "-" else open(path, "rb")
 
 
-def stdin_has_more(seconds: float, *named: object) -> bool | None:
-    """Whether stdin has input that is not about to be read; `None` for a pipe that stays silent.
+def stdin_has_input(seconds: float, *named: object) -> bool:
+    """Whether stdin may hold input that the command is not about to read.
 
     Args:
-        seconds: How long to wait for a pipe. What it then holds is taken out of it.
+        seconds: How long to wait for a pipe to end. What it holds is taken out of it.
         named: The paths that the command is to read, of which one may be stdin.
     """
-    if sys.stdin is None or sys.stdin.isatty():
-        return False
     status = os.fstat(descriptor := sys.stdin.fileno())
     for path in map(str, filter(None, named)):
         if path == "-" or (os.path.exists(path) and os.path.samestat(os.stat(path), status)):
@@ -66,7 +64,7 @@ def stdin_has_more(seconds: float, *named: object) -> bool | None:
         return os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
     # Windows cannot wait for a pipe in this way, so there the read itself waits.
     if sys.platform != "win32" and not select.select([descriptor], [], [], seconds)[0]:
-        return None
+        return True
     return bool(os.read(descriptor, 1 << 16))
 
 

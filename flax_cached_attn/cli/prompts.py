@@ -53,16 +53,16 @@ def _reads_stdin(args: argparse.Namespace) -> bool:
         if args.prompt is None and args.file is None:
             raise ValueError("Give a prompt, or --file, or --chat. See --help.")
         return False
-    if args.file is not None:
-        doubt, to_use = "beside --file", "`cat FILE - | flax-cached-attn ...`"
-    elif args.prompt is not None and sys.stdin.seekable() and sys.stdin.tell():
-        doubt, to_use = "from a file that was read in part, as by a `while read` loop", "--file -"
-    else:
+    # A file that has been read in part belongs to a shell's `while read` loop.
+    if sys.stdin.seekable() and sys.stdin.tell() and (args.file or args.prompt is not None):
+        say("stdin is not read. To have it read, pass --file -")
+        return False
+    if args.file is None:
         return True
-    if console.stdin_has_more(_PATIENCE_SECONDS, args.file, args.json_schema) is not False:
+    if console.stdin_has_input(_PATIENCE_SECONDS, args.file, args.json_schema):
         raise ValueError(
-            f"Stdin is redirected {doubt}. To make it part of the prompt, use {to_use}. To leave "
-            "it out, add < /dev/null."
+            "Stdin is redirected beside --file. To make it part of the prompt, use "
+            "`cat FILE - | flax-cached-attn ...`. To leave it out, add < /dev/null."
         )
     return False
 

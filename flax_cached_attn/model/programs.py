@@ -10,7 +10,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 import jax
 from jax._src import config
@@ -27,34 +27,20 @@ class _Changed(Exception):
     """A static argument no longer holds what it did when the generation began."""
 
 
-class Store(Protocol):
-    """Holds compiled programs, which take only the arguments that are not static."""
-
-    def find(self, program: "Program", args: tuple[Any, ...]) -> Any:
-        """The one for arguments like these, or `None`."""
-
-    def add(self, program: "Program", args: tuple[Any, ...]) -> Any:
-        """Compiles it."""
-
-
 class Program:
     """A jitted function that drops its least recently used compilations. It takes no keywords."""
-
-    store: ClassVar[Store | None] = None
 
     def __init__(
         self, function: Callable[..., Any], static: tuple[int, ...], limit: int, **options: Any
     ) -> None:
         functools.update_wrapper(self, function)
         self._function, self._static, self._limit = function, static, limit
-        self.name, self._options = f"{function.__module__}.{function.__name__}", options
+        self._options = options
         self._kept: collections.OrderedDict[Hashable, tuple[Hashable, Any]]
         self._kept = collections.OrderedDict()
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any) -> Any:
-        if self.store and not is_traced(dynamic := self.dynamic(args)):
-            return (self.store.find(self, args) or self.store.add(self, args))(*dynamic)
         try:
             jitted, is_new = self._jitted(args)
             with waiting.compiling() if is_new else contextlib.nullcontext():
@@ -64,12 +50,6 @@ class Program:
             args = with_changes_detached(args)
         return self(*args)
 
-    def dynamic(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple([arg for number, arg in enumerate(args) if number not in self._static])
-
-    def static(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple([args[number] for number in self._static])
-
     def trace(self, *args: Any) -> Any:
         return self._jitted(args)[0].trace(*args)
 
@@ -78,8 +58,6 @@ class Program:
 
     def compile_ahead(self, *args: Any) -> None:
         """Traces now, and compiles in another thread. A call with such arguments waits for it."""
-        if self.store and self.store.find(self, args):
-            return
         try:
             with waiting.compiling():
                 lowered, settings = self.lower(*args), config.trace_context()
@@ -96,18 +74,20 @@ class Program:
 
     def _jitted(self, args: tuple[Any, ...]) -> tuple[Any, bool]:
         """The function for these arguments, and whether it is new."""
-        traced = self.dynamic(args)
+        traced = tuple([arg for number, arg in enumerate(args) if number not in self._static])
         leaves, structure = jax.tree.flatten(traced)
         shapes = tuple([getattr(leaf, "shape", ()) for leaf in leaves])
-        key = structure, shapes, self.static(args)
+        # Under `vmap`, a result may have an axis that the array it would replace lacks.
+        donates = "donate_argnums" in self._options and not is_traced(leaves)
+        key = structure, shapes, tuple([args[number] for number in self._static]), donates
         with self._lock:
             kept = self._kept.pop(key, None)
-            self._kept[key] = entry = kept or (tuple(statics_in(traced)), self._new())
+            self._kept[key] = entry = kept or (tuple(statics_in(traced)), self._new(donates))
             if kept is None:
                 self._evict()
         return entry[1], kept is None
 
-    def _new(self) -> Any:
+    def _new(self, donates: bool) -> Any:
         @functools.wraps(self._function)
         def guarded(*args: Any) -> Any:
             statics = statics_in(args)
@@ -119,7 +99,8 @@ class Program:
                 static.absorb_changes()
             return result
 
-        return jax.jit(guarded, static_argnums=self._static, **self._options)
+        options = self._options if donates else self._options | {"donate_argnums": None}
+        return jax.jit(guarded, static_argnums=self._static, **options)
 
     def _evict(self) -> None:
         newest_first = dict.fromkeys(variant for variant, _ in reversed(self._kept.values()))

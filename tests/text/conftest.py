@@ -55,7 +55,8 @@ def text(byte_folder):
 
 @pytest.fixture
 def command(folder, capsys, monkeypatch):
-    monkeypatch.setattr(cli, "_start_quickly", lambda: None)
+    for setting_up_the_process in ("_start_quickly", "_keep_programs"):
+        monkeypatch.setattr(cli, setting_up_the_process, lambda: None)
 
     def run(*args, stdin=b""):
         if isinstance(stdin, bytes):

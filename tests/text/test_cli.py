@@ -96,15 +96,17 @@ def pipe_of(data, ends=True):
         yield pipe
 
 
-def test_stdin_that_may_be_meant_is_never_passed_over(command, folder, monkeypatch):
+def test_stdin_beside_a_file_is_refused_unless_it_is_a_loops(command, folder, monkeypatch):
     monkeypatch.setattr(prompts, "_PATIENCE_SECONDS", 0.1)
     (note := folder / "note.txt").write_text("c\n")
     with open(note) as in_a_loop, pipe_of(b"ab") as piped, pipe_of(b"", ends=False) as slow:
         in_a_loop.seek(1)
-        cases = [(["--file", note], stdin) for stdin in (b"ab", piped, slow)]
-        for args, stdin in [*cases, (["c"], in_a_loop)]:
-            status, out, err = command(*args, stdin=stdin)
+        for stdin in (b"ab", piped, slow):
+            status, out, err = command("--file", note, stdin=stdin)
             assert (status, out) == (1, "") and "add < /dev/null" in err
+        for args in (["c"], ["--file", note]):
+            status, _, err = command(*args, stdin=in_a_loop)
+            assert status == 0 and "pass --file -" in err
         assert in_a_loop.read() == "\n"
 
 

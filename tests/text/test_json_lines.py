@@ -111,16 +111,6 @@ def test_a_name_that_data_sets_use_too_is_judged_by_its_value(bulk):
     assert status == 1 and ["error" in answer for answer in answers] == [False, True, False, True]
 
 
-def test_stdin_beside_a_file_of_lines_is_refused_if_it_holds_anything(bulk, tmp_path, capsys):
-    (file := tmp_path / "in.jsonl").write_text('"a"')
-    with pytest.raises(SystemExit):
-        bulk(["b"], "--jsonl", file)
-    assert "does not read stdin" in capsys.readouterr().err
-    reading, writing = os.pipe()
-    with open(reading) as silent, open(writing, "w"):
-        assert bulk(silent, "--jsonl", file)[0] == 0
-
-
 def test_a_file_as_windows_saves_it(bulk, command, byte_folder, tmp_path):
     expected = bulk(["é", "b"] * 2)[1]
     for encoding in ("utf-8-sig", "utf-16"):
