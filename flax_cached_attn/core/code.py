@@ -10,7 +10,7 @@ import types
 from typing import NamedTuple
 
 ARRAY_LIBRARIES = frozenset({"jax", "jaxlib", "numpy", "ml_dtypes"})
-# These are taken to stay as they are. So is any other installed package that holds no model.
+# These are taken to stay as they are.
 LIBRARIES = ARRAY_LIBRARIES | {"flax", "flax_cached_attn"} | sys.stdlib_module_names - {"__main__"}
 
 

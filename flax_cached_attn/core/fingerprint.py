@@ -95,13 +95,19 @@ class _Walk:
 
     A model's methods and a Python module's variables wait until their name is met. So a method
     that trains or prints may name any number of large or changing things.
+
+    An installed library that holds no model is followed too, but only by name: its functions to the
+    globals and the methods that they name, and no further than its own package. Its classes are
+    not entered. So a changed setting of a helper is seen, and a large library is not walked whole.
     """
 
     def __init__(self) -> None:
         self._numbers: dict[Key, int] = {}
         self._objects: list[tuple[Callable[[Any, Any], Key], Any]] = []
         self._words: set[Any] = set()
-        self._waiting: list[tuple[int, dict[str, Any]]] = []
+        self._library_words: set[Any] = {"__call__"}
+        # An object's number, its members that are not yet described, and whether it is a library's.
+        self._waiting: list[tuple[int, dict[str, Any], bool]] = []
         self._model_packages: set[str] = set()
 
     def run(self, value: Any) -> Key:
@@ -144,8 +150,13 @@ class _Walk:
 
     def _called_for(self) -> Iterable[Key]:
         takes_all = not self._words.isdisjoint(_REFLECTION)
-        for number, members in self._waiting:
-            for name in [name for name in members if takes_all or name in self._words]:
+        for number, members, is_librarys in self._waiting:
+            named = members.keys() & self._words
+            if is_librarys:
+                named |= members.keys() & self._library_words
+            elif takes_all:
+                named = set(members)
+            for name in sorted(named):
                 yield number, name, self.visit(members.pop(name))
 
     def _is_followed(self, module: str | None) -> bool:
@@ -195,18 +206,18 @@ class _Walk:
                 continue
             if called_by_flax and name in _LINENS_OWN and hasattr(cls, "__dataclass_fields__"):
                 continue
-            if not is_followed and isinstance(member, types.FunctionType):
-                continue
             can_wait = called_by_flax and not is_special and name not in called_by_flax
+            can_wait = can_wait or (not is_followed and isinstance(member, types.FunctionType))
             is_method = callable(member) or hasattr(member, "__get__")
             (methods if can_wait and is_method else members)[name] = member
-        self._waiting.append((self._number(_Walk._members, cls), methods))
+        self._waiting.append((self._number(_Walk._members, cls), methods, not is_followed))
         return self._named(members)
 
     def _python_module(self, module: types.ModuleType) -> Key:
-        if self._is_followed(module.__name__):
+        if package_of(module.__name__) not in LIBRARIES:
             variables = {k: v for k, v in tuple(vars(module).items()) if not k.startswith("__")}
-            self._waiting.append((self._number(_Walk._python_module, module), variables))
+            number = self._number(_Walk._python_module, module)
+            self._waiting.append((number, variables, not self._is_followed(module.__name__)))
         return _Identity(module)
 
     def _function(self, function: types.FunctionType) -> Key:
@@ -224,8 +235,13 @@ class _Walk:
             held += [_imported(scope, name) for name in code.imports]
             if "globals" in code.words:
                 held.append(sys.modules.get(str(module)))
-            if not code.words.isdisjoint(("environ", "getenv")):
-                held.append(dict(os.environ))
+        elif package_of(module) not in LIBRARIES:
+            self._library_words |= code.words
+            named = [_global(scope, *name) for name in code.globals]
+            held += [value for value in named if _is_within(package_of(module), value)]
+        reads_environment = not code.words.isdisjoint(("environ", "getenv"))
+        if reads_environment and package_of(module) not in LIBRARIES:
+            held.append(dict(os.environ))
         return code.digest, module, self._each(held)
 
     def _numpy(self, x: np.ndarray | np.generic) -> Key:
@@ -313,6 +329,15 @@ def _global(scope: dict[str, Any], name: str, *attributes: str) -> Any:
             break
         value = own[attribute]
     return value
+
+
+def _is_within(package: str, value: Any) -> bool:
+    """Whether a global of a library is its data or its own code, and no class."""
+    if isinstance(value, types.ModuleType):
+        return package_of(value.__name__) == package
+    if isinstance(value, types.FunctionType):
+        return package_of(value.__module__) == package
+    return not isinstance(value, type)
 
 
 def _imported(scope: dict[str, Any], name: str) -> types.ModuleType | None:

@@ -4,8 +4,10 @@ import array
 import dataclasses
 import functools
 import gc
+import importlib
 import logging
 import os
+import site
 import types
 from typing import Any
 
@@ -16,6 +18,7 @@ import numpy as np
 import pytest
 
 import flax_cached_attn as fca
+from flax_cached_attn.core.code import is_installed
 from flax_cached_attn.core.fingerprint import fingerprint
 from flax_cached_attn.core.trees import PackedTree
 from flax_cached_attn.model import programs
@@ -132,6 +135,44 @@ def test_a_lambda_that_reads_a_scripts_variable(monkeypatch):
     for token in (3, 6):
         monkeypatch.setitem(globals(), "TOKEN", token)
         assert first_token(*FLAT, processors=[lambda x: x.at[:, TOKEN].add(9)]) == token
+
+
+INSTALLED = """
+import types
+TOKEN, TABLE, settings = 3, {"token": 3}, types.SimpleNamespace(token=3)
+def _token(): return TOKEN
+def by_global(x): return x.at[:, _token()].add(9)
+def by_item(x): return x.at[:, TABLE["token"]].add(9)
+def by_attribute(x): return x.at[:, settings.token].add(9)
+class Helper:
+    def __call__(self, x): return self.apply(x)
+    def apply(self, x): return by_global(x)
+by_method = Helper()
+"""
+
+
+@pytest.mark.parametrize("name", ["by_global", "by_item", "by_attribute", "by_method"])
+def test_a_changed_setting_of_an_installed_library(name, tmp_path, monkeypatch):
+    (tmp_path / f"installed_{name}.py").write_text(INSTALLED)
+    monkeypatch.setattr(site, "USER_SITE", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    library = importlib.import_module(f"installed_{name}")
+    assert is_installed(library.__name__)
+    function = getattr(library, name)
+    for token in (3, 6):
+        library.TOKEN = library.TABLE["token"] = library.settings.token = token
+        assert first_token(*FLAT, processors=[lambda x: function(x)]) == token
+
+
+def test_a_changed_flag_of_a_module_that_a_closure_holds(monkeypatch):
+    from absl import flags
+
+    monkeypatch.setattr(flags, "FLAGS", flags.FlagValues())
+    flags.DEFINE_integer("token", 3, "", flag_values=flags.FLAGS)
+    flags.FLAGS.mark_as_parsed()
+    for flags.FLAGS.token in (3, 6):
+        found = first_token(*FLAT, processors=[lambda x: x.at[:, flags.FLAGS.token].add(9)])
+        assert found == flags.FLAGS.token
 
 
 def test_a_lambda_that_reads_the_environment(monkeypatch):
