@@ -42,6 +42,7 @@ def prepare_inside_linen(module: Any, flags: PassFlags, path: str, cache: Mappin
     """Gives the pass's flags and its cache to an NNX module that a `ToLinen` has just built."""
     for names, layer in nnx.iter_modules(module, graph=True):
         if isinstance(layer, CachedLayer):
+            layer._drop_cache()  # The module's constructor may have made one.
             layer._orders = Orders(path + "".join(f"{name}/" for name in names), flags)
     nnx.update(module, jax.tree.map(nnx.Cache, dict(cache)))
     return module

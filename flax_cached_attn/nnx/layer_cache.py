@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import errors, nnx
 from jaxtyping import Array
 
@@ -89,8 +90,12 @@ class CachedLayer(nnx.Module):
         self.init_cache((*rows, count("max_length", max_length), 0))
 
     def _cache_variables(self) -> dict[str, Any]:
-        found = vars(self).items()
-        return {name: v for name, v in found if isinstance(v, nnx.Cache) and is_entry_leaf(name)}
+        """They are plain arrays if `nnx.update` gave such to a layer with no cache.
+
+        `nnx.bridge.ToLinen` does so at every call, with a layer that it has just built.
+        """
+        kinds, found = (nnx.Cache, jax.Array, np.ndarray), vars(self).items()
+        return {name: v for name, v in found if is_entry_leaf(name) and isinstance(v, kinds)}
 
     def _drop_cache(self) -> None:
         for name in self._cache_variables():
@@ -140,10 +145,10 @@ class NNXCache(LayerCache):
             return
         variables = self._layer._cache_variables()
         for name, leaf in leaves.items():
-            if name in variables:
+            if isinstance(variables.get(name), nnx.Cache):
                 variables[name].set_value(leaf)
             else:
-                setattr(self._layer, name, nnx.Cache(leaf))
+                setattr(self._layer, name, nnx.data(nnx.Cache(leaf)))
 
     def report(self, times: Sequence[int], *inputs: Any) -> list[Any]:
         """In a survey, outputs a scalar that depends on each input, and returns those scalars."""

@@ -51,6 +51,37 @@ def test_an_nnx_layer_inside_a_linen_model():
     )
 
 
+class Bridged(nn.Module):
+    decode: bool = True
+    makes_its_cache: bool = False
+
+    @nn.compact
+    def __call__(self, tokens):
+        def build(rngs):
+            fields = {"decode": self.decode, "causal": True, "max_length": 16, "rngs": rngs}
+            layer = fca.nnx.MultiHeadAttention(2, 8, **fields)
+            if self.makes_its_cache:
+                layer.init_cache((2, 16, 8))
+            return layer
+
+        x = nn.Embed(VOCABULARY, 8)(tokens)
+        return nn.Dense(VOCABULARY)(x + 3 * nnx.bridge.to_linen(build, name="layer")(x))
+
+
+@pytest.mark.filterwarnings("ignore:Found unknown module paths")
+@pytest.mark.parametrize("makes_its_cache", [False, True])
+def test_steps_and_generation_with_an_nnx_layer_inside_linen(makes_its_cache):
+    model, plain = Bridged(makes_its_cache=makes_its_cache), Bridged(decode=False)
+    variables, state = {"params": plain.init(jax.random.key(0), PROMPTS)["params"]}, {}
+    expected = plain.apply(variables, PROMPTS)
+    step = jax.jit(lambda state, x: model.apply(variables | state, x, mutable=["cache"]))
+    for column in range(3):
+        logits, state = step(state, PROMPTS[:, column, None])
+        close(logits[:, 0], expected[:, column], 1e-4)
+    out = fca.generate(model, variables, PROMPTS, 4)
+    assert_is_greedy(out, lambda text: plain.apply(variables, text))
+
+
 class Translator(nnx.Module):
     def __init__(self, rngs):
         self.embed = nnx.Embed(VOCABULARY, 8, rngs=rngs)
