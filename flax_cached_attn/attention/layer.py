@@ -218,8 +218,12 @@ class AttentionCall:
         lengths = jnp.full(self.batch, lengths, jnp.int32)
         if self._reads_cache and self.cache.flags.continues and groups.block_ids is not None:
             # A generated token cannot see the rest of its block, which is yet to be drawn.
-            query = jnp.where((groups.block_ids > 0)[..., None, None], jnp.nan, query)
-            groups = dataclasses.replace(groups, block_ids=None)
+            fails = groups.block_ids > 0
+            if self.cache.flags.is_scored:  # A block of one token has nothing more to see.
+                fails &= segments.positions(groups.block_ids) > 0
+            else:
+                groups = dataclasses.replace(groups, block_ids=None)
+            query = jnp.where(fails[..., None, None], jnp.nan, query)
         if not self.causal:
             groups = dataclasses.replace(groups, prefix_lengths=lengths)
         if self.cached:

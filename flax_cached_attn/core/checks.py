@@ -30,6 +30,11 @@ def leaf_types(tree: Any) -> set[type]:
     return set(map(type, jax.tree.leaves(tree)))
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether it is an array of typed random keys, or the type of one."""
+    return jax.dtypes.issubdtype(getattr(leaf, "dtype", bool), jax.dtypes.prng_key)
+
+
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is a tracer, whose value cannot be looked at."""
     return any(issubclass(kind, jax.core.Tracer) for kind in leaf_types(trees))

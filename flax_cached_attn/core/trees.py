@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from flax_cached_attn.core.checks import leaf_types, to_host
+from flax_cached_attn.core.checks import is_key, leaf_types, to_host
 from flax_cached_attn.core.fingerprint import fingerprint
 from flax_cached_attn.core.quantized import dequantized
 
@@ -150,7 +150,7 @@ def _unchanging(source: Any, values: Any) -> Any:
 def _same_bits(first: Any, second: Any) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    if jax.dtypes.issubdtype(first.dtype, jax.dtypes.prng_key):
+    if is_key(first):
         return _same_bits(jax.random.key_data(first), jax.random.key_data(second))
     bits = f"u{min(first.dtype.itemsize, 8)}"
     first, second = (to_host(x).reshape(-1).view(bits) for x in (first, second))

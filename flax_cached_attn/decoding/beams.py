@@ -13,7 +13,7 @@ from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.columns import read_columns, write_columns
 from flax_cached_attn.core.sharding import while_loop
 from flax_cached_attn.decoding.beam_cache import follow_parents
-from flax_cached_attn.decoding.result import Beams
+from flax_cached_attn.decoding.result import Beams, FinishReason
 from flax_cached_attn.decoding.runner import Runner
 from flax_cached_attn.model.programs import program
 from flax_cached_attn.sampling.sampler import Sampler
@@ -49,7 +49,7 @@ def start(
         tokens=tokens,
         sums=nothing.at[:, 0].set(0),  # at first, all beams are the same one
         parents=zeros,
-        finished=Beams(tokens=tokens, lengths=zeros, scores=nothing),
+        finished=Beams(tokens=tokens, lengths=zeros, scores=nothing, finish_reason=zeros),
         open=jnp.ones(batch, bool),
         step=jnp.int32(0),
     )
@@ -113,11 +113,17 @@ def _extend(
         tokens, jnp.repeat(prompt_lengths, wanted) + search.step, new.reshape(-1, 1)
     )
     tokens = tokens.reshape(batch, wanted, width)
-    ends = (new[..., None] == eos_ids[:, None]).any(-1) | (length == limits[:, None])
+    is_eos = (new[..., None] == eos_ids[:, None]).any(-1)
+    ends = is_eos | (length == limits[:, None])
 
     counted = ends & (jnp.arange(wanted)[None] < beams) & search.open[:, None]
     scores = jnp.where(counted, sums / length.astype(jnp.float32) ** penalty, -jnp.inf)
-    ended = Beams(tokens=tokens, lengths=jnp.full_like(new, length), scores=scores)
+    ended = Beams(
+        tokens=tokens,
+        lengths=jnp.full_like(new, length),
+        scores=scores,
+        finish_reason=jnp.where(is_eos, jnp.int32(FinishReason.EOS), int(FinishReason.LENGTH)),
+    )
     pool = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), search.finished, ended)
     best = lax.top_k(pool.scores, beams)[1]
     finished = jax.tree.map(lambda x: _take(x, best), pool)

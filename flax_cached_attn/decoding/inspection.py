@@ -117,10 +117,13 @@ def resized(leaf: Any, axis: int, size: int) -> jax.ShapeDtypeStruct:
 def inspect_model(runner: Runner, batch: int) -> ModelInfo:
     """Checks the form of a model's cache and outputs. One trace serves all batch sizes."""
     no_rows = jax.tree.map(lambda leaf: resized(leaf, 0, 0), runner.per_row)
-    leaves, structure = jax.tree.flatten(runner.replace(**no_rows, drops_masks=False))
+    leaves, structure = jax.tree.flatten(
+        runner.replace(**no_rows, drops_masks=False, renews_keys=False)
+    )
     types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
-    # The default float keeps what is traced under `jax_enable_x64` apart.
-    key = structure, types, jax.dtypes.canonicalize_dtype(float), running.unrolls_scans()
+    # A trace's types follow `jax_enable_x64`, which sets the default float, and the current mesh.
+    surroundings = jax.dtypes.canonicalize_dtype(float), jax.sharding.get_abstract_mesh()
+    key = structure, types, surroundings, running.unrolls_scans()
     unusual = _UNUSUAL_BATCHES[batch == _UNUSUAL_BATCHES[0]]
     general = None if runner.explicit else _for_any_batch(key, unusual)
     return general or _for_one_batch(key, batch)

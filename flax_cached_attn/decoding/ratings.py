@@ -103,7 +103,7 @@ def _feed_prompt_chunk(chunk: int, fixed: Any, cache: Any, start: Array) -> tupl
 def _rate_chunk(entropy: bool, fixed: Any, cache: Any, inputs: Any) -> tuple[Any, Ratings]:
     (runner, temperature), (tokens, left) = fixed, inputs
     counts = jnp.clip(left, 0, tokens.shape[1] - 1)
-    outputs, cache = runner.feed(cache, tokens[:, :-1], counts, last_only=False)
+    outputs, cache = runner.feed(cache, tokens[:, :-1], counts, last_only=False, is_scored=True)
     outputs = outputs.map(lambda x: first_columns(x, counts))
     return cache, _rated(outputs, tokens[:, 1:], temperature, entropy)
 
@@ -111,7 +111,10 @@ def _rate_chunk(entropy: bool, fixed: Any, cache: Any, inputs: Any) -> tuple[Any
 def _rated(
     outputs: Outputs, tokens: Int[Array, "batch time"], temperature: Temperature, entropy: bool
 ) -> Ratings:
-    logits = outputs.logits / temperature
+    # The derivative of `-inf / temperature` is infinite, and would make the whole gradient NaN.
+    is_forbidden = outputs.logits == -jnp.inf
+    logits = jnp.where(is_forbidden, 0, outputs.logits) / temperature
+    logits = jnp.where(is_forbidden, -jnp.inf, logits)
     normalizer = jax.nn.logsumexp(logits, axis=-1)
     # A traced id that is out of range gives NaN.
     ids = jnp.where(tokens < 0, logits.shape[-1], tokens)[..., None]

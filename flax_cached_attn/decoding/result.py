@@ -65,11 +65,14 @@ class Beams:
         lengths: How many, counting the EOS.
         scores: The sum of log-probabilities over `length ** length_penalty`. `-inf` where there
             are fewer sequences than beams, and NaN for a prompt whose logits were not finite.
+        finish_reason: `FinishReason` codes: `EOS`, `LENGTH` or, for every beam of a prompt whose
+            logits were not finite, `NON_FINITE`.
     """
 
     tokens: Int[Array, "batch beam max_new_tokens"]
     lengths: Int[Array, "batch beam"]
     scores: Float[Array, "batch beam"]
+    finish_reason: Int[Array, "batch beam"]
 
 
 @jax.tree_util.register_dataclass

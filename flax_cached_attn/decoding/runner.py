@@ -14,6 +14,7 @@ from flax_cached_attn.cache import operations, stacks
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.cache.packed import PackedCache
+from flax_cached_attn.core.checks import is_key
 from flax_cached_attn.core.columns import first_columns, read_columns
 from flax_cached_attn.core.explicit_axes import ExplicitAxes
 from flax_cached_attn.core.sharding import Split
@@ -49,6 +50,7 @@ class Runner:
         position_shifts: If those hold `positions`, how far each row's last is from its default.
         block_ids: In a prefill, those that the caller gives to every layer.
         drops_masks: Whether the model's masks are proved to add nothing to its layers' rule.
+        renews_keys: Whether the model draws noise for each token, so each call needs new keys.
         split: Where the cache goes on a mesh.
         explicit: The layouts that the model expects, if it names explicit mesh axes.
     """
@@ -61,6 +63,7 @@ class Runner:
     block_ids: Int[Array, "batch time"] | None = None
     has_aux: bool = dataclasses.field(default=False, metadata=_STATIC)
     drops_masks: bool = dataclasses.field(default=False, metadata=_STATIC)
+    renews_keys: bool = dataclasses.field(default=False, metadata=_STATIC)
     split: Split | None = dataclasses.field(default=None, metadata=_STATIC)
     explicit: ExplicitAxes | None = dataclasses.field(default=None, metadata=_STATIC)
 
@@ -86,6 +89,8 @@ class Runner:
                     f"each of the {batch} prompts; its shape is {getattr(leaf, 'shape', None)}. "
                     "What all rows share goes in `model_kwargs`."
                 )
+        if shared.get("rngs") is not None:
+            shared["rngs"] = jax.tree.map(_typed_key, shared["rngs"])
         rows = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, rows)
         tokens = jax.tree.map(lambda x: np.zeros((batch, 0, *x.shape[2:]), x.dtype), tokens)
         return cls(model, PackedTree.pack(shared), PackedTree.pack(rows), PackedTree.pack(tokens))
@@ -120,6 +125,7 @@ class Runner:
         *,
         last_only: bool = True,
         in_prompt: Int[Array, " batch"] | None = None,
+        is_scored: bool = False,
     ) -> tuple[Outputs, Any]:
         """Appends each row's first `lengths` tokens. Returns the outputs and the cache.
 
@@ -129,7 +135,12 @@ class Runner:
             lengths: The real ones among them.
             last_only: Whether only each row's last outputs are wanted.
             in_prompt: Where these tokens begin in each row's prompt, if they are a part of it.
+            is_scored: Whether they are a part of a continuation that `score` was given.
         """
+        if self.renews_keys:
+            renewed = self._with_keys_for(operations.cache_lengths(cache))
+            options: Any = {"last_only": last_only, "in_prompt": in_prompt, "is_scored": is_scored}
+            return renewed.feed(cache, tokens, lengths, **options)
         time, last = tokens.shape[1], jnp.maximum(lengths - 1, 0)
         tokens, at = first_columns(tokens, lengths), last if last_only and time > 1 else None
         # Padding repeats the last position, so that it cannot run off a table.
@@ -144,6 +155,7 @@ class Runner:
         flags = PassFlags(
             split=None if self.explicit else self.split,
             continues=in_prompt is None,
+            is_scored=is_scored,
             drops_masks=self.drops_masks,
         )
 
@@ -164,6 +176,19 @@ class Runner:
                 failed = entry.fault.reshape(-1, len(tokens)).any(0)
                 logits = jnp.where(failed[:, None, None], jnp.nan, logits)
         return Outputs(logits, outputs.aux), cache
+
+    def _with_keys_for(self, held: Int[Array, " batch"]) -> "Runner":
+        """With every random key changed by how many tokens the rows hold."""
+        hashes = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(0)))(held)
+        number = jax.random.key_data(hashes).sum(dtype=jnp.uint32)
+
+        def renewed(keys: Array) -> Array:
+            each = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), number)
+            return each.reshape(keys.shape)
+
+        return jax.tree.map(lambda x: renewed(x) if is_key(x) else x, self).replace(
+            renews_keys=False
+        )
 
     def feed_packed(
         self, packed: PackedCache, *args: Any, **options: Any
@@ -238,6 +263,12 @@ class Runner:
                 f"returned {jax.tree.map(jnp.shape, result)}. Pass {remedy}a `method` that does."
             )
         return outputs, cache
+
+
+def _typed_key(leaf: Any) -> Any:
+    """A key from `jax.random.PRNGKey` as a typed key, by which the proof can recognise it."""
+    is_raw = getattr(leaf, "dtype", None) == np.uint32 and leaf.ndim == 1
+    return jax.random.wrap_key_data(leaf) if is_raw else leaf
 
 
 def unrolls_scans() -> bool:

@@ -197,6 +197,10 @@ def _parsed(
     prompts = Prompts.of(given, *padding, options.prompt_kwargs, *groups)
     size, draft, drafter = len(prompts), options.draft, None
     copies = copies_of_each("num_samples", options.num_samples, size)
+    pad_id = 0 if options.pad_id is None else options.pad_id
+    sampler = Sampler.of(options, max_new_tokens, size, copies, options.processors, pad_id)
+    if options.pad_id is not None and all(x is None for x in padding):
+        prompts.check_not_padded(sampler.pad_id)
     runner = Runner.of(models[0], size, options.model_kwargs, options.row_kwargs, prompts.kwargs)
     runner = runner.replace(has_aux=bool(options.has_aux), explicit=explicit[0])
     if (positions := prompts.kwargs.get("positions")) is not None:
@@ -211,9 +215,7 @@ def _parsed(
         runner=runner.replace(split=placement.split),
         drafter=drafter,
         prompts=prompts,
-        sampler=Sampler.of(
-            options, max_new_tokens, size, copies, options.processors, options.pad_id
-        ),
+        sampler=sampler,
         copies=copies,
         placement=placement,
         options=options,

@@ -9,7 +9,7 @@ from flax_cached_attn.core.checks import as_array, count, is_traced, numpy_for, 
 from flax_cached_attn.core.columns import first_columns, read_columns
 from flax_cached_attn.core.sharding import keeping_layout
 from flax_cached_attn.decoding import beams, sizes
-from flax_cached_attn.decoding.result import Beams
+from flax_cached_attn.decoding.result import Beams, FinishReason
 from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.options import (
     BeamOptions,
@@ -88,11 +88,15 @@ def _beam_search(batch: Batch, num_beams: int, length_penalty: Any) -> Beams:
             left *= bool(to_host(search.open).any())
 
     found = search.finished if batch.traced else jax.tree.map(to_host, search.finished)
-    counts = numpy_for(found).where(found.scores > -np.inf, found.lengths, 0).reshape(-1)
+    xp = numpy_for(found)
+    counts = xp.where(found.scores > -np.inf, found.lengths, 0).reshape(-1)
     tokens = read_columns(found.tokens.reshape(len(parents), -1), lengths[parents], new)
     if model.checks_answers:
         rows = batch.of_prompts(parents)
         model.check_request(rows.runner, rows.prompts.extended(tokens, (counts - 1).clip(0)), 0)
     tokens = first_columns(tokens, counts, sampler.pad_id).reshape(len(prompts), width, new)
-    result = Beams(tokens=tokens, lengths=counts.reshape(-1, width), scores=found.scores)
+    reasons = xp.where(xp.isnan(found.scores), int(FinishReason.NON_FINITE), found.finish_reason)
+    result = Beams(
+        tokens=tokens, lengths=counts.reshape(-1, width), scores=found.scores, finish_reason=reasons
+    )
     return batch.placement.hand_back(result)

@@ -67,7 +67,7 @@ class ContinuationOptions(PromptOptions, PenaltyOptions):
         Sequence[Processor],
         "Pure functions of `(logits, tokens, lengths)`, or of the first one or two, giving logits.",
     ] = ()
-    pad_id: Annotated[int, "Fills `tokens` after a row's end."] = 0
+    pad_id: Annotated[int | None, "Fills `tokens` after a row's end. `None`: 0."] = None
     cache: Annotated[
         Cache | None, "A cache that the prompts continue. It is copied, and stays usable."
     ] = None

@@ -77,6 +77,7 @@ class Prefiller:
             "explicit": runner.explicit,
             "split": self.split,
             "drops_masks": drops_masks,
+            "renews_keys": self._proof is not None and self._proof.renews_keys,
         }
 
         self._max_length = options.max_length
@@ -118,6 +119,8 @@ class Prefiller:
         else:
             prompts.check_ids(self.info.vocabulary)
             batch.sampler.check_ids(self.info.vocabulary)
+            if is_traced(self._lengths) or self._lengths.any():
+                batch.sampler.rows.check_reads_no_prompt()
         self.check_fits(prompts, batch.limits)
         last = int(batch.options.return_cache) - 1  # which is drawn, but not fed
         self.check_request(runner, prompts, max(int(batch.limits.max()) + last, 0))
@@ -142,6 +145,8 @@ class Prefiller:
 
     def check_request(self, runner: Runner, prompts: Prompts, new: int) -> None:
         """Raises unless the model's proof holds for these prompts and so many more tokens."""
+        if self.is_proved and new:
+            prompts.check_zeros_continue()
         if self._proof is not None:
             longest = self.held if is_traced(self._lengths) else int(np.max(self._lengths))
             prepared = functools.partial(self.prepared, runner)

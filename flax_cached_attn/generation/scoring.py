@@ -7,7 +7,15 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from flax_cached_attn.core.checks import as_array, integers, is_traced, numpy_for, per_row, to_host
+from flax_cached_attn.core.checks import (
+    as_array,
+    integers,
+    is_key,
+    is_traced,
+    numpy_for,
+    per_row,
+    to_host,
+)
 from flax_cached_attn.core.columns import first_columns, with_width
 from flax_cached_attn.core.sharding import keeping_layout
 from flax_cached_attn.decoding import ratings, sizes
@@ -106,7 +114,15 @@ def _score(
         slices = np.split(order, range(size, len(order), size))
         parts = [_rate(model, batch, pairs.select(rows), bool(entropy)) for rows in slices]
         rated = jax.tree.map(lambda *x: np.concatenate(x)[order.argsort()], *parts)
-    return batch.placement.hand_back(_scores(rated, following.lengths))
+    scores = _scores(rated, following.lengths)
+    if model.info.finds_blocks and not batch.traced:
+        for row in np.flatnonzero(np.isnan(scores.logprobs).any(-1))[:1]:
+            raise ValueError(
+                f"Continuation {row} has no score. Unless the model's logits are NaN, it holds a "
+                "block of several tokens (`block_ids`), or continues a block of its prompt. Such "
+                "tokens see one another, so they cannot be predicted: put them in the prompt."
+            )
+    return batch.placement.hand_back(scores)
 
 
 def _forked(model: Prefiller, batch: Batch, pairs: _Pairs, pads: bool) -> tuple[Batch, _Pairs]:
@@ -227,7 +243,7 @@ def _first_equal_prompts(batch: Batch) -> Int[np.ndarray, " batch"]:
     """For each row, the first with the same prompt and arguments, as far as that can be seen."""
     prompts = batch.prompts
     arrays = jax.tree.leaves((prompts.replace(tokens=None), batch.runner.row_kwargs))
-    has_keys = any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in arrays)
+    has_keys = any(map(is_key, arrays))
     if is_traced(prompts, arrays) or has_keys:
         return np.arange(len(prompts))
     arrays, first = [prompts.rows(), *map(to_host, arrays)], dict[bytes, int]()

@@ -30,6 +30,7 @@ class PassFlags:
         unsized: Layers with no `max_length` give a capacity of 0, for generation to choose.
         continues: No row is fed its first token in this pass, as in a decode step. Layers with
             `static_kv` then ignore their source, so the compiler drops all that computes it.
+        is_scored: With `continues`, the tokens are given and not drawn, so none is taken back.
         split: Where the cache goes on a mesh.
         stand_ins: The model is being proved, and cached layers give way to `attention.stand_ins`.
         drops_masks: The masks of cached self-attention are proved to add nothing to its own rule.
@@ -40,6 +41,7 @@ class PassFlags:
     audit: bool = False
     unsized: bool = False
     continues: bool = False
+    is_scored: bool = False
     split: Split | None = None
     stand_ins: bool = False
     drops_masks: bool = False

@@ -13,7 +13,7 @@ from jaxtyping import Int, Shaped
 
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.packed import PackedCache
-from flax_cached_attn.core.checks import count, to_host
+from flax_cached_attn.core.checks import count, is_key, to_host
 from flax_cached_attn.core.trees import Static
 from flax_cached_attn.decoding.prompts import Prompts
 from flax_cached_attn.decoding.runner import Runner
@@ -263,8 +263,7 @@ def _without_trailing_zeros(values: Shaped[np.ndarray, "time *features"]) -> np.
 
 
 def _plain(array: Any) -> np.ndarray:
-    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return to_host(jax.random.key_data(array) if is_key else array)
+    return to_host(jax.random.key_data(array) if is_key(array) else array)
 
 
 def _digest(arrays: list[Any]) -> bytes:

@@ -13,7 +13,7 @@ _FRAMEWORKS = {"jax", "flax", "flax_cached_attn"}
 
 
 class Cause(enum.Enum):
-    """The first three are breaches of the contract. The trace cannot judge the others."""
+    """The first four are breaches of the contract. The trace cannot judge the others."""
 
     POSITION = (
         "{name} uses values that follow a token's index within the call, as `jnp.arange(time)` "
@@ -29,6 +29,12 @@ class Cause(enum.Enum):
     LENGTH = (
         "{name} computes with the number of tokens in the call, at {place}. With a cache that is "
         "not the length of the sequence. Take positions from `Positions`."
+    )
+    NOISE = (
+        "{name} draws random numbers for each token at {place}, and with a cache every call would "
+        "draw the same again. Generation can renew the keys in `rngs`, and typed keys among the "
+        "arguments, but only if all that they draw is for single tokens. Pass the key in that "
+        "way, and draw anything else beforehand; or `fold_in` each token's position."
     )
     CUSTOM = (
         "The `attention_fn` of {name}'s layer at {place} gives a token other results in another "

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_cached_attn.attention import stand_ins
+from flax_cached_attn.core.checks import is_key
 from flax_cached_attn.core.jaxprs import extremes
 from flax_cached_attn.proof.findings import Cause, Finding, Site
 
@@ -28,6 +29,7 @@ class Flow:
         is_lost: The trace does not show which of its elements belong to which token.
         is_choice: It comes from discrete choices among floats, as a router of experts makes. To
             count or sort those across tokens is often harmless.
+        is_keyed: It is a constant that comes from a random key among the model's arguments.
         breaches: A bit for each finding on its way that breaks the contract.
         doubts: Likewise for those that only numbers can judge.
     """
@@ -37,6 +39,7 @@ class Flow:
     origin: Site | None = None
     is_lost: bool = False
     is_choice: bool = False
+    is_keyed: bool = False
     breaches: int = 0
     doubts: int = 0
 
@@ -45,7 +48,8 @@ class Flow:
 
     def key(self) -> Any:
         tokens = None if self.tokens is None else (self.tokens.shape, self.tokens.tobytes())
-        return tokens, self.varies, self.is_lost, self.is_choice, self.breaches, self.doubts
+        marks = self.is_lost, self.is_choice, self.is_keyed
+        return tokens, self.varies, marks, self.breaches, self.doubts
 
     def differs_along(self, axes: Iterable[int]) -> bool:
         """Whether different tokens lie along any of these axes."""
@@ -59,6 +63,9 @@ class Tracker:
         own: `[batch, time]`, each token's bit. Rows share theirs with the next but one.
         site: Of the operation at hand.
         trusted: Whether that is within the function of a `Recurrent`.
+        fresh_draws: Random draws that give each of a call's tokens a number of its own, so that
+            every call needs a new key.
+        fixed_draws: The other draws from the model's keys, which every call must repeat.
     """
 
     def __init__(self, shape: tuple[int, int], known: frozenset[float]) -> None:
@@ -66,6 +73,8 @@ class Tracker:
         (batch, time), self._known = shape, known
         self.time, self.site, self.trusted = time, (), False  # type: int, Site, bool
         self.own = 1 << (np.arange(batch)[:, None] % 2 * time + np.arange(time, dtype=np.int64))
+        self.fresh_draws: list[Site] = []
+        self.fixed_draws: list[Site] = []
         self._findings: dict[Any, tuple[int, Finding]] = {}
 
     def note(self, cause: Cause, site: Site | None = None) -> int:
@@ -95,6 +104,10 @@ class Tracker:
         if time in shape and isinstance(value, np.ndarray):
             varies = {axis for axis in varies if (value != value.take([0], axis)).any()}
         return Flow(varies=frozenset(varies))
+
+    def argument(self, leaf: Any) -> Flow:
+        """A weight, or an argument that has no time axis."""
+        return self.constant(leaf).replace(is_keyed=is_key(leaf))
 
     def measured(self, value: Any) -> int:
         """The breach of a constant that the model's code may have worked out from the length."""
@@ -138,7 +151,8 @@ class Tracker:
             is_long = any(result.shape[axis] == self.time for axis in along)
             is_lost = any(flow.is_lost for flow in flows)
             origin = origin or self.site if is_long else None
-            return Flow(None, along, origin, is_lost, False, breaches, doubts)
+            is_keyed = any(flow.is_keyed for flow in flows)
+            return Flow(None, along, origin, is_lost, False, is_keyed, breaches, doubts)
 
         parts = [_placed(flow.tokens, axes, rank) for flow, _, axes in with_tokens]
         tokens = functools.reduce(np.bitwise_or, parts)
@@ -174,7 +188,8 @@ class Tracker:
         if any(flow.tokens is not None for flow, *_ in operands):
             doubts |= self.note(Cause.UNKNOWN)
         varies = self.constant(result).varies
-        return Flow(None, varies, None, True, False, breaches, doubts)
+        is_keyed = any(flow.is_keyed for flow, *_ in operands)
+        return Flow(None, varies, None, True, False, is_keyed, breaches, doubts)
 
     def _is_time(self, tokens: np.ndarray, axis: int) -> bool:
         """Whether tokens at different places in their rows lie along this axis."""

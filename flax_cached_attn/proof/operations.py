@@ -3,7 +3,6 @@
 An operation that has no rule here loses track of them, and numbers then decide.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -286,8 +285,16 @@ def _scatter(op: Operation) -> list[Flow]:
 
 
 def _random(op: Operation) -> list[Flow]:
-    """Noise is alike wherever a token is."""
-    breaches = functools.reduce(int.__or__, [flow.breaches for flow in op.flows])
+    """Noise is alike wherever a token is, provided that no two tokens are given the same."""
+    (key, *_), tracker = op.flows, op.tracker
+    breaches = key.breaches
+    follows_tokens = key.tokens is not None or key.doubts
+    if tracker.time not in op.results[-1].shape or follows_tokens:
+        tracker.fixed_draws += [tracker.site] * key.is_keyed
+    elif key.is_keyed:
+        tracker.fresh_draws.append(tracker.site)
+    else:
+        breaches |= tracker.note(Cause.NOISE)
     return [Flow(breaches=breaches)] * len(op.results)
 
 

@@ -32,11 +32,12 @@ class Proof:
         masks: What each request has left to check of those.
         builds_masks: Whether the model gives a layer a mask over the call's own tokens.
         drops_masks: Whether all of its self-attention's masks are such, and so can be left out.
+        renews_keys: Whether the model draws noise for each token, so each call needs new keys.
     """
 
     def __init__(self, subject: Subject) -> None:
         trace = _first_trace(subject)
-        _judge(subject, trace)
+        self.renews_keys = _judge(subject, trace)
         _judge_recurrences(subject.name, trace)
         if subject.takes_logits_at:
             check_selection(subject, trace)
@@ -67,9 +68,13 @@ def _first_trace(subject: Subject, other_than: int = 0) -> Trace:
     raise errors[0]
 
 
-def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> None:
+def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> bool:
+    """Raises for a breach. Returns whether the model draws noise for each token."""
     name, time = subject.name, trace.inputs.positions.shape[1]
-    breaches, doubts = _findings(trace, subject.numbers)
+    tracker = Tracker(trace.inputs.positions.shape, subject.numbers)
+    breaches, doubts = _findings(trace, tracker)
+    if tracker.fresh_draws and tracker.fixed_draws:
+        breaches.append(Finding(Cause.NOISE, tracker.fresh_draws[0]))
     certain = [finding for finding in breaches if finding.cause is not Cause.LENGTH]
     if breaches and not certain and not is_repeated and time > 2:
         # A number that is there at another length too does not follow the length.
@@ -99,6 +104,7 @@ def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> None:
             f"{name} rearranges or counts the call's tokens at "
             f"{places(finding.site for finding in doubts)}, and {result}. {WAY_OUT}"
         )
+    return bool(tracker.fresh_draws)
 
 
 def _judge_recurrences(name: str, trace: Trace) -> None:
@@ -112,10 +118,10 @@ def _judge_recurrences(name: str, trace: Trace) -> None:
         raise ModelContractError(f"{message} {WAY_OUT}")
 
 
-def _findings(trace: Trace, known: frozenset[float]) -> tuple[list[Finding], list[Finding]]:
+def _findings(trace: Trace, tracker: Tracker) -> tuple[list[Finding], list[Finding]]:
     """The breaches and the doubts that reach the model's output."""
-    types, tracker = trace.inputs, Tracker(trace.inputs.positions.shape, known)
-    flows: list[Any] = [tracker.constant(leaf) for leaf in jax.tree.leaves(types[:2])]
+    types = trace.inputs
+    flows: list[Any] = [tracker.argument(leaf) for leaf in jax.tree.leaves(types[:2])]
     flows += [tracker.per_token(leaf.shape) for leaf in jax.tree.leaves(types[2:5])]
     # A model may work out its positions from the lengths that it reads in the cache.
     from_cache = Flow(is_lost=True, doubts=tracker.note(Cause.UNKNOWN))

@@ -64,6 +64,16 @@ class RowOptions:
             if ids is not None and not is_traced(ids) and (ids >= vocabulary).any():
                 raise _outside(name, ids.max(), f"0 to {vocabulary - 1}")
 
+    def check_reads_no_prompt(self) -> None:
+        """For rows that continue a cache, which holds the keys of their tokens but not the ids."""
+        for name in sorted(self.numbers.keys() & {"repetition_penalty", "no_repeat_ngram_size"}):
+            if is_traced(values := self.numbers[name]) or (values != NUMBERS[name][0]).any():
+                raise ValueError(
+                    f"`{name}` needs every earlier token, and `cache` does not hold their ids. "
+                    "Pass the whole text as the prompt, with a `prefix_cache` to reuse its keys; "
+                    f"or pass `{name}={NUMBERS[name][0]:g}`."
+                )
+
     @property
     def is_plain(self) -> bool:
         """Whether every row is greedy, with no option but its EOS ids."""

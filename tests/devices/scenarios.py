@@ -248,7 +248,8 @@ def generation_under_shard_map():
     specs = {"in_specs": (P(), P("data")), "out_specs": P("data")}
     sharded = jax.shard_map(run, mesh=mesh_of(AxisType.Auto), **specs)
     expected = [greedy(model, variables, prompt, 4) for prompt in PROMPTS]
-    for tokens in jax.jit(sharded)(variables, PROMPTS):
+    # What was learnt of the model within the mesh must not spoil a later call outside it.
+    for tokens in (*jax.jit(sharded)(variables, PROMPTS), *run(variables, PROMPTS)):
         assert tokens.tolist() == expected
 
 

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -61,3 +62,17 @@ def test_more_beams_than_sequences_and_logits_that_are_not_finite():
         0,
     ]
     assert out.scores[0, 2] == -np.inf and np.isnan(out.scores[1]).all()
+    assert out.finish_reason.tolist() == [
+        [fca.FinishReason.LENGTH] * 3,
+        [fca.FinishReason.NON_FINITE] * 3,
+    ]
+
+
+def test_each_beam_says_how_it_ended():
+    def search(prompts):
+        return fca.beam_search(*constant([[0, 1], [0, 1]]), prompts, 2, num_beams=3, eos_id=0)
+
+    for out in (search([[0]]), jax.jit(search)(np.array([[0]]))):
+        last = out.tokens[0, np.arange(3), out.lengths[0] - 1]
+        assert sorted(last.tolist()) == [0, 0, 1]
+        assert ((out.finish_reason[0] == fca.FinishReason.EOS) == (last == 0)).all()

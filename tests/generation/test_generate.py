@@ -289,6 +289,7 @@ def test_with_x64():
         assert beams.tokens[:, 0].tolist() == expected
 
 
+@pytest.mark.filterwarnings("error:Some donated buffers")
 def test_under_vmap_over_weights():
     model, weights = toy()[0], [toy(seed)[1] for seed in range(2)]
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *weights)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import flax_cached_attn as fca
 from flax_cached_attn.decoding import sizes
-from tests.toys import VOCABULARY, Toy, close, greedy, ids, toy, uncached
+from tests.toys import VOCABULARY, Toy, close, constant, greedy, ids, toy, uncached
 
 FIELDS = {"windows": (None, 5)}
 token = st.integers(0, VOCABULARY - 1)
@@ -92,6 +92,21 @@ def test_the_backward_pass_holds_neither_all_logits_nor_a_cache_for_each_chunk(m
     memory = jax.jit(jax.grad(loss)).lower(variables, tokens).compile().memory_analysis()
     logits, caches = 8192 * 4096 * 4, 8192 // 16 * 8192 * 16 * 4
     assert memory.temp_size_in_bytes < min(logits, caches) / 4
+
+
+def test_the_gradient_of_a_temperature_beside_forbidden_tokens():
+    allowed = jnp.array([0.5, 2.0, -1.0])
+
+    def ours(temperature):
+        options = {"temperature": temperature, "entropy": True}
+        scores = fca.score(*constant([*allowed, -np.inf]), [[0]], [[1, 2]], **options)
+        return (scores.logprobs + scores.entropy).sum()
+
+    def by_hand(temperature):
+        logprobs = jax.nn.log_softmax(allowed / temperature)
+        return logprobs[1:].sum() - 2 * (jnp.exp(logprobs) * logprobs).sum()
+
+    close(jax.grad(ours)(0.8), jax.grad(by_hand)(0.8))
 
 
 def test_a_gradient_through_an_int8_cache_is_refused():

@@ -123,6 +123,26 @@ def test_a_stored_prefix_never_ends_within_or_at_the_end_of_a_block(finds_blocks
         assert out.reused.tolist() == [reused]
 
 
+def test_the_score_of_an_answer_that_holds_an_images_token():
+    model, prompt, answer = Modern(), [1, IMAGE, IMAGE, 2], [IMAGE, 4, IMAGE, 5]
+    expected = uncached(prompt, answer)
+    close(fca.score(model, weights(), [prompt], [answer]).logprobs[0], expected, 1e-3)
+    for prompt, answer in ([[1], [3, IMAGE, IMAGE, 4]], [[1, IMAGE], [IMAGE, 4]]):
+        with pytest.raises(ValueError, match="Continuation 0 has no score"):
+            fca.score(model, weights(), [prompt], [answer])
+
+
+@pytest.mark.slow
+def test_the_gradient_of_such_a_score():
+    def ours(variables):
+        return fca.score(Modern(), variables, [[1]], [[3, IMAGE, 4]]).logprobs.sum()
+
+    theirs = jax.grad(lambda variables: uncached([1], [3, IMAGE, 4], variables).sum())
+    jax.tree.map(
+        lambda x, y: close(x, y, 1e-2), jax.jit(jax.grad(ours))(weights()), theirs(weights())
+    )
+
+
 def test_a_generated_token_cannot_be_in_a_block():
     out = fca.generate(*arguments(True)[0], 12, logit_bias={IMAGE: 99.0})
     assert rows(out) == [[IMAGE]] * 3 and (out.finish_reason == fca.FinishReason.NON_FINITE).all()

@@ -8,7 +8,7 @@ import qwix
 from flax import nnx
 
 import flax_cached_attn as fca
-from tests.toys import VOCABULARY, close, ids, noise, random_variables
+from tests.toys import VOCABULARY, close, compilations, ids, noise, random_variables
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 TOKENS = ids(2, 6)
@@ -55,6 +55,9 @@ def test_cached_calls_compute_what_flaxs_layers_do(provider):
     close(fca.score(ours, variables, TOKENS[:, :2], TOKENS[:, 2:]).logprobs, wanted[..., 0], 1e-3)
 
     out = fca.generate(ours, variables, TOKENS[:, :2], 4)
+    with compilations() as names:
+        fca.generate(ours, variables, TOKENS[:, :2], 4)
+    assert not names
     logits = jax.jit(stock.apply)(variables, np.hstack([TOKENS[:, :2], out.tokens]))[:, 1:-1]
     close(out.logprobs, jax.nn.log_softmax(logits).max(-1), 1e-3)
 

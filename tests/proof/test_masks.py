@@ -143,7 +143,9 @@ MASKS = [
     lambda ids: jnp.tril(jnp.ones((len(ids),) * 2, bool), -1),
     lambda ids: jnp.where(jnp.eye(len(ids)), 2.0, (ids[:, None] - ids[None]).T)[None, :, :, None],
     lambda ids: jnp.stack([ids[:, None] < ids[None], ids[None] * ids[:, None] > 9], 1),
-    lambda ids: (ids[:, None] * ids[None]).reshape(1, len(ids), 1, -1).squeeze(0).transpose(2, 0, 1),
+    lambda ids: (
+        (ids[:, None] * ids[None]).reshape(1, len(ids), 1, -1).squeeze(0).transpose(2, 0, 1)
+    ),
     lambda ids: (ids[:, None] + 2 * ids[None]).cumsum(0)[::-1] + ids[:, None],
 ]
 
