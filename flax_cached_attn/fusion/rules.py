@@ -35,7 +35,7 @@ _VIEWS: dict[str, set[str]] = {
     "stop_gradient": set(),
     "optimization_barrier": set(),
 }
-_PARAMETERS = _VIEWS | {name: set() for name in (*_ON_FLOATS, *_LOGIC, "select_n")}
+_PARAMETERS = _VIEWS | {name: set[str]() for name in (*_ON_FLOATS, *_LOGIC, "select_n")}
 _PARAMETERS |= {"concatenate": {"dimension"}, "reduce_sum": {"axes"}, "integer_pow": {"y"}}
 
 
@@ -85,7 +85,7 @@ def kind_of(equation: Any) -> Kind:
     return Kind.ELEMENTWISE if is_known else Kind.OTHER
 
 
-def _is_exact(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
+def _is_exact(old: Any, new: Any) -> bool:
     """Whether a native program converts between these types by merely reading the array."""
     widens = old in ELEMENT_TYPES and new in (_FLOAT32, _BFLOAT16) and old.itemsize < new.itemsize
     return widens or old == new
