@@ -138,9 +138,7 @@ class Runner:
             is_scored: Whether they are a part of a continuation that `score` was given.
         """
         if self.renews_keys:
-            renewed = self._with_keys_for(operations.cache_lengths(cache))
-            options: Any = {"last_only": last_only, "in_prompt": in_prompt, "is_scored": is_scored}
-            return renewed.feed(cache, tokens, lengths, **options)
+            self = self._with_keys_for(operations.cache_lengths(cache))
         time, last = tokens.shape[1], jnp.maximum(lengths - 1, 0)
         tokens, at = first_columns(tokens, lengths), last if last_only and time > 1 else None
         # Padding repeats the last position, so that it cannot run off a table.
@@ -178,16 +176,13 @@ class Runner:
         return Outputs(logits, outputs.aux), cache
 
     def _with_keys_for(self, held: Int[Array, " batch"]) -> "Runner":
-        """With every random key changed by how many tokens the rows hold."""
+        """With a row's random keys changed by its length, and shared keys by all the lengths."""
         hashes = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(0)))(held)
-        number = jax.random.key_data(hashes).sum(dtype=jnp.uint32)
-
-        def renewed(keys: Array) -> Array:
-            each = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), number)
-            return each.reshape(keys.shape)
-
-        return jax.tree.map(lambda x: renewed(x) if is_key(x) else x, self).replace(
-            renews_keys=False
+        shared = jax.random.key_data(hashes).sum(dtype=jnp.uint32)
+        return self.replace(
+            model=_folded(self.model, shared),
+            kwargs=_folded(self.kwargs, shared),
+            row_kwargs=_folded(self.row_kwargs, held),
         )
 
     def feed_packed(
@@ -263,6 +258,16 @@ class Runner:
                 f"returned {jax.tree.map(jnp.shape, result)}. Pass {remedy}a `method` that does."
             )
         return outputs, cache
+
+
+def _folded(tree: Any, numbers: Int[Array, "*leading"]) -> Any:
+    """The tree with these numbers folded into its random keys, along their leading axes."""
+
+    def fold(keys: Array) -> Array:
+        each = jnp.repeat(numbers.ravel(), keys.size // numbers.size)
+        return jax.vmap(jax.random.fold_in)(keys.ravel(), each).reshape(keys.shape)
+
+    return jax.tree.map(lambda leaf: fold(leaf) if is_key(leaf) else leaf, tree)
 
 
 def _typed_key(leaf: Any) -> Any:

@@ -75,6 +75,22 @@ def test_noise_that_cannot_be_renewed_is_refused(draw):
         noise_of(draw)
 
 
+def test_the_noise_of_a_rows_own_key_does_not_depend_on_other_rows():
+    def method(model, tokens, keys):
+        logits, _ = model(tokens)
+        return logits, jax.vmap(lambda key: jax.random.normal(key, tokens.shape[1:]))(keys)
+
+    model, keys = Noisy(lambda *_: 0.0), {"keys": jax.random.split(KEY)}
+    variables = model.init(KEY, jnp.ones((1, 2), int))
+    first, second = (
+        fca.generate(
+            model, variables, [[1, 2], other], NEW, has_aux=True, method=method, row_kwargs=keys
+        ).aux[0]
+        for other in ([3], [3, 4, 5])
+    )
+    assert first.tolist() == second.tolist() and len(np.unique(first)) == NEW
+
+
 def test_an_nnx_models_own_stream():
     class Model(nnx.Module):
         def __init__(self, rngs):
