@@ -12,6 +12,8 @@ from flax_cached_attn.core.checks import is_traced
 
 Values = Sequence[Any]
 _CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "on_a_cpu"}
+# The operations that draw random numbers, which are their last result.
+DRAWS = ("random_bits", "rng_bit_generator")
 
 
 def interpret(
@@ -58,6 +60,11 @@ def equations(jaxpr: Any) -> Iterator[Any]:
                 if id(inner) not in seen:
                     seen.add(id(inner))
                     pending.append(inner)
+
+
+def draws_in(jaxpr: Any) -> set[tuple[int, ...]]:
+    """The shapes of the arrays of random numbers that it draws."""
+    return {e.outvars[-1].aval.shape for e in equations(jaxpr) if e.primitive.name in DRAWS}
 
 
 def numbers_in(closed: Any) -> frozenset[float]:

@@ -13,7 +13,7 @@ from flax_cached_attn.cache import allocation, stacks
 from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.core.explicit_axes import Specs
-from flax_cached_attn.core.jaxprs import equations, numbers_in
+from flax_cached_attn.core.jaxprs import DRAWS, equations, numbers_in
 from flax_cached_attn.core.trees import absorb_changes
 from flax_cached_attn.decoding import runner as running
 from flax_cached_attn.decoding.runner import Outputs, Runner
@@ -183,7 +183,7 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
         step_backend="xla" if any(map(_lacks_cuda, operations)) else backend,
         takes_logits_at=runner.takes_logits_at,
         takes_any_batch=takes_any_batch,
-        is_random=any(e.primitive.name in ("random_bits", "rng_bit_generator") for e in operations),
+        is_random=any(e.primitive.name in DRAWS for e in operations),
         is_small=sum(math.prod(x.shape) for x in runner.model.weights.arrays) < _SMALL_MODEL,
         numbers=numbers_in(jaxpr),
         cache_specs=tuple(runner.explicit.last_cache) if runner.explicit else (),

@@ -10,9 +10,8 @@ import numpy as np
 from jaxtyping import Int
 
 from flax_cached_attn.attention.segments import per_token
-from flax_cached_attn.core.checks import as_array, integers, is_traced, numpy_for, per_row, to_host
+from flax_cached_attn.core.checks import as_array, integers, is_traced, numpy_for, per_row
 from flax_cached_attn.core.columns import first_columns, read_columns, with_width
-from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.sampling.row_options import stack_padded
 
 
@@ -140,33 +139,6 @@ class Prompts:
                 f"Prompt {row} begins or ends with the `pad_id`, {pad_id}, which may be padding or "
                 "a real token. Say which tokens are real with `attention_mask` or "
                 f"`prompt_lengths`; if all are, pass `prompt_lengths={self.longest}`."
-            )
-
-    def check_zeros_continue(self) -> None:
-        """Raises for `kwargs` that plainly do not go on with zeros, as generated tokens get."""
-        for name, values in self.kwargs.items():
-            is_mask, counts = name == "attention_mask", name == "position_ids"
-            if getattr(values, "ndim", 0) in (2, 3) and not is_traced(values, self.lengths):
-                rows = [row[:n] for row, n in zip(to_host(values), self.lengths, strict=True)]
-                is_mask |= values.ndim == 2 and all((row == 1).all() for row in rows)
-                if self.longest > 2 and jnp.issubdtype(values.dtype, jnp.integer):
-                    counts |= all((np.diff(row, axis=0) == 1).all() for row in rows)
-            if name == "positions" or not (is_mask or counts):
-                continue
-            if counts:
-                problem = (
-                    "holds positions, which go on only under the name `positions`. Rename it, or "
-                    f"pass `method=lambda m, tokens, positions: m(tokens, {name}=positions)`"
-                )
-            else:
-                problem = (
-                    "marks the real tokens, so the model would take new tokens for padding. Leave "
-                    "it out, or make it of ones in a `method`, and pass the prompts' padding as "
-                    "generation's own `attention_mask`"
-                )
-            raise ModelContractError(
-                f"Generated tokens get zeros for `prompt_kwargs`. '{name}' {problem}. If zeros are "
-                "right for it, pass `check_model=False`."
             )
 
     def for_draft(self, vocabulary: int) -> "Prompts":

@@ -17,6 +17,7 @@ from flax_cached_attn.core.checks import as_array, count, is_traced, warn
 from flax_cached_attn.core.sharding import Split, keeping_layout
 from flax_cached_attn.decoding import caches, model_check, prefill, sizes
 from flax_cached_attn.decoding.inspection import ModelInfo, inspect_model
+from flax_cached_attn.decoding.prompt_arguments import check_zeros_continue
 from flax_cached_attn.decoding.prompts import Prompts
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.errors import CacheError, CacheOverflowError
@@ -146,7 +147,7 @@ class Prefiller:
     def check_request(self, runner: Runner, prompts: Prompts, new: int) -> None:
         """Raises unless the model's proof holds for these prompts and so many more tokens."""
         if self.is_proved and new:
-            prompts.check_zeros_continue()
+            check_zeros_continue(prompts)
         if self._proof is not None:
             longest = self.held if is_traced(self._lengths) else int(np.max(self._lengths))
             prepared = functools.partial(self.prepared, runner)

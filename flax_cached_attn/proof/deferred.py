@@ -92,6 +92,9 @@ def _by_index(equation: Any, inputs: Values) -> Callable[[Index], Array] | None:
         return elementwise
     if name == "stack":
         return stacked
+    if name == "tile":
+        sizes = equation.invars[0].aval.shape
+        return lambda index: read(inputs[0], tuple(map(jnp.remainder, index, sizes)))
     if name == "iota":
         return lambda index: index[params["dimension"]].astype(aval.dtype)
     if name == "broadcast_in_dim":

@@ -13,7 +13,7 @@ _FRAMEWORKS = {"jax", "flax", "flax_cached_attn"}
 
 
 class Cause(enum.Enum):
-    """The first four are breaches of the contract. The trace cannot judge the others."""
+    """The first five are breaches of the contract. The trace cannot judge the others."""
 
     POSITION = (
         "{name} uses values that follow a token's index within the call, as `jnp.arange(time)` "
@@ -31,10 +31,14 @@ class Cause(enum.Enum):
         "not the length of the sequence. Take positions from `Positions`."
     )
     NOISE = (
-        "{name} draws random numbers for each token at {place}, and with a cache every call would "
-        "draw the same again. Generation can renew the keys in `rngs`, and typed keys among the "
-        "arguments, but only if all that they draw is for single tokens. Pass the key in that "
-        "way, and draw anything else beforehand; or `fold_in` each token's position."
+        "{name} draws random numbers for each token at {place}, from a key that generation cannot "
+        "renew, so every step would draw the same. Pass the key in `rngs`, or as an argument made "
+        "with `jax.random.key` and not `PRNGKey`; or `fold_in` each token's position."
+    )
+    TWO_NOISES = (
+        "{name} draws random numbers at {place} that must be the same at every step, and elsewhere "
+        "noise for each token, for which generation renews all of its keys. Draw the former "
+        "beforehand and pass them in `row_kwargs`, or `fold_in` each token's position for the rest."
     )
     CUSTOM = (
         "The `attention_fn` of {name}'s layer at {place} gives a token other results in another "

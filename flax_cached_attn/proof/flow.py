@@ -63,6 +63,7 @@ class Tracker:
         own: `[batch, time]`, each token's bit. Rows share theirs with the next but one.
         site: Of the operation at hand.
         trusted: Whether that is within the function of a `Recurrent`.
+        step_draws: The shapes of the random numbers that the model draws in a call of one token.
         fresh_draws: Random draws that give each of a call's tokens a number of its own, so that
             every call needs a new key.
         fixed_draws: The other draws from the model's keys, which every call must repeat.
@@ -73,6 +74,7 @@ class Tracker:
         (batch, time), self._known = shape, known
         self.time, self.site, self.trusted = time, (), False  # type: int, Site, bool
         self.own = 1 << (np.arange(batch)[:, None] % 2 * time + np.arange(time, dtype=np.int64))
+        self.step_draws: set[tuple[int, ...]] = set()
         self.fresh_draws: list[Site] = []
         self.fixed_draws: list[Site] = []
         self._findings: dict[Any, tuple[int, Finding]] = {}

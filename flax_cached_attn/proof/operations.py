@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from flax_cached_attn.core.jaxprs import DRAWS
 from flax_cached_attn.proof.findings import Cause
 from flax_cached_attn.proof.flow import Axes, Flow, Tracker, compressed
 
@@ -286,16 +287,18 @@ def _scatter(op: Operation) -> list[Flow]:
 
 def _random(op: Operation) -> list[Flow]:
     """Noise is alike wherever a token is, provided that no two tokens are given the same."""
-    (key, *_), tracker = op.flows, op.tracker
-    breaches = key.breaches
-    follows_tokens = key.tokens is not None or key.doubts
-    if tracker.time not in op.results[-1].shape or follows_tokens:
+    (key, *_), tracker, bits = op.flows, op.tracker, op.results[-1]
+    noise = Flow(breaches=key.breaches)
+    if key.tokens is not None or key.doubts:  # The key follows the tokens or their positions.
         tracker.fixed_draws += [tracker.site] * key.is_keyed
+    elif bits.shape in tracker.step_draws:  # It does not grow with the call, so it is a table.
+        tracker.fixed_draws += [tracker.site] * key.is_keyed
+        noise = noise.replace(varies=tracker.constant(bits).varies)
     elif key.is_keyed:
         tracker.fresh_draws.append(tracker.site)
     else:
-        breaches |= tracker.note(Cause.NOISE)
-    return [Flow(breaches=breaches)] * len(op.results)
+        noise = Flow(breaches=key.breaches | tracker.note(Cause.NOISE))
+    return [Flow(breaches=noise.breaches)] * (len(op.results) - 1) + [noise]
 
 
 _RULES: dict[str, Callable[[Operation], list[Flow]]] = {
@@ -323,6 +326,6 @@ _RULES: dict[str, Callable[[Operation], list[Flow]]] = {
     "dynamic_update_slice": _dynamic_update,
     "gather": _gather,
     "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max": _scatter,
-    "random_bits rng_bit_generator": _random,
+    " ".join(DRAWS): _random,
 }
 RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}

@@ -8,7 +8,7 @@ import numpy as np
 
 from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache import counters
-from flax_cached_attn.core.jaxprs import equations, numbers_in
+from flax_cached_attn.core.jaxprs import draws_in, equations, numbers_in
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.proof import numbers
 from flax_cached_attn.proof.dataflow import follow
@@ -72,9 +72,11 @@ def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> bool:
     """Raises for a breach. Returns whether the model draws noise for each token."""
     name, time = subject.name, trace.inputs.positions.shape[1]
     tracker = Tracker(trace.inputs.positions.shape, subject.numbers)
+    if draws_in(trace.jaxpr):
+        tracker.step_draws = draws_in(subject.trace(len(trace.inputs.positions), 1).jaxpr)
     breaches, doubts = _findings(trace, tracker)
     if tracker.fresh_draws and tracker.fixed_draws:
-        breaches.append(Finding(Cause.NOISE, tracker.fresh_draws[0]))
+        breaches.append(Finding(Cause.TWO_NOISES, tracker.fixed_draws[0]))
     certain = [finding for finding in breaches if finding.cause is not Cause.LENGTH]
     if breaches and not certain and not is_repeated and time > 2:
         # A number that is there at another length too does not follow the length.

@@ -66,7 +66,9 @@ class Adds(nn.Module):
     ("name", "values", "remedy"),
     [
         ("position_ids", [0, 0, 1], "the name `positions`"),
-        ("pos", [4, 5, 6], "the name `positions`"),
+        ("pos", [0, 0, 0], "the name `positions`"),
+        ("steps", [4.0, 5.0, 6.0], "the name `positions`"),
+        ("mask", [0, 1, 1], "generation's own `attention_mask`"),
         ("attention_mask", [1, 0, 1], "generation's own `attention_mask`"),
         ("is_real", [True] * 3, "generation's own `attention_mask`"),
     ],
@@ -79,6 +81,19 @@ def test_prompt_kwargs_that_do_not_go_on_with_zeros(name, values, remedy):
     with pytest.raises(fca.ModelContractError, match=f"'{name}'.*{remedy}"):
         fca.score(*given, [[1, 2]], **extras)
     assert fca.generate(*given, 1, **extras).lengths.tolist() == [1]  # No new token is fed.
+
+
+def test_a_prompt_that_is_only_an_image_is_served():
+    def method(model, tokens, patches, is_patch, patch_index):
+        return model(tokens, image=is_patch * (patches.sum(-1) + patch_index))
+
+    model, prompt, counted = Adds(), ids(1, 3), np.arange(3)[None]
+    variables = random_variables(model, prompt, image=counted)
+    image = {"patches": np.ones((1, 3, 2)), "is_patch": counted >= 0, "patch_index": counted}
+    out = fca.generate(model, variables, prompt, 2, method=method, prompt_kwargs=image)
+    text, added = np.hstack([prompt, out.tokens]), jnp.array([[2, 3, 4, 0, 0]])
+    logits = Adds(decode=False).apply(variables, text, image=added)
+    close(out.logprobs, jax.nn.log_softmax(logits[:, 2:-1]).max(-1), 1e-4)
 
 
 def test_positions_under_another_name_are_served_through_a_method():

@@ -50,6 +50,23 @@ def test_each_token_gets_noise_of_its_own(key):
     assert (noise != noise_of(for_each_token, jax.random.key(2))).any()
 
 
+@pytest.mark.parametrize("flat", [(-1, 32), (-1,)])
+def test_noise_for_tokens_that_have_been_flattened(flat):
+    def draw(module, shape, positions):
+        return for_each_token(module, np.empty(shape).reshape(flat).shape, positions).reshape(shape)
+
+    assert len(np.unique(noise_of(draw), axis=0)) == NEW
+
+
+def test_a_table_of_noise_is_read_like_any_other_table():
+    def table(module):
+        return jax.random.normal(module.make_rng("noise"), (13 * 64, 32))
+
+    assert len(np.unique(noise_of(lambda module, _, at: table(module)[at]), axis=0)) == NEW
+    with pytest.raises(fca.ModelContractError, match="index within the call"):
+        noise_of(lambda module, shape, _: table(module)[None, : shape[1]])
+
+
 def test_noise_for_a_whole_sequence_stays_the_same():
     assert len(np.unique(noise_of(for_each_row), axis=0)) == 1
 

@@ -140,6 +140,7 @@ def test_the_check_of_a_long_request_never_holds_a_whole_mask(kind, scanned, mon
 
 
 MASKS = [
+    lambda ids: jnp.tile(jnp.stack([ids[:, None] - ids[None], jnp.tri(7, dtype=int)]), (3, 1, 1)),
     lambda ids: jnp.tril(jnp.ones((len(ids),) * 2, bool), -1),
     lambda ids: jnp.where(jnp.eye(len(ids)), 2.0, (ids[:, None] - ids[None]).T)[None, :, :, None],
     lambda ids: jnp.stack([ids[:, None] < ids[None], ids[None] * ids[:, None] > 9], 1),
