@@ -41,7 +41,7 @@ def test_beam_search():
         text.model, text.variables, expected["prompts"], 20, eos_id=13, length_penalty=0.8
     )
     found = [
-        rows(type(out)(tokens=t, lengths=n, scores=None))
+        rows(type(out)(tokens=t, lengths=n, scores=None, finish_reason=None))
         for t, n in zip(out.tokens, out.lengths, strict=True)
     ]
     assert found == expected["beam_tokens"]
