@@ -5,6 +5,7 @@ alone, so whatever else mixes tokens in the trace, or follows their index, is th
 """
 
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -126,7 +127,8 @@ def fields(options: Options) -> Float[Array, "..."]:
     """A number for a layer's fields, by which a trace shows whether they follow the length."""
     numbers = [x for x in (options.scale, options.logit_softcap) if x is not None]
     fixed = options.rope, options.chunk_size, *(float(x) for x in numbers if not is_traced(x))
-    code = jax.lax.sin(np.float32(hash(fixed) % 2**24))
+    # Python's `hash` of `None` or of a string is another number in each process.
+    code = jax.lax.sin(np.float32(zlib.crc32(repr(fixed).encode()) % 2**24))
     return sum((_mean(x).reshape(()) for x in numbers if is_traced(x)), code)
 
 
