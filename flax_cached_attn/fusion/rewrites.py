@@ -23,7 +23,7 @@ def left_to_xla(nodes: Sequence[Node]) -> set[Node]:
         sources = [x.root.node for x in node.inputs if x.root.node and not x.is_constant]
         # What only continues XLA's work has nothing to gain from a native program.
         continues = bool(sources) and kept.issuperset(sources)
-        is_constant = all(x.is_constant for x in node.inputs)
+        is_constant = node.outputs[0].is_constant
         merged = [source for source in sources if _merges(node, source)]
         if node.kind is Kind.OTHER or is_constant or continues or _is_masking(node) or merged:
             kept.update([node, *merged])

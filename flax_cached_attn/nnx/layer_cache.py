@@ -90,9 +90,10 @@ class CachedLayer(nnx.Module):
         self.init_cache((*rows, count("max_length", max_length), 0))
 
     def _cache_variables(self) -> dict[str, Any]:
-        """They are plain arrays if `nnx.update` gave such to a layer with no cache.
+        """The leaves of the layer's entry, by name: `nnx.Cache` variables, or plain arrays.
 
-        `nnx.bridge.ToLinen` does so at every call, with a layer that it has just built.
+        `nnx.update` sets plain arrays on a layer that has no cache yet, and `nnx.bridge.ToLinen`
+        builds such a layer at every call.
         """
         kinds, found = (nnx.Cache, jax.Array, np.ndarray), vars(self).items()
         return {name: v for name, v in found if is_entry_leaf(name) and isinstance(v, kinds)}

@@ -19,6 +19,7 @@ from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import map_entries
 from flax_cached_attn.cache.operations import with_lengths
+from flax_cached_attn.core.checks import is_key
 from flax_cached_attn.core.columns import read_columns
 from flax_cached_attn.core.jaxprs import equations
 from flax_cached_attn.proof.traces import Inputs, Notes, Trace, cache_holding, run, states_of
@@ -180,7 +181,7 @@ def made_up(types: Any, gain: Array) -> Any:
 
     @functools.cache
     def array(aval: Any, seed: int) -> Array:
-        if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        if is_key(aval):
             return jnp.broadcast_to(jax.random.key(0, dtype=aval.dtype), aval.shape)
         bits = jnp.full(aval.shape, seed, jnp.uint32)
         for axis in range(len(aval.shape) + 1):

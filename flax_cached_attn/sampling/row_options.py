@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from flax_cached_attn.core.checks import as_array, count, integers, is_traced, to_host
+from flax_cached_attn.core.checks import as_array, count, integers, is_key, is_traced, to_host
 from flax_cached_attn.core.ladder import bucket
 from flax_cached_attn.sampling.options import SamplingOptions
 
@@ -250,7 +250,7 @@ def _typed(key: Any) -> PRNGKeyArray:
         key = jax.random.wrap_key_data(as_array([key_data(_typed(one)) for one in key]))
     if getattr(key, "dtype", None) == np.uint32 and key.ndim in (1, 2):
         return jax.random.wrap_key_data(jnp.array(key))
-    if not (hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
+    if not is_key(key):
         raise TypeError(
             "`key` must be a JAX key, such as `jax.random.key(0)`, or one for each prompt; "
             f"got {key!r:.80}."
