@@ -12,6 +12,7 @@ from flax_cached_attn.cache.operations import reset as reset
 from flax_cached_attn.cache.operations import resize_cache as resize_cache
 from flax_cached_attn.cache.operations import rewind as rewind
 from flax_cached_attn.cache.operations import select_rows as select_rows
+from flax_cached_attn.cache.operations import with_attention_mask as with_attention_mask
 from flax_cached_attn.cache.operations import with_lengths as with_lengths
 from flax_cached_attn.decoding.result import Beams as Beams
 from flax_cached_attn.decoding.result import FinishReason as FinishReason
@@ -28,6 +29,10 @@ from flax_cached_attn.generation.drafts import PromptLookup as PromptLookup
 from flax_cached_attn.generation.engine import Engine as Engine
 from flax_cached_attn.generation.generate import generate as generate
 from flax_cached_attn.generation.generate import stream as stream
+from flax_cached_attn.generation.init_cache import init_cache as init_cache
+from flax_cached_attn.generation.own_loop import prefill as prefill
+from flax_cached_attn.generation.own_loop import step as step
+from flax_cached_attn.generation.sampling import sample as sample
 from flax_cached_attn.generation.scoring import score as score
 from flax_cached_attn.linen.attention import CachedAttention as CachedAttention
 from flax_cached_attn.linen.dense import Dense as Dense
@@ -38,7 +43,6 @@ from flax_cached_attn.linen.drop_in import (
 from flax_cached_attn.linen.drop_in import SelfAttention as SelfAttention
 from flax_cached_attn.linen.positions import Positions as Positions
 from flax_cached_attn.linen.recurrent import Recurrent as Recurrent
-from flax_cached_attn.model.empty_cache import init_cache as init_cache
 from flax_cached_attn.prefix.store import PrefixCache as PrefixCache
 from flax_cached_attn.quantization import quantize as quantize
 from flax_cached_attn.rewriting.accelerate import accelerate as accelerate

@@ -1,5 +1,6 @@
 """The exceptions that callers may want to tell apart. All of them are `ValueError`s."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +21,22 @@ class CacheOverflowError(CacheError):
         self.needed = needed
 
 
+class Breach(enum.Flag):
+    """What a model has been shown to do wrong. Where the cause is not known, it is several."""
+
+    POSITIONS = enum.auto()
+    MIXING = enum.auto()
+    UNCACHED = enum.auto()
+    CALLED_TWICE = enum.auto()
+
+
 class ModelContractError(ValueError):
     """A model does something that generation cannot drive correctly."""
+
+    def __init__(self, message: str, breach: Breach | None = None) -> None:
+        super().__init__(message)
+        # `init_cache` goes by this. It is `None` if the model only cannot be checked or driven.
+        self.breach = breach
 
 
 class CheckpointError(ValueError):

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from flax_cached_attn.attention.spans import Groups
+from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.cache.operations import check_cache, with_lengths
 from flax_cached_attn.core.trees import PackedTree
@@ -38,6 +40,7 @@ def assert_cache_consistent(
     inputs: Any = None,
     *,
     tolerance: float | None = None,
+    has_aux: bool = False,
     method: Method = None,
     model_kwargs: Mapping[str, Any] | None = None,
     row_kwargs: Mapping[str, Any] | None = None,
@@ -47,7 +50,9 @@ def assert_cache_consistent(
 
     It proves the model from its trace, as `generate` does, and checks its masks on the input,
     repeated to as many as 4,096 tokens. It then compares one prefill with two chunks,
-    single tokens and ragged chunks, which also tests the function of a `Recurrent`.
+    single tokens and ragged chunks, which also tests the function of a `Recurrent`. If its layers
+    have other rows than its input, as attention along time for each patch of a video does, it
+    only compares one prefill with two chunks and single tokens.
 
     Args:
         model: A linen module built on this package's layers with `decode=True`, or an NNX module
@@ -56,6 +61,8 @@ def assert_cache_consistent(
         inputs: `[batch, time]` ids or `[batch, time, features]`, with at least two steps.
         tolerance: The largest difference allowed, as a fraction of the largest output. `None`:
             1e-4, or 3e-2 if the outputs or the cache are narrower than float32.
+        has_aux: Whether the model returns `(outputs, aux)`. Whatever in `aux` has a value for each
+            token is compared too. The outputs may be any pytree of `[batch, time, ...]` arrays.
         method: The method to call in place of `__call__`, or its name.
         model_kwargs: Keywords for the model that all rows share.
         row_kwargs: Keywords for the model that have a row for each row of `inputs`.
@@ -90,69 +97,98 @@ def assert_cache_consistent(
         )
         empty = empty_cache(adapted, (inputs,), keywords(start.repeat(time, 1)), time)
         shared = {name: value for name, value in kwargs.items() if name not in rows}
-        _prove(adapted, shared, rows, takes_positions, inputs, unsized)
+        has_its_rows = all(entry.batch == (batch,) for entry in entries(empty).values())
+        if has_its_rows:
+            _prove(adapted, shared, rows, takes_positions, has_aux, inputs, unsized)
     except (CacheError, ModelContractError) as error:
         raise AssertionError(str(error)) from error
-    apply = jax.jit(lambda m, cache, x, at: m.apply(cache, (x,), keywords(at), PassFlags()))
 
-    def fed_in(chunks: Sequence[Any]) -> np.ndarray:
-        """The outputs if each call takes so many tokens of each row."""
+    @jax.jit
+    def apply(model: Model, cache: Cache, x: Array, positions: Array) -> tuple[list[Array], Cache]:
+        result, cache = model.apply(cache, (x,), keywords(positions), PassFlags())
+        return _per_token(result, x.shape[:2], has_aux), cache
+
+    def fed_in(chunks: Sequence[Any]) -> list[np.ndarray]:
+        """Each of the outputs, if each call takes so many tokens of each row."""
         cache, done = empty, np.zeros(batch, int)
-        outputs: list[list[np.ndarray]] = [[] for _ in range(batch)]
+        outputs: list[list[list[np.ndarray]]] = [[] for _ in range(batch)]
         for chunk in chunks:
             counts = np.broadcast_to(chunk, batch)
             columns = np.minimum(done[:, None] + np.arange(counts.max()), time - 1)
             x = inputs[np.arange(batch)[:, None], columns]
+            cache = with_lengths(cache, counts) if has_its_rows else cache
             with jax.default_matmul_precision("highest"):
-                output, cache = apply(
-                    adapted, with_lengths(cache, counts), x, columns.astype(np.int32)
-                )
-            if getattr(output, "shape", ())[:2] != x.shape[:2]:
-                raise AssertionError(
-                    f"For inputs of shape {x.shape} the model must return one [batch, time, ...] "
-                    f"array; it returned {jax.tree.map(jnp.shape, output)}."
-                )
-            for row, piece in enumerate(np.asarray(output)):
-                outputs[row].append(piece[: counts[row]])
+                arrays, cache = apply(adapted, cache, x, columns.astype(np.int32))
+            for row, count in enumerate(counts):
+                outputs[row].append([np.asarray(array)[row, :count] for array in arrays])
             done += counts
         check_cache(cache)
-        return np.stack([np.concatenate(pieces) for pieces in outputs])
+        joined = [[*map(np.concatenate, zip(*pieces, strict=True))] for pieces in outputs]
+        return [*map(np.stack, zip(*joined, strict=True))]
 
-    whole = fed_in([time])
-    if not np.isfinite(whole.astype(np.float64)).all():
+    wholes = fed_in([time])
+    if not all(np.isfinite(whole.astype(np.float64)).all() for whole in wholes):
         raise AssertionError("The outputs of one prefill are not finite.")
-    layers = entries(empty).values()
     if tolerance is None:
-        widths = [whole.dtype.itemsize] + [x.data.dtype.itemsize for e in layers for x in e.stored]
-        tolerance = 1e-4 if min(widths) >= 4 else 3e-2
-    whole = whole.astype(np.float64)
-    bound = tolerance * np.abs(whole).max()
+        types = [x.dtype for x in wholes if jnp.issubdtype(x.dtype, jnp.floating)]
+        types += [x.data.dtype for entry in entries(empty).values() for x in entry.stored]
+        tolerance = 1e-4 if all(dtype.itemsize >= 4 for dtype in types) else 3e-2
 
     ragged = 1 + np.arange(batch) % (time - 1)
     splits: dict[str, list[Any]] = {
         "two chunks": [time // 2, time - time // 2],
         "single tokens": [1] * time,
-        "ragged chunks": [ragged, time - ragged],
     }
+    if has_its_rows:
+        splits["ragged chunks"] = [ragged, time - ragged]
     for name, chunks in splits.items():
-        errors = np.abs(fed_in(chunks).astype(np.float64) - whole).reshape(batch, time, -1).max(-1)
-        for step, row in np.argwhere(~(bound >= errors.T))[:1]:
-            raise AssertionError(
-                f"Fed as {name}, row {row} differs from one prefill at position {step}, by "
-                f"{errors[row, step]:.3g} where {bound:.3g} is allowed. Look for a `Recurrent` "
-                "whose function loses some of its state or reads the padding, or raise `tolerance`."
-            )
+        for whole, output in zip(wholes, fed_in(chunks), strict=True):
+            _compare(name, whole.astype(np.float64), output.astype(np.float64), tolerance)
+
+
+def _per_token(result: Any, shape: tuple[int, ...], has_aux: bool) -> list[Array]:
+    """The arrays of a model's result that have a value for each of its `[batch, time]` tokens."""
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    outputs, aux = map(jax.tree.leaves, result if has_aux and is_pair else (result, None))
+    if (has_aux and not is_pair) or {jnp.shape(leaf)[:2] for leaf in outputs} != {shape}:
+        wanted = "`(outputs, aux)`, with outputs that are" if has_aux else "only"
+        raise AssertionError(
+            f"For inputs that start with {shape} the model must return {wanted} [batch, time, ...] "
+            f"arrays; it returned {jax.tree.map(jnp.shape, result)}. Set `has_aux` to suit it, or "
+            "pass a `method`."
+        )
+    return outputs + [leaf for leaf in aux if jnp.shape(leaf)[:2] == shape]
+
+
+def _compare(split: str, whole: np.ndarray, output: np.ndarray, tolerance: float) -> None:
+    bound = tolerance * np.abs(whole).max()
+    errors = np.abs(output - whole).reshape(*whole.shape[:2], -1).max(-1)
+    for step, row in np.argwhere(~(bound >= errors.T))[:1]:
+        raise AssertionError(
+            f"Fed as {split}, row {row} differs from one prefill at position {step}, by "
+            f"{errors[row, step]:.3g} where {bound:.3g} is allowed. Look for a `Recurrent` "
+            "whose function loses some of its state or reads the padding, or raise `tolerance`."
+        )
 
 
 def _prove(
-    model: Model, shared: Any, rows: Any, takes_positions: bool, inputs: Any, cache: Any
+    model: Model,
+    shared: Any,
+    rows: Any,
+    takes_positions: bool,
+    has_aux: bool,
+    inputs: Any,
+    cache: Any,
 ) -> None:
     def call(given: Inputs, flags: PassFlags, log: AttentionLog) -> Any:
         model, shared = given.shared
         keywords = shared.unpack() | given.rows
         keywords |= {"positions": given.positions} if takes_positions else {}
         keywords |= {} if given.logits_at is None else {"logits_at": given.logits_at}
-        return model.apply(given.cache, (given.tokens,), keywords, flags, log)
+        result, cache = model.apply(given.cache, (given.tokens,), keywords, flags, log)
+        if given.logits_at is None:
+            result = _per_token(result, given.tokens.shape[:2], has_aux)
+        return result, cache
 
     given, time = Inputs((model, PackedTree.pack(shared)), rows, inputs, {}), inputs.shape[1]
     limit = min(filter(None, (entry.limit for entry in entries(cache).values())), default=None)

@@ -15,14 +15,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from flax_cached_attn.attention import cross, masked, segments, stand_ins
+from flax_cached_attn.attention import cross, hidden, masked, segments, stand_ins
 from flax_cached_attn.attention.arguments import Arguments
-from flax_cached_attn.attention.layer_cache import LayerCache, call_lengths
+from flax_cached_attn.attention.layer_cache import LayerCache
 from flax_cached_attn.attention.options import Heads, Options
+from flax_cached_attn.attention.runs import Run
 from flax_cached_attn.attention.spans import Groups
 from flax_cached_attn.attention.step import KV, ScoreTerms, StepOptions, Tokens, step
 from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.entry import StaticKeys
+from flax_cached_attn.cache.entry import StaticKeys, flagged
 from flax_cached_attn.core.checks import is_traced
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels.call import bias_distances
@@ -37,7 +38,9 @@ class AttentionCall:
     Attributes:
         cached: Whether the call goes through the cache.
         entry: What the cache holds for this layer, if anything.
-        lengths: Each row's real tokens; `None` in an uncached call that was given none.
+        run: Each row's real tokens.
+        lengths: How many those are; `None` in an uncached call that was given none.
+        groups: The tokens that belong together, once the real ones have been moved to the left.
         shared: Another layer's keys and values, which it reads in place of its own.
         kv: What it has attended to, for `return_kv`.
     """
@@ -66,25 +69,29 @@ class AttentionCall:
         self.causal = not options.static_kv and bool(
             self.cached or options.causal or options.reach or self.shared is not None
         )
-        self.groups = arguments.groups(shape, self.cached)
-        self.segment_ids = self.groups.segment_ids
         self.entry = options.read(cache, self.batch, self.time) if self.cached else None
         if self.shared is not None:
             self._check_shared()
-        elif not self.cached and (own_keys or self.causal):
-            cache.audit_uncached(arguments.mode, self.time)
+        elif self.causal or (own_keys and not self.cached):
+            given = arguments.mode, arguments.lengths, arguments.segment_ids
+            self.entry = cache.begin(self.entry, shape, self.cached, *given)
         self.stands_in = self.cached and cache.flags.stand_ins
         self.stands_in |= isinstance(self.shared, stand_ins.Shared)
         self._reads_cache = self.cached or (
             isinstance(self.shared, KV) and not self.shared.call.uncached
         )
+        self._given_mask = arguments.mask
         if self._reads_cache and cache.flags.drops_masks and not options.static_kv:
             self.arguments = dataclasses.replace(arguments, mask=None)
-        self.lengths: Any = None
-        if (self.cached or arguments.lengths is not None) and not self.stands_in:
-            self.lengths = call_lengths(self.entry, arguments.lengths, self.batch, self.time)
+        self._find_real_tokens()
+        groups = arguments.groups(shape, self._reads_cache or self.stands_in)
+        # A row starts again where its caller says so, which is no concern of the proof's.
+        self.segment_ids = None if self.stands_in else self.run.to_left(groups.segment_ids)
+        self.groups = Groups(
+            groups.prefix_lengths, self.run.to_left(groups.block_ids), self.segment_ids
+        )
         shares = arguments.return_kv or self.shared is not None
-        if options.static_kv and (shares or self.segment_ids is not None):
+        if options.static_kv and (shares or arguments.segment_ids is not None):
             raise ValueError(
                 "`segment_ids`, `return_kv` and `shared_kv` are for self-attention, and this layer "
                 "has `static_kv`. Keep a segment from another's source with `mask`."
@@ -95,6 +102,17 @@ class AttentionCall:
                     f"`{name}` loosens causal self-attention, and this call is not causal. "
                     "Build the layer with `causal=True` in place of a causal mask."
                 )
+
+    def _find_real_tokens(self) -> None:
+        """Sets `run` and `lengths`, and takes any pending mask out of the entry."""
+        shape, given = (*self.batch, self.time), self.arguments.lengths
+        self.run = Run.of(None, None, shape) if self.stands_in else Run.of(self.entry, given, shape)
+        is_known = (self.cached or given is not None) and not self.stands_in
+        self.lengths: Any = self.run.lengths if is_known else None
+        if self.entry is not None and self.entry.has_pending_mask:
+            self.entry = self.entry.with_nothing_pending()
+        if isinstance(self.shared, KV) and self.shared.starts is not None:
+            self.run = self.run._replace(starts=self.shared.starts.reshape(self.batch))
 
     @property
     def adds_to_mask(self) -> bool:
@@ -111,7 +129,7 @@ class AttentionCall:
         """The inputs of the projections with zeros for padding, whose NaN would reach gradients."""
         if self.lengths is None:
             return [query, *others]
-        real = masked.real_tokens(self.lengths, self.time)[..., None]
+        real = self.run.is_real[..., None]
         own = not self.options.static_kv
         padded = [
             jnp.where(real, x, 0) if own and jnp.shape(x)[-2:-1] == (self.time,) else x
@@ -121,12 +139,16 @@ class AttentionCall:
 
     def positions(self) -> Int[Array, "*batch time"]:
         """Each query's position in its row, or in its segment."""
+        return self.run.back(self._positions_on_the_left())
+
+    def _positions_on_the_left(self) -> Int[Array, "*batch time"]:
         if isinstance(self.shared, KV):
             return self.shared.positions.reshape(*self.batch, self.time)
+        held = None if self.entry is None else self.entry.index
         if self.segment_ids is not None:
-            return segments.positions(self.segment_ids)
+            return segments.positions(self.segment_ids, held)
         steps = jnp.broadcast_to(jnp.arange(self.time, dtype=jnp.int32), (*self.batch, self.time))
-        positions = steps if self.entry is None else self.entry.index[..., None] + steps
+        positions = steps if held is None else held[..., None] + steps
         return stand_ins.POSITIONS.bind(positions) if self.stands_in else positions
 
     def attend(
@@ -187,10 +209,6 @@ class AttentionCall:
                 "`shared_kv`, or has `static_kv` and a cache that holds them."
             )
         key, value = (None, None) if project is None else project()
-        if positions is None and self.segment_ids is not None:
-            positions = self.positions()
-        tokens = Tokens(query, key, value, self.lengths, None, positions, self.groups)
-
         keys = self.time if key is None else key.shape[-3]
         is_square = keys == self.time and not options.static_kv
         is_for_self = self.adds_to_mask or options.rope or self.arguments.return_kv
@@ -201,8 +219,13 @@ class AttentionCall:
                 "self-attention. Build cross-attention with `static_kv=True` or `decode=False`, "
                 "and hide its padding with `mask`."
             )
+        query, key, value, positions = self.run.to_left((query, key, value, positions))
+        if positions is None and self.segment_ids is not None:
+            positions = self._positions_on_the_left()
+        tokens = Tokens(query, key, value, self.lengths, None, positions, self.groups)
         if self.causal or (is_square and self.arguments.go_beyond_flax):
-            return self._by_step(tokens, step_options, attention if needs_weights else None)
+            kernel = attention if needs_weights else None
+            return self.run.back(self._by_step(tokens, step_options, kernel))
         tokens = dataclasses.replace(
             tokens, mask=self.arguments.mask, lengths=self.lengths if is_square else None
         )
@@ -227,26 +250,34 @@ class AttentionCall:
         if not self.causal:
             groups = dataclasses.replace(groups, prefix_lengths=lengths)
         if self.cached:
-            held, groups, is_read = self._entry_to_read(tokens.key, tokens.value, groups)
-            source, slots = held if is_read else None, held.capacity
-            if not (is_read or self.cache.only_allocates):
-                query = jnp.where((held.fault != 0)[..., None, None, None], jnp.nan, query)
+            held, groups = self._entry_to_read(tokens.key, tokens.value, groups)
+            source, slots = None if self.cache.only_allocates else held, held.capacity
         elif source is not None:
             groups = self._groups_of_reader(groups)
             slots = None if source.call.uncached else source.call.capacity
         if groups.prefix_lengths is not None:
             groups = dataclasses.replace(groups, prefix_lengths=jnp.asarray(groups.prefix_lengths))
 
-        mask, over_new_tokens = masked.for_kernel(
-            self.arguments.mask, query.shape, None if self.options.reach else slots, bool(source)
+        # Neither a ring's slots nor those of a row that starts again follow the positions.
+        has_slot_order = not self.options.reach and not (source and groups.segment_ids is not None)
+        slots_in_order = slots if has_slot_order else None
+        mask, over_new_tokens = self._on_the_left(
+            self.arguments.mask, query.shape, slots_in_order, bool(source)
         )
+        note = None
+        if self.cached and source is not None and self.cache.flags.watches_masks:
+            given = self._on_the_left(self._given_mask, query.shape, slots_in_order, True)
+            source, groups, note = hidden.before_call(self.cache, source, groups, self.run, *given)
+        if self.cached and source is not None:
+            self._check_room(source)
         # A model that was not told of a prefix or of blocks may well pass a causal mask.
         is_told = self.groups.see_ahead(self.time) or not self.causal
         if mask is not None and groups.see_ahead(self.time) and not is_told:
             mask = masked.opened_within(mask, groups.spans(0 * lengths, self.time, None)[0])
         bias = None
         if self.arguments.bias is not None:
-            is_apart = source.call.unstored if self.shared else self.cache.peeks
+            is_apart = self.cache.peeks or groups.segment_ids is not None
+            is_apart = source.call.unstored if self.shared else is_apart
             keys = (
                 self.time if source is None else (slots or self.time) + self.time * bool(is_apart)
             )
@@ -261,34 +292,56 @@ class AttentionCall:
             ScoreTerms(bias, self._sinks(query)),
             None if attention is None else self._as_kernel(attention),
         )
+        if self.kv is not None and self.run.starts is not None:
+            self.kv = dataclasses.replace(self.kv, starts=jnp.ravel(self.run.starts))
         if entry is not None:
             if groups.block_ids is not None:
                 entry = counters.after_blocks(entry, groups.block_ids, source.index)
+            if note is not None:
+                entry = entry.replace(fault=flagged(entry.fault, note.code))
             self.cache.write(entry)
         return output
 
-    def _entry_to_read(self, key: Heads, value: Heads, groups: Groups) -> tuple[Any, Groups, bool]:
-        """The entry, ready for this call; the groups of its tokens; and whether they go in it."""
+    def _on_the_left(
+        self, mask: Any, query_shape: tuple[int, ...], slots: int | None, writes: bool
+    ) -> tuple[Any, bool]:
+        """`masked.for_kernel`, for rows whose real tokens have been moved to the left."""
+        mask, is_over_new_tokens = masked.for_kernel(mask, query_shape, slots, writes)
+        mask = self.run.to_left(mask)
+        return self.run.to_left(mask, -1) if is_over_new_tokens else mask, is_over_new_tokens
+
+    def _check_room(self, entry: Any) -> None:
+        if self.cache.peeks:
+            return
+        if self.segment_ids is None:
+            counters.check_room(entry, self.lengths, self.cache.path)
+        elif not is_traced(entry.index, self.segment_ids, self.lengths):
+            positions = self._positions_on_the_left()
+            counters.before_last_segment(entry, positions, self.lengths, self.cache.path)
+        self.cache.before_appending(entry, self.lengths, self.time)
+
+    def _entry_to_read(self, key: Heads, value: Heads, groups: Groups) -> tuple[Any, Groups]:
+        """The entry, ready for this call, and the groups of its tokens."""
         cache, prefix, blocks = self.cache, groups.prefix_lengths, groups.block_ids
-        held, is_read = self._entry_for(key, value)
-        if self.entry is None and not cache.only_allocates:
-            held = cache.checked_against_others(held)
-        blocks, held = (
-            held.next_blocks if blocks is None else blocks,
-            held.replace(next_blocks=None),
-        )
+        held = self._entry_for(key, value)
+        blocks = held.next_blocks if blocks is None else blocks
+        held = held.replace(next_blocks=None)
+        if groups.segment_ids is not None and (prefix is not None or blocks is not None):
+            raise ValueError(
+                "A cached call takes `segment_ids`, or `prefix_lengths` and `block_ids`, but not "
+                "both. Feed one segment in a call, and `reset` the rows between calls."
+            )
         if prefix is not None:
-            held = counters.with_prefix(held, prefix if is_read else 0, cache.path)
+            held = counters.with_prefix(held, 0 if cache.only_allocates else prefix, cache.path)
         if blocks is not None:
             held = counters.before_blocks(held, blocks, self.lengths, cache.path)
-        if not is_read:
+        if cache.only_allocates:
             cache.write(held)
-            return held, groups, False
-        if not cache.peeks:
-            counters.check_room(held, self.lengths, cache.path)
-            cache.before_appending(held, self.lengths, self.time)
+            return held, groups
+        if groups.segment_ids is not None:
+            return held, groups
         prefix = None if held.prefix is None else jnp.maximum(held.prefix - held.index, 0)
-        return held, Groups(prefix, blocks), True
+        return held, Groups(prefix, blocks)
 
     def _check_shared(self) -> None:
         kv, options = self.shared, self.options
@@ -318,29 +371,27 @@ class AttentionCall:
             own = dataclasses.replace(own, prefix_lengths=left)
         return own.over(theirs)
 
-    def _entry_for(self, key: Heads, value: Heads) -> tuple[Any, bool]:
-        """The layer's entry or a new one, and whether this call stores its tokens there."""
-        options, cache, mode = self.options, self.cache, self.arguments.mode
+    def _entry_for(self, key: Heads, value: Heads) -> Any:
+        """The layer's entry, or a new one."""
+        options, cache = self.options, self.cache
         if self.entry is not None:
             entry = options.with_heads(self.entry, key, value, self.entry.capacity)
             options.check_heads(cache, entry, key, value)
-            return entry, not cache.only_allocates
+            return entry
         capacity = cache.flags.max_length or options.max_length
         entry = options.empty_entry(
             key, value, capacity or (0 if cache.flags.unsized else self.time)
         )
         if cache.only_allocates:
-            return entry, False
-        sized_by_input = mode is None and cache.input_gives_size
-        if options.max_length is not None or (options.reach and not sized_by_input):
-            return entry, True
-        if not sized_by_input:
+            return entry
+        may_mean_to_allocate = self.arguments.mode is None and cache.flax_allocates_in_a_call
+        if options.max_length is None and (may_mean_to_allocate or not options.reach):
             raise CacheError(
-                f"{'`decode=True`' if mode is None else f'mode={mode!r}'} needs a cache"
-                f"{cache.place}, and the layer has no `max_length` to make one with. Set that "
-                "field, or make a cache with `init_cache`."
+                f"{cache.layer_name}{cache.place} needs a cache, and has no `max_length` to make "
+                "one with. To prefill this input, use `prefill(model, variables, inputs, "
+                "max_length=...)`, or set that field. To allocate an empty cache, use `init_cache`."
             )
-        return entry, False
+        return cache.checked_against_others(entry)
 
     def _over_kept_keys(
         self,
@@ -352,8 +403,6 @@ class AttentionCall:
     ) -> Output:
         """Cross-attention over keys and values that are projected once for a row."""
         assert self.entry is None or isinstance(self.entry, StaticKeys)
-        if self.options.max_length is None:
-            self.cache.require_entry(self.entry, self.arguments.mode)
         before, filled = cross.with_source(
             self.options, self.cache, self.entry, project, self.lengths
         )
@@ -367,7 +416,7 @@ class AttentionCall:
             output = masked.bidirectional(attention, tokens, None, bias, sinks)
         else:
             output = cross.attend(step_options, query, after, mask, sinks)
-        failed = (after.fault != 0)[..., None] & masked.real_tokens(self.lengths, self.time)
+        failed = (after.fault != 0)[..., None] & self.run.is_real
         return jnp.where(failed[..., None, None], jnp.nan, output)
 
     def _as_kernel(self, attention: masked.Attention) -> Callable[..., Array]:

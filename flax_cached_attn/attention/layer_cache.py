@@ -1,18 +1,18 @@
 """What every cached layer does with its entry, whichever framework holds the arrays."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, cast
 
 from jaxtyping import Array, Int
 
+from flax_cached_attn.attention import agreement
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import Entry
 from flax_cached_attn.cache.leaves import leaves_of, read_entry
 from flax_cached_attn.cache.operations import check_kind
-from flax_cached_attn.core.checks import integers, per_row
-from flax_cached_attn.errors import CacheError, ModelContractError
-from flax_cached_attn.model.protocol import PassFlags
+from flax_cached_attn.errors import Breach, CacheError, ModelContractError
+from flax_cached_attn.model.protocol import LayerCall, PassFlags
 
 Mode = Literal["full", "prefill", "decode", "peek"] | None
 AnyEntry = TypeVar("AnyEntry", bound=Entry)
@@ -36,8 +36,8 @@ class LayerCache(abc.ABC):
     flags: PassFlags
     only_allocates: bool
     peeks = False
-    # Whether a layer with no cache and no `max_length` takes its input as the size of one.
-    input_gives_size = False
+    # Whether Flax's own layer takes a call with no cache as a request to allocate an empty one.
+    flax_allocates_in_a_call = False
 
     @abc.abstractmethod
     def read_leaves(self) -> Mapping[str, Any]:
@@ -50,6 +50,14 @@ class LayerCache(abc.ABC):
     @abc.abstractmethod
     def write_leaves(self, leaves: Mapping[str, Array]) -> None:
         """Replaces or adds these arrays."""
+
+    @abc.abstractmethod
+    def surroundings(self) -> agreement.Surroundings:
+        """What the other layers have done so far in a direct call of the model."""
+
+    @abc.abstractmethod
+    def change_attention_faults(self, change: Callable[[Array], Array]) -> None:
+        """Replaces the `fault` of each self-attention layer of the model that it can reach."""
 
     def before_appending(self, entry: Entry, lengths: Int[Array, "*batch"], time: int) -> None:
         """A chance to look at the rest of the model, as attention is about to append to `entry`."""
@@ -109,31 +117,54 @@ class LayerCache(abc.ABC):
             "`init_cache`."
         )
 
-    def require_entry(self, entry: Entry | None, mode: Mode) -> None:
-        """For a layer whose entry has no size: it starts one by itself only in a prefill."""
-        if entry is None and not self.only_allocates and mode != "prefill":
-            raise CacheError(
-                f"`{self.layer_name}` has no cache{self.place}, and cannot know whether the "
-                "attention layers will store this input. Make the cache with `init_cache`, or "
-                "pass mode='prefill'."
-            )
+    def begin(
+        self,
+        entry: AnyEntry | None,
+        shape: tuple[int, ...],
+        cached: bool,
+        mode: Mode,
+        lengths: Any = None,
+        segment_ids: Any = None,
+    ) -> AnyEntry | None:
+        """Checks a call on the model's tokens against the rest of the pass. Returns the entry.
 
-    def audit_uncached(self, mode: Mode, time: int) -> None:
-        """In generation's trial pass, raises if a layer that follows the tokens has no cache."""
-        if self.flags.audit and mode is None and time == 1:
-            raise ModelContractError(
-                f"{self.layer_name}{self.place} keeps no cache, so it would start again at every "
-                "step. Build it with `decode=True`. If it does not work on the tokens being "
-                "generated, call it with mode='full'."
-            )
+        Args:
+            entry: What `read` gave, or `None` if the call is not `cached`.
+            shape: The `[*batch, time]` of its tokens.
+            cached: What `is_used` gave.
+            mode: The call's, like the next two.
+            lengths: Only whether there are any matters.
+            segment_ids: Likewise.
+        """
+        if self.peeks or not (cached or mode is None):
+            return entry
+        given = lengths is not None, segment_ids is not None
+        call = LayerCall(self.layer_name, self.path, shape, cached, *given)
+        if self.flags.log is not None:
+            self.flags.log.calls.append(call)
+        if self.flags.audit and not cached and shape[-1] == 1:
+            raise keeps_no_cache(call)
+        if self.is_direct and (cached or self.has_entry()):
+            around = self.surroundings()
+            has_segments = call.has_segments and shape[-1] != 1
+            agreement.check_arguments(around, call._replace(has_segments=has_segments))
+            return agreement.checked(around, call, entry) if cached else entry
+        return entry
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the user feeds the model, with nothing of ours around the call."""
+        return self.flags.is_direct and not (self.only_allocates or self.flags.stand_ins)
 
     def _audit(self, entry: Entry | None, time: int) -> None:
         """In generation's trial pass of one token, raises on a breach of the model contract."""
         if entry is not None:
             raise ModelContractError(
                 f"{self.layer_name}{self.place} is called twice in one pass, so both calls would "
-                "write to one cache. To share weights between depths, share the projections and "
-                "give each depth its own `CachedAttention`."
+                "write to one cache. To share a block between depths in linen, repeat it with "
+                '`nn.scan(variable_broadcast="params")` and `variable_axes={"cache": 0}`. Or share '
+                "the projections, and give each depth its own `CachedAttention`.",
+                Breach.CALLED_TWICE,
             )
         if time != 1:
             raise ModelContractError(
@@ -144,10 +175,9 @@ class LayerCache(abc.ABC):
             )
 
 
-def call_lengths(
-    entry: Entry | None, lengths: Any, batch: tuple[int, ...], time: int
-) -> Int[Array, "*batch"]:
-    """Each row's real tokens in a call: its `lengths`, else those of `with_lengths`, else all."""
-    if lengths is not None:
-        lengths = per_row("lengths", integers("lengths", lengths), batch)
-    return counters.lengths_of_call(entry, lengths, batch, time)
+def keeps_no_cache(call: LayerCall) -> ModelContractError:
+    return ModelContractError(
+        f"{call.name}{counters.place(call.path)} keeps no cache, so it would start again at every "
+        "step. Build it with `decode=True`. If it does not work on the tokens being generated, "
+        "call it with mode='full'."
+    )

@@ -1,5 +1,7 @@
 """What a `Recurrent` layer does: it keeps a model's own state for each row, in the cache."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from flax_cached_attn.attention import masked, segments, stand_ins
-from flax_cached_attn.attention.layer_cache import LayerCache, Mode, call_lengths
+from flax_cached_attn.attention import segments, stand_ins
+from flax_cached_attn.attention.layer_cache import LayerCache, Mode
+from flax_cached_attn.attention.runs import Run
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import OwnState
 
@@ -35,7 +38,44 @@ def over_chunk(
     cache: LayerCache, function: Chunk, initial: State, x: Any, mode: Mode, lengths: Any
 ) -> Any:
     """Calls `function` from each row's state, keeps the state that it returns, and gives `y`."""
-    batch, time = token_shape(x)
+
+    def checked(state: State, x: Any, run: Run, restarts: None) -> tuple[State, Any]:
+        if run.starts is not None:
+            _check_holds_no_tokens(function, token_shape(x))
+        return function(state, x, jnp.asarray(run.lengths))
+
+    return _kept(cache, checked, initial, x, mode, lengths, None)
+
+
+def _check_holds_no_tokens(function: Chunk, shape: tuple[int, ...]) -> None:
+    """Only `x` has its padding moved, so nothing else may be laid out in the call's columns."""
+    held: list[Any] = []
+    while isinstance(function, functools.partial):
+        held, function = [held, function.args, function.keywords], function.func
+    if inspect.isfunction(function):
+        held += [inspect.getclosurevars(function).nonlocals, function.__defaults__]
+    if any(getattr(leaf, "shape", ())[:2] == shape for leaf in jax.tree.leaves(held)):
+        raise ValueError(
+            f"The function of a `Recurrent` holds an array that starts with the call's shape, "
+            f"{shape}. After `with_attention_mask` only `x` has its padding moved to the right, so "
+            "pass that array in `x`, which may be a pytree."
+        )
+
+
+def _kept(
+    cache: LayerCache,
+    function: Callable[[State, Any, Run, Any], tuple[State, Any]],
+    initial: State,
+    x: Any,
+    mode: Mode,
+    lengths: Any,
+    segment_ids: Any,
+) -> Any:
+    """Calls `function(state, x, run, restarts)` with each row's real tokens on the left.
+
+    `restarts` marks the tokens that start a segment, if the call has `segment_ids`.
+    """
+    batch, time = shape = token_shape(x)
     initial = jax.tree.map(jnp.asarray, initial)
     arrays, structure = jax.tree.flatten(initial)
     if not arrays or any(array.shape[:1] != (batch,) for array in arrays):
@@ -45,13 +85,11 @@ def over_chunk(
         )
     cached = cache.is_used(mode, time)
     entry = cache.read(OwnState, (batch,), time) if cached else None
-    if cached:
-        cache.require_entry(entry, mode)
-    else:
-        cache.audit_uncached(mode, time)
+    entry = cache.begin(entry, shape, cached, mode, lengths, segment_ids)
+    segment_ids = segments.checked(segment_ids, shape, cached)
     if stands_in := cached and cache.flags.stand_ins:
-        entry = jax.tree.map(stand_ins.ENTER.bind, entry)
-    lengths = jnp.asarray(call_lengths(entry, lengths, (batch,), time))
+        entry, segment_ids = jax.tree.map(stand_ins.ENTER.bind, entry), None
+    run = Run.of(entry, lengths, shape)
 
     # NNX's `init_cache` does not know the shapes, and leaves an entry with no arrays.
     empty = tuple(jnp.zeros_like(array, array.dtype) for array in arrays)
@@ -60,21 +98,26 @@ def over_chunk(
     if [(a.shape, a.dtype) for a in before.state] != [(a.shape, a.dtype) for a in arrays]:
         wanted = before.replace(state=empty).describe()
         raise cache.misfit(f"it holds {before.describe()}, and `initial` is {wanted}")
-    after = counters.advance(before, lengths, time)
+    start, counts, restarts = before, jnp.asarray(run.lengths), None
+    if segment_ids is not None:
+        positions = segments.positions(run.to_left(segment_ids), before.index)
+        start, skipped = counters.before_last_segment(before, positions, counts)
+        counts, restarts = counts - skipped, positions == 0
+    after = counters.advance(start, counts, time)
     kept = jax.tree.unflatten(structure, before.state)
     state = initial if entry is None else _where(before.index == 0, initial, kept)
 
     # NaN in padding would otherwise reach the state, or the gradients.
-    real = masked.real_tokens(lengths, time)
-    cleared = _where(real, x, jax.tree.map(jnp.zeros_like, x))
-    state, y = _checked(function(state, cleared, lengths), initial)
+    real = run.is_real_on_the_left
+    cleared = _where(real, run.to_left(x), jax.tree.map(jnp.zeros_like, x))
+    state, y = _checked(function(state, cleared, run, restarts), initial)
     if cached:
-        state = _where(after.index > before.index, state, kept)
+        state = _where(after.index > start.index, state, kept)
         after = after.replace(state=tuple(jax.tree.leaves(state)))
         cache.write(before if cache.only_allocates else after)
     failed = (after.fault != 0)[:, None] & real
-    y = jax.tree.map(lambda leaf: _nan_where(failed, leaf), y)
-    return stand_ins.recurrent(x, y, (batch, time)) if stands_in else y
+    y = run.back(jax.tree.map(lambda leaf: _nan_where(failed, leaf), y))
+    return stand_ins.recurrent(x, y, shape) if stands_in else y
 
 
 def over_tokens(
@@ -92,10 +135,8 @@ def over_tokens(
     If `step` `makes_parameters`, it is first called outside the scan, where they cannot be made.
     """
     shape = token_shape(x)
-    segment_ids = segments.checked(segment_ids, shape, cache.is_used(mode, shape[1]))
-    restarts = None if segment_ids is None else segments.positions(segment_ids) == 0
 
-    def scan(state: State, x: Any, lengths: Int[Array, " batch"]) -> tuple[State, Any]:
+    def scan(state: State, x: Any, run: Run, restarts: Any) -> tuple[State, Any]:
         def one_token(state: State, inputs: Any) -> tuple[State, Any]:
             x, is_real, restarts = inputs
             if restarts is not None:
@@ -104,7 +145,7 @@ def over_tokens(
             return _where(is_real, new, state), y
 
         # A step that divides by a norm of zeros would make the gradients NaN, though it is dropped.
-        real = masked.real_tokens(lengths, shape[1])
+        real = run.is_real_on_the_left
         x = _where(real, x, jax.tree.map(jnp.ones_like, x))
         inputs = (x, real, restarts)
         if shape[1] == 1 or makes_parameters:
@@ -114,7 +155,7 @@ def over_tokens(
         last, y = jax.lax.scan(one_token, state, _time_first(inputs))
         return last, _time_first(y)
 
-    return over_chunk(cache, scan, initial, x, mode, lengths)
+    return _kept(cache, scan, initial, x, mode, lengths, segment_ids)
 
 
 def _checked(result: Any, like: State) -> tuple[State, Any]:

@@ -1,4 +1,4 @@
-"""Packed sequences: several in one row, told apart by `segment_ids`."""
+"""Several sequences in one row of a call, told apart by `segment_ids`."""
 
 from typing import Any
 
@@ -15,12 +15,9 @@ def checked(
     """A caller's `segment_ids` for tokens of this `[*batch, time]` shape."""
     if segment_ids is None:
         return None
-    if cached:
-        raise ValueError(
-            "`segment_ids` pack several sequences into a row, and a row of a cache holds one. "
-            "Use them with mode='full'."
-        )
-    return jnp.asarray(per_token("segment_ids", segment_ids, shape))
+    ids = jnp.asarray(per_token("segment_ids", segment_ids, shape))
+    # One token can only continue its row, which is an ordinary step.
+    return None if cached and shape[-1] == 1 else ids
 
 
 def per_token(name: str, ids: Any, shape: tuple[int, ...]) -> Int[Any, "*batch time"]:
@@ -34,9 +31,14 @@ def per_token(name: str, ids: Any, shape: tuple[int, ...]) -> Int[Any, "*batch t
     return ids
 
 
-def positions(segment_ids: Int[Array, "*batch time"]) -> Int[Array, "*batch time"]:
-    """Each token's position in its segment. A segment starts wherever the id changes."""
+def positions(
+    segment_ids: Int[Array, "*batch time"], held: Int[Array, "*batch"] | None = None
+) -> Int[Array, "*batch time"]:
+    """Each token's position in its segment. A segment starts wherever the id changes.
+
+    The first segment follows the tokens that its row `held` before the call.
+    """
     steps = lax.broadcasted_iota(jnp.int32, segment_ids.shape, segment_ids.ndim - 1)
     before = jnp.concatenate([segment_ids[..., :1], segment_ids[..., :-1]], -1)
     starts = lax.cummax(jnp.where(segment_ids != before, steps, 0), segment_ids.ndim - 1)
-    return steps - starts
+    return steps - (starts if held is None else jnp.where(starts == 0, -held[..., None], starts))

@@ -19,24 +19,30 @@ class Groups:
 
     Attributes:
         prefix_lengths: How many of the first tokens of the call, or of a segment, see one another.
+        hidden: How many of the tokens that a row already holds, from its first, no query sees.
     """
 
     prefix_lengths: Int[Array, "*batch"] | None = None
     block_ids: PerToken | None = None
     segment_ids: PerToken | None = None
+    hidden: Int[Array, "*batch"] | None = None
 
     def spans(
         self, index: Int[Array, "*batch"], time: int, chunk_size: int | None
     ) -> tuple[PerToken | None, PerToken | None]:
         """The `ahead` and `behind` of a `Call`, for rows that held `index` tokens before it."""
         steps = jnp.broadcast_to(jnp.arange(time, dtype=jnp.int32), (*index.shape, time))
-        reaches, ends, behind = [], [], None
+        reaches, ends, behind, positions = [], [], None, index[..., None] + steps
         if self.segment_ids is not None:
-            behind = steps = segments.positions(self.segment_ids)
+            steps = segments.positions(self.segment_ids)
+            behind = positions = segments.positions(self.segment_ids, index)
             ends.append(_left_in_run(self.segment_ids))
         if chunk_size is not None:
-            behind = (index[..., None] + steps) % chunk_size
+            behind = positions % chunk_size
             ends.append(chunk_size - 1 - behind)
+        if self.hidden is not None:
+            after_hidden = positions - self.hidden[..., None]
+            behind = after_hidden if behind is None else jnp.minimum(behind, after_hidden)
         if self.prefix_lengths is not None:
             reaches.append(jnp.maximum(jnp.asarray(self.prefix_lengths)[..., None] - 1 - steps, 0))
         if self.block_ids is not None:

@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from flax_cached_attn.attention import segments
 from flax_cached_attn.attention.rotary import Rotary
+from flax_cached_attn.attention.runs import Run
 from flax_cached_attn.attention.spans import Groups
 from flax_cached_attn.cache import counters, storage
 from flax_cached_attn.cache.entry import Entry, Linear, Ring
@@ -66,6 +68,7 @@ class KV:
         index: How many tokens each row held before.
         failed: The real tokens of the rows that have a fault.
         layout: The `window`, `chunk_size` and `value_dim` of the layer that made it.
+        starts: If that layer moved each row's real tokens to the left, from which column.
     """
 
     call: Call
@@ -74,6 +77,7 @@ class KV:
     failed: Bool[Array, "batch time"]
     groups: Groups
     layout: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
+    starts: Int[Array, " batch"] | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -207,22 +211,26 @@ def _stored(
         if bad is not None:
             rows = (bad & (steps < tokens.lengths[:, None])).any(-1)
             entry = counters.flag_out_of_range(entry, _on_any_device(rows, head_axes, entry.fault))
+        after, starts, segment_ids = entry, None, tokens.groups.segment_ids
+        if segment_ids is not None and not options.peeks:
+            in_segments = segments.positions(segment_ids, index)
+            after, starts = counters.before_last_segment(entry, in_segments, tokens.lengths)
         if options.peeks:
-            valid &= entry.fault == 0
+            valid, after = valid & (entry.fault == 0), None
+        else:
+            # Of several segments, only the last is kept.
+            last = Run(tokens.lengths if starts is None else tokens.lengths - starts, starts, time)
+            after, read, offsets = _appended(
+                after, last.to_left(new), last.lengths, options.backend
+            )
+            valid = after.fault == 0
+        if options.peeks or segment_ids is not None:  # The queries read the cache as it was.
             both = zip(entry.stored, (storage.encode(x, dtype) for x in new), strict=True)
             pairs = [
                 (Stored(x.data, x.scale, y.straight_through), Stored(y.data, y.scale))
                 for x, y in both
             ]
-            read, unstored = [old for old, _ in pairs], (pairs[0][1], pairs[-1][1])
-        else:
-            after = counters.advance(entry, tokens.lengths, time)
-            valid, gained = after.fault == 0, after.index - index
-            append = functools.partial(
-                storage.append, entry, lengths=gained, backend=options.backend
-            )
-            kept, read, (offsets, *_) = zip(*map(append, entry.stored, new), strict=True)  # type: ignore[assignment]
-            after = after.with_stored(kept)
+            read, unstored, offsets = [old for old, _ in pairs], (pairs[0][1], pairs[-1][1]), index
 
     call = Call(
         query=None,  # type: ignore[arg-type]
@@ -243,6 +251,18 @@ def _stored(
         groups=tokens.groups,
         layout=(options.window, options.chunk_size, options.value_dim),
     ), after
+
+
+def _appended(
+    entry: Linear | Ring, new: Sequence[Array], lengths: Int[Array, " batch"], backend: str
+) -> tuple[Linear | Ring, list[Stored], Int[Array, " batch"]]:
+    """The entry with these keys and values; what their queries read; and the first one's place."""
+    after = counters.advance(entry, lengths, new[0].shape[1])
+    append = functools.partial(
+        storage.append, entry, lengths=after.index - entry.index, backend=backend
+    )
+    kept, read, offsets = zip(*map(append, entry.stored, new), strict=True)
+    return after.with_stored(kept), list(read), offsets[0]
 
 
 def _on_any_device(

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int
 
 from flax_cached_attn.cache.entry import (
     BAD_ARGUMENT,
+    HIDDEN,
     LEFT_BEHIND,
     NO_SOURCE,
     OPTIONAL,
@@ -19,7 +20,7 @@ from flax_cached_attn.cache.entry import (
     Entry,
     flagged,
 )
-from flax_cached_attn.core.checks import is_traced, to_host
+from flax_cached_attn.core.checks import as_array, is_traced, numpy_for, to_host
 from flax_cached_attn.errors import CacheError, CacheOverflowError
 
 AnyEntry = TypeVar("AnyEntry", bound=Entry)
@@ -27,7 +28,36 @@ AnyEntry = TypeVar("AnyEntry", bound=Entry)
 _NO_LIMIT = np.iinfo(np.int32).max
 
 
-def lengths_of_call(entry: Entry | None, lengths: Any, batch: tuple[int, ...], time: int) -> Any:
+def real_run(
+    entry: Entry | None, lengths: Any, batch: tuple[int, ...], time: int
+) -> tuple[Int[Any, "*batch"], Int[Any, "*batch"] | None]:
+    """How many of each row's tokens are real, and the column of the first unless that is 0."""
+    if entry is None or not entry.has_pending_mask:
+        return _lengths_of_call(entry, lengths, batch, time), None
+    if lengths is not None:
+        raise ValueError(
+            "This call has `lengths`, and its cache a mask from `with_attention_mask`. Give only "
+            "the mask, which reaches every layer."
+        )
+    if entry.pending.shape[-1] != time:
+        raise ValueError(
+            f"`with_attention_mask` was given a mask for {entry.pending.shape[-1]} tokens, and "
+            f"this call has {time}. It is for the next call's own tokens, not for earlier ones."
+        )
+    lengths, starts = run_in(as_array(entry.pending))
+    return lengths, None if time == 1 else starts
+
+
+def run_in(mask: Int[Any, "*batch time"]) -> tuple[Int[Any, "*batch"], Int[Any, "*batch"]]:
+    """The length and the start of each row's run of ones. The length is -1 if it has a gap."""
+    xp = numpy_for(mask)
+    lengths, starts = mask.sum(-1, dtype=np.int32), mask.argmax(-1).astype(np.int32)
+    steps = xp.arange(mask.shape[-1]).reshape((1,) * lengths.ndim + (-1,)) - starts[..., None]
+    is_one_run = (mask == ((steps >= 0) & (steps < lengths[..., None]))).all(-1)
+    return xp.where(is_one_run, lengths, np.int32(-1)), xp.asarray(starts)
+
+
+def _lengths_of_call(entry: Entry | None, lengths: Any, batch: tuple[int, ...], time: int) -> Any:
     """The call's own `lengths`, else those left by `with_lengths`, else every token."""
     if lengths is None and entry is None:
         # An export with a symbolic batch size has no NumPy form.
@@ -53,7 +83,7 @@ def check_room(entry: Entry, lengths: Any, path: str) -> None:
         return
     if is_traced(entry.index, entry.fault, entry.prefix, lengths):
         return
-    needed = np.where(to_host(entry.fault) == 0, to_host(entry.index) + lengths, 0)
+    needed = np.where(to_host(entry.fault) == 0, to_host(entry.index) + to_host(lengths), 0)
     if entry.limit is not None and needed.size and needed.max() > entry.limit:
         raise overflow(entry, needed, path)
     prefix = 0 if entry.prefix is None else to_host(entry.prefix)
@@ -125,7 +155,36 @@ def advance(entry: AnyEntry, lengths: Int[Array, "*batch"], time: int) -> AnyEnt
     still = jnp.where(entry.fault > 0, jnp.maximum(entry.fault + lengths, entry.fault), entry.fault)
     fault = jnp.where(entry.fault == 0, fault, still)
     index = jnp.where(fault == 0, needed, entry.index)
-    return entry.grown_to(index).replace(fault=fault, pending=jnp.zeros_like(entry.pending))
+    return entry.grown_to(index).replace(fault=fault).with_nothing_pending()
+
+
+def before_last_segment(
+    entry: AnyEntry,
+    positions: Int[Array, "*batch time"],
+    lengths: Int[Array, "*batch"],
+    path: str = "",
+) -> tuple[AnyEntry, Int[Array, "*batch"]]:
+    """The entry as each row's last segment finds it, and the column at which that segment starts.
+
+    A row that starts again is emptied. If any of its segments would overflow, it gets that fault.
+
+    Args:
+        entry: Before the call.
+        positions: Each token's in its segment, of which the first continues the row.
+        lengths: The real tokens.
+        path: The layer's, for an error.
+    """
+    steps = jax.lax.broadcasted_iota(jnp.int32, positions.shape, positions.ndim - 1)
+    real = steps < lengths[..., None]
+    if entry.limit is not None:
+        needed = jnp.where(real, positions + 1, 0).max(-1)
+        check_room(entry, needed - entry.index, path)
+        entry = entry.replace(
+            fault=flagged(entry.fault, jnp.where(needed > entry.limit, needed, 0))
+        )
+    starts = jnp.where(real & (positions == 0), steps, 0).max(-1)
+    starts = jnp.where((entry.fault == 0) & (lengths <= positions.shape[-1]), starts, 0)
+    return entry.reset(starts > 0), starts
 
 
 def flag_out_of_range(entry: AnyEntry, rows: Bool[Array, "*rows"]) -> AnyEntry:
@@ -158,7 +217,14 @@ def raise_fault(entry: Entry, path: str) -> None:
         ),
         SPLIT_BLOCK: "was not given a whole prefix (`prefix_lengths`) or block in one call",
         NO_SOURCE: "was not given the source of a `static_kv` layer with its first token",
-        BAD_ARGUMENT: "was given a length, count or row number that is out of range",
+        BAD_ARGUMENT: (
+            "was given a length, count, row number or token id that is out of range (`sample` "
+            "gives -1 for logits that are NaN), or a mask whose real tokens are not one run"
+        ),
+        HIDDEN: (
+            "holds tokens that a `mask` hid. A mask lasts one call, so later tokens would see "
+            "them; keep padding out of the cache with `with_attention_mask`"
+        ),
         OUT_OF_STEP: "has different lengths in different layers",
         LEFT_BEHIND: "came in a cache that had nothing for one of the model's layers",
     }
@@ -168,7 +234,7 @@ def raise_fault(entry: Entry, path: str) -> None:
             "one that is NaN; use a `cache_dtype` with more range, such as bfloat16 or int8"
         )
     if fault.any():
-        cause = causes.get(int(fault.min()), "is damaged")
+        cause = causes.get(max(int(fault.min()), HIDDEN), "is damaged")
         row = row_name(entry, fault == fault.min())
         raise CacheError(f"{row} {cause}{place(path)}. It gives NaN until it is `reset`.")
 

@@ -6,7 +6,7 @@ into the named arrays of a model's cache, and back.
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ OUT_OF_RANGE = -4
 SPLIT_BLOCK = -5
 NO_SOURCE = -6
 OUT_OF_STEP = -7
+# This and every number below it is a `HiddenNote`.
+HIDDEN = -16
 
 # The counters that an entry gains when it first needs them.
 OPTIONAL = ("prefix", "block_id")
@@ -37,6 +39,54 @@ def flagged(old: Int[Array, "*rows"], new: Any) -> Int[Array, "*rows"]:
     return jnp.where(old == 0, new, old).astype(jnp.int32)
 
 
+def flagged_over_note(old: Int[Array, "*rows"], new: Any) -> Int[Array, "*rows"]:
+    """`flagged`, where `old` may be a `HiddenNote`, which a layer would go on from."""
+    return flagged(jnp.where((old <= HIDDEN) & (new != 0), 0, old), new)
+
+
+class HiddenNote(NamedTuple):
+    """A `fault` which says that a row holds tokens that a mask hid; see `attention/hidden.py`.
+
+    Attributes:
+        code: That fault, or 0. It packs whether the hidden tokens are just the row's first, and
+            with that how many they are, or else the position of the first.
+    """
+
+    code: Int[Array, "*rows"]
+
+    @classmethod
+    def of(cls, number: Int[Array, "*rows"], is_leading: Any) -> "HiddenNote":
+        return cls(HIDDEN - 2 * number - jnp.asarray(is_leading, jnp.int32))
+
+    @classmethod
+    def among(cls, fault: Int[Array, "*rows"]) -> "HiddenNote":
+        return cls(jnp.where(fault <= HIDDEN, fault, 0))
+
+    @property
+    def exists(self) -> Bool[Array, "*rows"]:
+        return self.code != 0
+
+    @property
+    def is_leading(self) -> Bool[Array, "*rows"]:
+        return self.exists & ((HIDDEN - self.code) % 2 == 1)
+
+    @property
+    def leading(self) -> Int[Array, "*rows"]:
+        """How many hidden tokens start the row, if it has no others; else 0."""
+        return jnp.where(self.is_leading, (HIDDEN - self.code) // 2, 0)
+
+    @property
+    def first(self) -> Int[Array, "*rows"]:
+        """The position of the first hidden token."""
+        return jnp.where(self.is_leading, 0, (HIDDEN - self.code) // 2)
+
+    def cut_to(self, lengths: Int[Array, "*rows"]) -> "HiddenNote":
+        """For rows that keep only so many tokens."""
+        shorter = HiddenNote.of(jnp.minimum(self.leading, lengths), True).code
+        code = jnp.where(self.is_leading, shorter, self.code)
+        return HiddenNote(jnp.where(lengths > self.first, code, 0))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Entry:
     """What every kind has, and what it does unless it says otherwise.
@@ -45,7 +95,8 @@ class Entry:
         marker: A scalar, which a scan gives the axes of its stack.
         index: How many tokens each row holds.
         fault: What went wrong with the row in traced code, which cannot raise.
-        pending: One more than the lengths set for the next call; 0 if none are.
+        pending: One more than the lengths set for the next call; 0 if none are. Or, with an
+            axis for that call's tokens, the mask that `with_attention_mask` set.
         prefix: Where the row's bidirectional prefix ends, or its last block if that is later. Keys
             before there have seen later tokens. `None` in a cache that has never had either.
         block_id: That of the block which ends there, or 0. `None` in one that has had no block.
@@ -55,7 +106,7 @@ class Entry:
     marker: Int8[Array, "*stack"]
     index: Int[Array, "*rows"]
     fault: Int[Array, "*rows"]
-    pending: Int[Array, "*rows"]
+    pending: Int[Array, "*rows"] | Int[Array, "*rows time"]
     prefix: Int[Array, "*rows"] | None = None
     block_id: Int[Array, "*rows"] | None = None
     next_blocks: Int[Array, "*rows time"] | None = None
@@ -81,6 +132,13 @@ class Entry:
     @property
     def batch(self) -> tuple[int, ...]:
         return self.index.shape[self.marker.ndim :]
+
+    @property
+    def has_pending_mask(self) -> bool:
+        return self.pending.ndim > self.index.ndim
+
+    def with_nothing_pending(self) -> Self:
+        return self.replace(pending=jnp.zeros_like(self.index))
 
     @property
     def limit(self) -> int | None:
@@ -273,7 +331,7 @@ class Linear(Keys):
         resized = self.map_slots(resize) if extra else self
         if extra >= 0:
             return resized
-        fault = flagged(self.fault, jnp.where(self.index > capacity, self.index, 0))
+        fault = flagged_over_note(self.fault, jnp.where(self.index > capacity, self.index, 0))
         return resized.replace(fault=fault, index=jnp.minimum(self.index, capacity))
 
 

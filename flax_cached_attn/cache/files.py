@@ -50,6 +50,8 @@ def save_cache(path: str | os.PathLike[str], cache: Cache) -> None:
     if is_traced(cache):
         raise TypeError("`save_cache` writes a file; call it outside `jit`.")
     layers = entries(cache).values()
+    if any(entry.has_pending_mask for entry in layers):
+        raise CacheError("A file keeps no mask. Save the cache before `with_attention_mask`.")
     flat = dict(_flattened(cache))
     named = {"/".join(map(_escape, names)): leaf for names, leaf in flat.items()}
     for name, leaf in named.items():

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from flax_cached_attn.cache.entry import (
     Cache,
@@ -25,6 +25,7 @@ from flax_cached_attn.cache.entry import (
     Ring,
     StaticKeys,
 )
+from flax_cached_attn.core.checks import is_concrete
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels.call import Stored
 
@@ -87,6 +88,7 @@ def read_entry(node: Cache, path: str) -> Entry | None:
             raise CacheError(f"The cache has lost its leaf '{path}{name}'; use a new `init_cache`.")
         return jax.tree.leaves(leaves.pop(name))[0]  # the array in a Variable
 
+    check_not_donated(leaves)
     kind, _, number = marker.removeprefix("kind_").partition("_")
     fields = {"marker": take(marker)} | {field: take(name) for field, name in _COUNTERS.items()}
     if kind in ("linear", "ring"):
@@ -116,9 +118,23 @@ def read_entry(node: Cache, path: str) -> Entry | None:
     return entry
 
 
+def check_not_donated(cache: Any) -> None:
+    leaves = jax.tree.leaves(cache)
+    concrete = set(filter(is_concrete, set(map(type, leaves))))
+    if any(type(leaf) in concrete and leaf.is_deleted() for leaf in leaves):
+        raise CacheError(
+            "This cache's memory has been reused, by `step` or by a `jit` that it was donated to. "
+            "Go on with the cache that the call returned. To keep the old one too, step on a copy: "
+            "`jax.tree.map(jnp.copy, cache)`. What `rewind` or `reset` returns shares its memory."
+        )
+
+
 def _is_whole(entry: Entry) -> bool:
     rows, rank = entry.index.shape, entry.index.ndim
-    counters = jax.tree.leaves(entry.only_counters().replace(marker=None, next_blocks=None))
+    others = {"marker": None, "next_blocks": None}
+    if entry.pending.shape[:-1] == rows and entry.pending.ndim:  # a mask
+        others["pending"] = None
+    counters = jax.tree.leaves(entry.only_counters().replace(**others))
     content = jax.tree.leaves(entry.fields(entry.content_fields))
     if (
         rows[: entry.marker.ndim] != entry.marker.shape
@@ -178,10 +194,9 @@ def entries(cache: Cache) -> dict[str, Any]:
     return {path: entry for path, entry in found.items() if entry is not None}
 
 
-def attention_indices(cache: Cache) -> list[Int[Array, "*rows"]]:
-    """The self-attention layers' lengths, in a cache that may hold leaves of the model's own."""
-    nodes = (node for _, node in _nodes(cache, ""))
-    return [n["cache_index"] for n in nodes if "cache_index" in n and _KEYS & n.keys()]
+def attention_nodes(cache: Cache) -> list[Any]:
+    """The self-attention layers' parts of a cache, which may hold leaves of the model's own."""
+    return [node for _, node in _nodes(cache, "") if "cache_fault" in node and _KEYS & node.keys()]
 
 
 def foreign_leaves(cache: Cache) -> dict[str, Any]:
@@ -192,6 +207,19 @@ def foreign_leaves(cache: Cache) -> dict[str, Any]:
         for name, leaf in node.items()
         if "next_lengths" not in node and not isinstance(leaf, Mapping)
     }
+
+
+def split_off_foreign(cache: Cache) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The layers' leaves, and those that the model keeps for itself.
+
+    The leaves of Flax's own attention count as a layer's, so that reading them names the remedy.
+    """
+    leaves = {name: leaf for name, leaf in cache.items() if not isinstance(leaf, Mapping)}
+    parts = (leaves, {}) if "next_lengths" in leaves or "cached_key" in leaves else ({}, leaves)
+    for name, child in _children(cache):
+        for part, found in zip(parts, split_off_foreign(child), strict=True):
+            part.update({name: found} if found else {})
+    return parts
 
 
 def _children(node: Cache) -> list[tuple[Any, Cache]]:

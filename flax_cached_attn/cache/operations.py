@@ -6,10 +6,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.entry import BAD_ARGUMENT, OPTIONAL, Cache, Entry, OwnState, by_rows
+from flax_cached_attn.cache.entry import (
+    BAD_ARGUMENT,
+    OPTIONAL,
+    OUT_OF_STEP,
+    Cache,
+    Entry,
+    HiddenNote,
+    OwnState,
+    StaticKeys,
+    by_rows,
+    flagged,
+    flagged_over_note,
+)
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.core.checks import as_array, count, integers, is_traced, per_row, to_host
 from flax_cached_attn.errors import CacheError
@@ -55,9 +67,79 @@ def with_lengths(cache: Cache, lengths: Any) -> Any:
 
     def change(path: str, entry: Entry) -> Entry:
         spread = jnp.broadcast_to(per_row("lengths", pending, entry.batch), entry.index.shape)
-        return entry.replace(pending=jnp.zeros_like(entry.pending) + spread)
+        return entry.replace(pending=jnp.zeros_like(entry.index) + spread)
 
     return map_entries(change, cache)
+
+
+def with_attention_mask(cache: Cache, mask: Any) -> Any:
+    """Tells every layer which of the tokens of the next `apply` are real.
+
+    Padding is not stored, and takes up no positions. Outputs stay in their columns.
+
+    Args:
+        cache: The collection.
+        mask: `[*batch, time]`, with 1 for each real token and 0 for padding. A row's real tokens
+            must be one run, so its padding may be on the left, on the right or on both sides.
+    """
+    mask = as_array(mask)
+    batch = next(iter(entries(cache).values())).batch
+    if mask.ndim == 0 or mask.shape[:-1] != batch or mask.shape[-1] == 0:
+        raise ValueError(
+            f"`mask` has shape {mask.shape}; expected the cache's batch shape, {batch}, and then "
+            "one axis for the tokens of the next call."
+        )
+    # Any other value than 0 and 1, as in a mask that is added to the scores, spoils its row's run.
+    pending = (mask == 1).astype(np.int32) + 2 * ((mask != 0) & (mask != 1)).astype(np.int32)
+    if not is_traced(pending) and (broken := counters.run_in(pending)[0] < 0).any():
+        raise ValueError(
+            "`mask` must be 1 for one run of real tokens in each row, and 0 for the padding around "
+            f"it; a row is {mask[broken][0].tolist()!s:.200}. `prefill` takes a mask with gaps."
+        )
+
+    def change(path: str, entry: Entry) -> Entry:
+        spread = jnp.broadcast_to(pending, (*entry.index.shape, pending.shape[-1]))
+        return entry.replace(pending=jnp.zeros_like(entry.index)[..., None] + spread)
+
+    return map_entries(change, cache)
+
+
+def without_pending(cache: Cache) -> Any:
+    """For a caller that is told of padding in its own way, and would pass over what is pending."""
+
+    def change(path: str, entry: Entry) -> Entry:
+        if is_traced(entry.pending) and not entry.has_pending_mask:
+            fault = jnp.where(entry.pending != 0, BAD_ARGUMENT, 0)
+            return entry.replace(fault=flagged_over_note(entry.fault, fault))
+        if entry.has_pending_mask or to_host(entry.pending).any():
+            raise CacheError(
+                "`cache` comes from `with_lengths` or `with_attention_mask`, which are for `apply` "
+                "and `step`. Pass the cache as it was, and `prompt_lengths` or `attention_mask`."
+            )
+        return entry
+
+    return map_entries(change, cache)
+
+
+def with_fault(cache: Cache, rows: Bool[Array, "*batch"], fault: int) -> Any:
+    """Flags these rows in every layer."""
+
+    def change(path: str, entry: Entry) -> Entry:
+        new = jnp.broadcast_to(jnp.where(rows, fault, 0), entry.fault.shape)
+        return entry.replace(fault=flagged_over_note(entry.fault, new))
+
+    return map_entries(change, cache)
+
+
+def rows_out_of_step(cache: Cache) -> Bool[Array, " batch"]:
+    """The rows that have no fault, but other lengths in some layers than in others."""
+    # Cross-attention's count only places its bias, and it may have counted padding.
+    found = [entry for entry in entries(cache).values() if not isinstance(entry, StaticKeys)]
+    found = found or list(entries(cache).values())
+    size = found[0].batch[0]
+    lengths = jnp.concatenate([entry.index.reshape(-1, size) for entry in found])
+    faults = jnp.concatenate([entry.fault.reshape(-1, size) for entry in found])
+    return (lengths != lengths[:1]).any(0) & (faults == 0).all(0)
 
 
 def with_prefix_lengths(cache: Cache, prefix_lengths: Any) -> Any:
@@ -124,8 +206,8 @@ def rewind(cache: Cache, n: Any) -> Any:
             raise CacheError(
                 f"The cache cannot be rewound{counters.place(path)}: {entry.why_not_rewound()}."
             )
-        moved = _rewound(entry.only_counters(), amount)
-        if not is_traced(moved.fault) and (bad := to_host(moved.fault != entry.fault)).any():
+        moved, fails = _rewound(entry.only_counters(), amount)
+        if not is_traced(fails) and (bad := to_host(fails)).any():
             held = to_host(entry.index)[bad][0]
             wanted = np.broadcast_to(amount, bad.shape)[bad][0]
             prefix = 0 if entry.prefix is None else to_host(entry.prefix)[bad][0]
@@ -148,8 +230,13 @@ def rewind(cache: Cache, n: Any) -> Any:
 
 
 @jax.jit
-def _rewound(entry: Entry, count: Int[Array, "*batch"]) -> Entry:
-    return entry.rewind(jnp.broadcast_to(count, entry.index.shape))
+def _rewound(entry: Entry, count: Int[Array, "*batch"]) -> tuple[Entry, Bool[Array, "*rows"]]:
+    """Also gives the rows that cannot go back so far. Tokens that a mask hid can be dropped."""
+    note = HiddenNote.among(entry.fault)
+    entry = entry.replace(fault=entry.fault - note.code)
+    moved = entry.rewind(jnp.broadcast_to(count, entry.index.shape))
+    fault = flagged(moved.fault, note.cut_to(moved.index).code)
+    return moved.replace(fault=fault), moved.fault != entry.fault
 
 
 def reset(cache: Cache, rows: Any) -> Any:
@@ -189,6 +276,8 @@ def insert_rows(cache: Cache, rows: Any, other: Cache) -> Any:
     def change(path: str, entry: Entry) -> Entry:
         chosen, exists = _row_numbers(rows, entry)
         source = sources[path]
+        if entry.has_pending_mask or source.has_pending_mask:
+            raise CacheError("Call `with_attention_mask` after `insert_rows`, not before it.")
         if source.batch != (len(chosen), *entry.batch[1:]):
             raise ValueError(f"`rows` names {len(chosen)} rows, but `other` has {source.batch}.")
         if not is_traced(chosen) and len(set(chosen.tolist())) < len(chosen):
@@ -216,8 +305,9 @@ def check_cache(cache: Cache) -> None:
     if is_traced(cache):
         raise TypeError("`check_cache` reads values; call it outside `jit`, on the returned cache.")
     found = entries(cache)
-    for path, entry in found.items():
-        counters.raise_fault(entry, path)
+    # Layers fall out of step because of another fault, which then says more.
+    for path in sorted(found, key=lambda path: (to_host(found[path].fault) == OUT_OF_STEP).any()):
+        counters.raise_fault(found[path], path)
     expected = to_host(cache_lengths(cache))
     for path, entry in found.items():
         for held in to_host(entry.index).reshape(-1, *entry.batch):

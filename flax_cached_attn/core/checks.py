@@ -40,6 +40,11 @@ def is_traced(*trees: Any) -> bool:
     return any(issubclass(kind, jax.core.Tracer) for kind in leaf_types(trees))
 
 
+def is_concrete(kind: type) -> bool:
+    """Whether values of this type are JAX arrays that lie on devices."""
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+
+
 def to_host(array: Any) -> np.ndarray:
     """A concrete array as NumPy, gathered first if other processes hold parts of it."""
     if isinstance(array, jax.Array) and not (

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from flax_cached_attn.core.checks import is_traced, leaf_types
+from flax_cached_attn.core.checks import is_concrete, is_traced, leaf_types
 from flax_cached_attn.core.trees import snapshot
 
 Axes = tuple[str, ...]
@@ -107,13 +107,18 @@ class Placement:
     @classmethod
     def of(cls, weights: Any, prompts: Any, others: Any = None) -> "Placement":
         try:
-            mesh = jax.sharding.get_mesh()
+            placement = cls.of_mesh(weights, prompts)
         except ValueError:  # inside `jit`, `grad` or `vmap`, where no mesh can be set
             return cls()
-        inputs = prompts if hasattr(prompts, "shape") else None
+        return placement if placement.mesh else cls(device=committed_device((weights, others)))
+
+    @classmethod
+    def of_mesh(cls, weights: Any, prompts: Any) -> "Placement":
+        """Outside any transformation, for a caller that makes no arrays and needs no `device`."""
+        mesh, inputs = jax.sharding.get_mesh(), prompts if hasattr(prompts, "shape") else None
         split = Split.of_arguments(weights, inputs) if jax.device_count() > 1 else None
         if split is None:
-            return cls(device=committed_device((weights, others))) if mesh.empty else cls(mesh)
+            return cls() if mesh.empty else cls(mesh)
         return cls(split.mesh, dataclasses.replace(split, mesh=_automatic(split.mesh)))
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
@@ -121,7 +126,7 @@ class Placement:
 
     def adopt(self, tree: Any) -> Any:
         """The arrays as the programs take them: on the device, and safe from their owner."""
-        if self.mesh is None and all(map(_is_concrete, leaf_types(tree))):
+        if self.mesh is None and all(map(is_concrete, leaf_types(tree))):
             return tree
 
         def adopt(leaf: Any) -> Any:
@@ -147,7 +152,7 @@ class Placement:
 def committed_device(tree: Any) -> Any:
     """The device of the first array that is committed to just one, or `None`."""
     leaves = jax.tree.leaves(tree)
-    concrete = set(filter(_is_concrete, set(map(type, leaves))))
+    concrete = set(filter(is_concrete, set(map(type, leaves))))
     for leaf in leaves:
         if type(leaf) in concrete and leaf.committed and leaf.sharding.num_devices == 1:
             return next(iter(leaf.devices()))
@@ -204,8 +209,13 @@ def while_loop(condition: Callable[[Any], Array], body: Callable[[Any], Any], ca
     return jax.lax.while_loop(condition, lambda c: widened(jax.tree.leaves(body(c)), wanted), carry)
 
 
-def under_automatic_axes(function: Callable[[Any], Any], arguments: Any) -> Any:
-    """`function(arguments)`. Traced on a mesh with explicit axes, it runs as on automatic ones."""
+def under_automatic_axes(
+    function: Callable[[Any], Any], arguments: Any, layout: Callable[[], Any] = PartitionSpec
+) -> Any:
+    """`function(arguments)`. Traced on a mesh with explicit axes, it runs as on automatic ones.
+
+    `layout` then gives the result's `PartitionSpec`s. By default every device has all of it.
+    """
     if not is_traced(arguments):
         return function(arguments)
     leaves, structure = jax.tree.flatten(arguments)
@@ -220,7 +230,7 @@ def under_automatic_axes(function: Callable[[Any], Any], arguments: Any) -> Any:
         return function(jax.tree.unflatten(structure, replaced))
 
     with jax.sharding.use_abstract_mesh(meshes[0]):
-        return jax.sharding.auto_axes(with_these, out_sharding=PartitionSpec())(*traced)
+        return jax.sharding.auto_axes(with_these, out_sharding=layout())(*traced)
 
 
 def dot_general(x: Array, weights: Array, dimensions: Any, **options: Any) -> Array:
@@ -261,11 +271,6 @@ def _viewed_on(mesh: Mesh, leaf: Any) -> Array:
     )
 
 
-def _is_concrete(kind: type) -> bool:
-    """Whether values of this type are JAX arrays that lie on devices."""
-    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
-
-
 def _axes(part: Any) -> Axes:
     return (part,) if isinstance(part, str) else tuple(part or ())
 
@@ -274,6 +279,6 @@ def _on_a_mesh(tree: Any) -> list[NamedSharding]:
     found = (
         x.sharding
         for x in jax.tree.leaves(tree)
-        if _is_concrete(type(x)) or type(x) is jax.ShapeDtypeStruct
+        if is_concrete(type(x)) or type(x) is jax.ShapeDtypeStruct
     )
     return [s for s in found if isinstance(s, NamedSharding) and s.mesh.size > 1]

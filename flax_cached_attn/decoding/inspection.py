@@ -9,18 +9,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flax_cached_attn.cache import allocation, stacks
+from flax_cached_attn.cache import allocation, counters, stacks
 from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.core.explicit_axes import Specs
 from flax_cached_attn.core.jaxprs import DRAWS, equations, numbers_in
+from flax_cached_attn.core.sharding import Split
 from flax_cached_attn.core.trees import absorb_changes
 from flax_cached_attn.decoding import runner as running
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.kernels.dispatch import Automatic
 from flax_cached_attn.model import waiting
-from flax_cached_attn.model.protocol import AttentionLog, PassFlags
+from flax_cached_attn.model.protocol import AttentionLog, CallLog, PassFlags
 from flax_cached_attn.rewriting.interpreter import chooser_of
 
 # A model that takes one of these batch sizes, and not only the caller's, is taken to take any.
@@ -40,6 +41,7 @@ class ModelInfo:
         backend: Its attention layers', which also decides how their keys are copied.
         step_backend: That backend, or `"xla"` if a GPU would run some layer's `"auto"` on it.
         takes_any_batch: Not so if, say, an argument that all rows share has a batch axis.
+        has_segments: Whether it gives its layers `segment_ids`.
         is_random: Whether it draws random numbers.
         numbers: Those that its code puts into a pass of one token.
         cache_specs: If it names explicit mesh axes, the layout of each leaf of its cache.
@@ -57,6 +59,7 @@ class ModelInfo:
     step_backend: str
     takes_logits_at: bool
     takes_any_batch: bool
+    has_segments: bool
     is_random: bool
     is_small: bool
     numbers: frozenset[float]
@@ -69,7 +72,6 @@ class ModelInfo:
         leaves, structure = jax.tree.flatten((self.held_shapes, self.outputs))
         self.types = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         self._hash, self.entries = hash(self.types), entries(self.shapes)
-        self.vocabulary: int = self.outputs.logits.shape[-1]
         self.finds_blocks = any(entry.block_id is not None for entry in self.entries.values())
         self.sees_ahead = any(entry.prefix is not None for entry in self.entries.values())
         self.is_recurrent = any(x.rewind_limit == 0 and not x.stored for x in self.entries.values())
@@ -79,6 +81,11 @@ class ModelInfo:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ModelInfo) and other.types == self.types
+
+    @property
+    def vocabulary(self) -> int:
+        """The size of the logits. In a caller's own loop, that of the first output's last axis."""
+        return (1, *jax.tree.leaves(self.outputs)[0].shape)[-1]
 
     def limit(self, resizable: bool) -> int | None:
         """The least limit that the linear layers set, or else the least that the others do."""
@@ -114,11 +121,28 @@ def resized(leaf: Any, axis: int, size: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((*leaf.shape[:axis], size, *leaf.shape[axis + 1 :]), leaf.dtype)
 
 
+def inspected(runner: Runner, batch: int) -> tuple[Runner, ModelInfo]:
+    """Mesh axes stay automatic, unless the model turns out to name explicit ones."""
+    automatic, explicit = runner.replace(explicit=None), runner.explicit
+    try:
+        return automatic, inspect_model(automatic, batch)
+    except Exception:
+        if explicit is None:
+            raise
+    info = inspect_model(runner, batch)
+    split, keys = runner.split, [e.stored[0].data for e in info.entries.values() if e.holds_keys]
+    for leaf, (_, spec) in zip(jax.tree.leaves(info.shapes), info.cache_specs, strict=True):
+        if split and keys and leaf is keys[0]:
+            split = Split.of_spec(split.mesh, tuple(spec)[-4:])
+    explicit = dataclasses.replace(explicit, cache=info.cache_specs)
+    return runner.replace(explicit=explicit, split=split), info
+
+
 def inspect_model(runner: Runner, batch: int) -> ModelInfo:
     """Checks the form of a model's cache and outputs. One trace serves all batch sizes."""
     no_rows = jax.tree.map(lambda leaf: resized(leaf, 0, 0), runner.per_row)
     leaves, structure = jax.tree.flatten(
-        runner.replace(**no_rows, drops_masks=False, renews_keys=False)
+        runner.replace(**no_rows, drops_masks=False, renews_keys=False, watches_masks=False)
     )
     types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
     # A trace's types follow `jax_enable_x64`, which sets the default float, and the current mesh.
@@ -144,10 +168,11 @@ def _for_one_batch(key: Any, batch: int) -> ModelInfo:
 
 @waiting.compiling()
 def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
-    (structure, types, _, may_unstack), log = key, AttentionLog()
+    structure, types, _, may_unstack = key
+    log, calls = AttentionLog(), CallLog()
 
     def trial(runner: Runner, max_length: int | None = None) -> tuple[Outputs, Any]:
-        flags = PassFlags(allocate=True, audit=True, unsized=True, max_length=max_length)
+        flags = PassFlags(allocate=True, audit=True, unsized=True, max_length=max_length, log=calls)
         tokens = jnp.zeros((batch, 1), jnp.int32)
         return runner.apply(flags, {}, tokens, runner.row_keywords(tokens), log)
 
@@ -172,9 +197,19 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
                 f"The layer at '{path}' sees batch shape {entry.batch} when the model is given "
                 f"{batch} rows. Generation needs one row of cache for each row of tokens."
             )
+    segmented = [call for call in calls.calls if call.has_segments]
+    if segmented and not runner.in_own_loop:
+        raise ModelContractError(
+            f"The layer{counters.place(segmented[0].path)} is given `segment_ids`, which start a "
+            "row again only within a call, and generation feeds one token at a time. Leave them "
+            "out, or use `prefill` and `step` with `reset`."
+        )
+    # Between steps a caller holds the cache, so unstacking it would copy it at every step.
+    may_unstack &= not runner.in_own_loop
     unstack = may_unstack and any(entry.marker.ndim for entry in found.values())
     operations, backend = list(equations(jaxpr)), log.backend or "auto"
-    outputs = outputs._replace(logits=outputs.logits.update(dtype=jnp.float32))
+    if not runner.in_own_loop:
+        outputs = outputs._replace(logits=outputs.logits.update(dtype=jnp.float32))
     return ModelInfo(
         shapes=shapes,
         held_shapes=jax.eval_shape(stacks.unstacked, shapes) if unstack else shapes,
@@ -183,6 +218,7 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
         step_backend="xla" if any(map(_lacks_cuda, operations)) else backend,
         takes_logits_at=runner.takes_logits_at,
         takes_any_batch=takes_any_batch,
+        has_segments=bool(segmented),
         is_random=any(e.primitive.name in DRAWS for e in operations),
         is_small=sum(math.prod(x.shape) for x in runner.model.weights.arrays) < _SMALL_MODEL,
         numbers=numbers_in(jaxpr),

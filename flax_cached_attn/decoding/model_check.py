@@ -9,16 +9,57 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_cached_attn.attention.spans import Groups
+from flax_cached_attn.cache import operations
+from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.core.trees import absorb_changes
-from flax_cached_attn.decoding.inspection import ModelInfo, resized
+from flax_cached_attn.decoding.inspection import ModelInfo, inspected, resized
 from flax_cached_attn.decoding.prompts import Prompts
-from flax_cached_attn.decoding.runner import Runner
-from flax_cached_attn.errors import ModelContractError
+from flax_cached_attn.decoding.runner import Runner, arguments_of
+from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.model import waiting
 from flax_cached_attn.model.protocol import AttentionLog, PassFlags
 from flax_cached_attn.proof.masks import Request
 from flax_cached_attn.proof.traces import Inputs, Subject, types_of
 from flax_cached_attn.proof.verdict import Proof
+
+# A cache that has only rings sets no limit.
+_LENGTH_FOR_RINGS = 1024
+
+
+def checked(runner: Runner, batch: int, proves: bool) -> tuple[Runner, ModelInfo, Proof | None]:
+    """The runner with what its model's trial and proof have settled; and those two."""
+    runner, info = inspected(runner, batch)
+    if not proves or runner.model.is_bundled:
+        return runner, info, None
+    proof = prove(runner, info)
+    runner = runner.replace(drops_masks=proof.drops_masks, renews_keys=proof.renews_keys)
+    if runner.in_own_loop and proof.builds_masks:
+        watches = proof.masks.follow_tokens(lambda: _subject(runner, info))
+        runner = runner.replace(watches_masks=watches)
+    return runner, info, proof
+
+
+def check_cache_fits(info: ModelInfo, cache: Cache, batch: int) -> int | None:
+    """Raises unless the model can continue this cache with so many rows. Returns its capacity."""
+    found = entries(cache)
+    operations.check_same_layers(info.entries, found, "`cache` does not fit the model")
+    if (shape := next(iter(found.values())).batch) != (batch,):
+        raise CacheError(
+            f"`cache` has batch shape {shape}, but there are {batch} prompts. "
+            "Choose or repeat its rows with `select_rows`."
+        )
+    return capacity_of(cache)
+
+
+def capacity_of(cache: Cache) -> int | None:
+    """The greatest of its layers' capacities; `None` if it has only rings and the like."""
+    return max((x.limit for x in entries(cache).values() if x.resizable), default=None)
+
+
+def horizon(info: ModelInfo, capacity: int | None) -> int:
+    """The length to check a model for, if its caller may go on for as long as the cache lets it."""
+    return min(capacity or _LENGTH_FOR_RINGS, info.limit(resizable=False) or 2**31)
 
 
 def prove(runner: Runner, info: ModelInfo) -> Proof:
@@ -62,6 +103,14 @@ def check_request(
         info.proof.masks.check(subject, request, held, prompts.longest, new, has_groups)
 
 
+def check_steps(runner: Runner, info: ModelInfo, position: Prompts, length: int) -> None:
+    """Likewise for steps like this one, until a row holds `length` tokens."""
+    if runner.watches_masks:  # Its layers check the masks on each token.
+        info.proof.lengths.check(lambda: _subject(runner, info), length)
+    else:
+        check_request(lambda: runner, info, position, length - 1, 0)
+
+
 def _inputs(runner: Runner, tokens: Any) -> Inputs:
     return Inputs((runner.model, runner.kwargs), runner.row_kwargs, tokens, runner.prompt_kwargs)
 
@@ -101,7 +150,7 @@ def _other_state(runner: Runner, info: ModelInfo) -> dict[str, Any]:
 
     def written(runner: Runner, tokens: Any) -> dict[str, Any]:
         keywords = runner.kwargs.unpack() | runner.row_keywords(tokens)
-        return runner.model.other_state((tokens,), keywords)
+        return runner.model.other_state(*arguments_of(tokens, keywords))
 
     tokens = jax.ShapeDtypeStruct((_batch(info), 1), jnp.int32)
     try:

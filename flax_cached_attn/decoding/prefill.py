@@ -1,14 +1,16 @@
 """Feeds prompts to a model, a chunk at a time."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from flax_cached_attn.cache.entry import by_rows
+from flax_cached_attn.cache.entry import Cache, by_rows
 from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.columns import read_columns
 from flax_cached_attn.core.sharding import while_loop
+from flax_cached_attn.decoding.chunked_gradients import scan_chunks
 from flax_cached_attn.decoding.inspection import ModelInfo
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.model.programs import program
@@ -43,12 +45,55 @@ def prefill(
     return cache, with_valid_ids(last, tokens)
 
 
+def in_chunks(
+    runner: Runner,
+    cache: Cache,
+    tokens: Int[Array, "batch width"],
+    lengths: Int[Array, " batch"],
+    chunk: int,
+    last_only: bool = True,
+) -> tuple[Cache, Outputs]:
+    """Feeds whole prompts in a way that can be differentiated, which the loop above cannot.
+
+    Returns the cache, and each row's last outputs or else those of all `width` columns.
+    """
+    batch, width = tokens.shape
+    feed, fixed = functools.partial(_feed_chunk, chunk, last_only), (runner, tokens, lengths)
+    if chunk >= width:
+        cache, outputs = feed(fixed, cache, jnp.int32(0))
+        return cache, outputs.map(lambda x: x[:, 0] if last_only else x[:, :width])
+    cache, outputs = scan_chunks(feed, fixed, cache, jnp.arange(0, width, chunk, dtype=jnp.int32))
+    if last_only:
+        return cache, outputs.map(lambda x: x[(lengths - 1) // chunk, jnp.arange(batch), 0])
+    return cache, outputs.map(
+        lambda x: x.swapaxes(0, 1).reshape(batch, -1, *x.shape[3:])[:, :width]
+    )
+
+
+def _feed_chunk(
+    chunk: int,
+    last_only: bool,
+    fixed: tuple[Runner, Array, Array],
+    cache: Cache,
+    start: Int[Array, ""],
+) -> tuple[Cache, Outputs]:
+    runner, tokens, lengths = fixed
+    fed = jnp.full_like(lengths, start)
+    part, counts = read_columns(tokens, fed, chunk), jnp.clip(lengths - fed, 0, chunk)
+    outputs, cache = runner.feed(cache, part, counts, last_only=last_only, in_prompt=fed)
+    return cache, outputs
+
+
 def unknown_outputs(info: ModelInfo, batch: int, xp: Any = jnp) -> Outputs:
     zeros = info.outputs.map(lambda x: xp.zeros((batch, *x.shape), x.dtype))
+    if zeros.logits is None:
+        return zeros
     return zeros._replace(logits=xp.full_like(zeros.logits, xp.nan))
 
 
 def with_valid_ids(last: Outputs, tokens: Int[Array, "batch width"]) -> Outputs:
     """NaN logits for a row with an id out of range. Traced ids could not be checked up front."""
+    if last.logits is None:
+        return last
     valid = ((tokens >= 0) & (tokens < last.logits.shape[-1])).all(-1, keepdims=True)
     return last._replace(logits=jnp.where(valid, last.logits, jnp.nan))

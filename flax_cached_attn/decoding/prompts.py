@@ -14,6 +14,10 @@ from flax_cached_attn.core.checks import as_array, integers, is_traced, numpy_fo
 from flax_cached_attn.core.columns import first_columns, read_columns, with_width
 from flax_cached_attn.sampling.row_options import stack_padded
 
+# Inputs that are not token ids travel among the arguments for each token, under this name, beside
+# ids that are all 0. `Runner` gives them to the model in place of those ids.
+FEATURES = "<inputs>"
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Prompts:
             raise ValueError("Pass `prompt_lengths` or `attention_mask`, not both.")
         given = cls._of_array(prompts) if hasattr(prompts, "shape") else cls._of_lists(prompts)
         batch, width = shape = len(given), given.longest
-        extras = _checked_kwargs(kwargs or {}, shape), _checked_blocks(block_ids, shape)
+        extras = checked_kwargs(kwargs or {}, shape), _checked_blocks(block_ids, shape)
         tokens, lengths = given.tokens, given.lengths
         if prompt_lengths is not None or attention_mask is not None:
             if (lengths < width).any():
@@ -113,16 +117,18 @@ class Prompts:
         """Each without its padding."""
         return [row[:length] for row, length in zip(self.tokens, self.lengths, strict=True)]
 
-    def check_ids(self, vocabulary: int, name: str = "Prompt") -> None:
+    def check_ids(self, vocabulary: int | None, name: str = "Prompt") -> None:
+        """Raises for an id outside the vocabulary. If its size is unknown, for a negative one."""
         if is_traced(self.tokens):
             return
+        size, vocabulary = f" of {vocabulary}" if vocabulary else "", vocabulary or 2**31
         ids = self.tokens if self.tokens.ndim == 2 else np.concatenate(self.tokens)
         if ids.size and (ids.min() < 0 or ids.max() >= vocabulary):
             outside = (row[(row < 0) | (row >= vocabulary)] for row in self.tokens)
             number, found = next((i, row[0]) for i, row in enumerate(outside) if len(row))
             raise ValueError(
-                f"{name} {number} holds the id {found}, outside the model's vocabulary of "
-                f"{vocabulary}. If it is padding, say so with `prompt_lengths` or "
+                f"{name} {number} holds the id {found}, outside the model's vocabulary{size}. "
+                "If it is padding, say so with `prompt_lengths` or "
                 "`attention_mask`; if not, check the tokenizer."
             )
 
@@ -185,7 +191,7 @@ def _checked_lengths(lengths: Any, width: int) -> Any:
     return lengths
 
 
-def _checked_kwargs(kwargs: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+def checked_kwargs(kwargs: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
     for path, leaf in jax.tree.leaves_with_path(dict(kwargs)):
         if getattr(leaf, "shape", ())[:2] != shape:
             raise ValueError(

@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn.cache.operations import select_rows
 from flax_cached_attn.cache.packed import PackedCache
-from flax_cached_attn.core.columns import first_columns, read_columns, with_width
+from flax_cached_attn.core.columns import first_columns, with_width
 from flax_cached_attn.decoding.chunked_gradients import scan_chunks
-from flax_cached_attn.decoding.prefill import with_valid_ids
+from flax_cached_attn.decoding.prefill import in_chunks, with_valid_ids
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.model.programs import program
 from flax_cached_attn.sampling.draws import greedy
@@ -68,11 +68,8 @@ def rate_differentiably(
     entropy: bool,
 ) -> Ratings:
     """Prefills the prompts with the first runner, forks them, and rates with the second."""
-    starts = jnp.arange(0, prompts[0].shape[1], prompt_chunk, dtype=jnp.int32)
-    feed = functools.partial(_feed_prompt_chunk, prompt_chunk)
-    cache, last = scan_chunks(feed, (runners[0], *prompts), empty.cache, starts)
-    at = (prompts[1] - 1) // prompt_chunk, jnp.arange(len(prompts[1]))
-    last = with_valid_ids(last.map(lambda x: x[at]), jnp.where(prompts[1][:, None], prompts[0], -1))
+    cache, last = in_chunks(runners[0], empty.cache, *prompts, prompt_chunk)
+    last = with_valid_ids(last, jnp.where(prompts[1][:, None], prompts[0], -1))
     if forks is not None:
         cache, last = select_rows(cache, forks), last.map(lambda x: x[forks])
     first = _rated(last.map(lambda x: x[:, None]), tokens[:, :1], temperature, entropy)
@@ -90,14 +87,6 @@ def rate_differentiably(
         return jnp.concatenate([first, rest], axis=1)[:, :time]
 
     return jax.tree.map(joined, first, rest)
-
-
-def _feed_prompt_chunk(chunk: int, fixed: Any, cache: Any, start: Array) -> tuple[Any, Outputs]:
-    runner, tokens, lengths = fixed
-    fed = jnp.full_like(lengths, start)
-    counts = jnp.clip(lengths - fed, 0, chunk)
-    last, cache = runner.feed(cache, read_columns(tokens, fed, chunk), counts, in_prompt=fed)
-    return cache, last.map(lambda x: x[:, 0])
 
 
 def _rate_chunk(entropy: bool, fixed: Any, cache: Any, inputs: Any) -> tuple[Any, Ratings]:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from flax_cached_attn.cache import operations, stacks
-from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.cache.entry import Cache, by_rows
 from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.checks import is_key
@@ -19,20 +19,37 @@ from flax_cached_attn.core.columns import first_columns, read_columns
 from flax_cached_attn.core.explicit_axes import ExplicitAxes
 from flax_cached_attn.core.sharding import Split
 from flax_cached_attn.core.trees import PackedTree
-from flax_cached_attn.decoding.prompts import Prompts
+from flax_cached_attn.decoding.prompts import FEATURES, Prompts
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.model.protocol import AttentionLog, Model, PassFlags
 from flax_cached_attn.rewriting.accelerate import rewritten
 
 _STATIC = {"static": True}
 _PER_ROW = "row_kwargs", "prompt_kwargs", "position_shifts", "block_ids"
+# Among the keywords that all rows share: positional arguments before the tokens, and after them.
+OTHER_ARGUMENTS = "<other arguments>"
 
 
 class Outputs(NamedTuple):
-    """What a model gives: float32 logits and, with `has_aux`, a pytree with the same first axes."""
+    """What a model gives, as arrays whose first axes are `[batch, *time]`.
 
-    logits: Float[Array, "batch *time vocab"]
+    Attributes:
+        logits: In float32. `None` in a caller's own loop, where nothing is drawn from them.
+        aux: With `has_aux`, the model's other outputs. In a caller's own loop, all of them.
+    """
+
+    logits: Float[Array, "batch *time vocab"] | Any
     aux: Any = None
+
+    def with_nan(self, rows: Bool[Array, " batch"]) -> "Outputs":
+        """With NaN in these rows of the logits or, if there are none, of every float output."""
+
+        def spoiled(leaf: Array) -> Array:
+            return by_rows(rows, jnp.nan, leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
+
+        if self.logits is None:
+            return self.map(spoiled)
+        return self._replace(logits=spoiled(self.logits))
 
     def map(self, function: Callable[..., Any], *others: "Outputs") -> "Outputs":
         return jax.tree.map(function, self, *others)
@@ -49,6 +66,9 @@ class Runner:
         prompt_kwargs: Arrays of `[batch, time, ...]`. Outside a prefill, `time` is 0.
         position_shifts: If those hold `positions`, how far each row's last is from its default.
         block_ids: In a prefill, those that the caller gives to every layer.
+        in_own_loop: Whether `prefill` or `step` calls the model, so its outputs may be anything.
+        watches_masks: Whether its layers must flag a token that a mask hides, since the masks read
+            tokens which no later check will see.
         drops_masks: Whether the model's masks are proved to add nothing to its layers' rule.
         renews_keys: Whether the model draws noise for each token, so each call needs new keys.
         split: Where the cache goes on a mesh.
@@ -62,6 +82,8 @@ class Runner:
     position_shifts: Shaped[Array, "batch 1 *axes"] | None = None
     block_ids: Int[Array, "batch time"] | None = None
     has_aux: bool = dataclasses.field(default=False, metadata=_STATIC)
+    in_own_loop: bool = dataclasses.field(default=False, metadata=_STATIC)
+    watches_masks: bool = dataclasses.field(default=False, metadata=_STATIC)
     drops_masks: bool = dataclasses.field(default=False, metadata=_STATIC)
     renews_keys: bool = dataclasses.field(default=False, metadata=_STATIC)
     split: Split | None = dataclasses.field(default=None, metadata=_STATIC)
@@ -125,6 +147,7 @@ class Runner:
         *,
         last_only: bool = True,
         in_prompt: Int[Array, " batch"] | None = None,
+        continues: bool = False,
         is_scored: bool = False,
     ) -> tuple[Outputs, Any]:
         """Appends each row's first `lengths` tokens. Returns the outputs and the cache.
@@ -135,6 +158,7 @@ class Runner:
             lengths: The real ones among them.
             last_only: Whether only each row's last outputs are wanted.
             in_prompt: Where these tokens begin in each row's prompt, if they are a part of it.
+            continues: Whether they follow earlier tokens even so, as those outside a prompt do.
             is_scored: Whether they are a part of a continuation that `score` was given.
         """
         if self.renews_keys:
@@ -152,9 +176,11 @@ class Runner:
         keywords = self.row_keywords(tokens, at, positions, extras)
         flags = PassFlags(
             split=None if self.explicit else self.split,
-            continues=in_prompt is None,
+            continues=continues or in_prompt is None,
             is_scored=is_scored,
             drops_masks=self.drops_masks,
+            watches_masks=self.watches_masks,
+            is_direct=False,
         )
 
         def call(model: Model) -> tuple[Outputs, Any]:
@@ -167,13 +193,13 @@ class Runner:
             cache = operations.with_block_ids(cache, None)
         if at is not None:
             outputs = outputs.map(lambda x: read_columns(x, at, 1) if x.shape[1] > 1 else x)
-        logits = outputs.logits.astype(jnp.float32)
+        if not self.in_own_loop:
+            outputs = outputs._replace(logits=outputs.logits.astype(jnp.float32))
         for entry in entries(cache).values():
             # A failed attention layer gives NaN by itself, but a table lookup may just clamp.
-            if not entry.holds_keys:
-                failed = entry.fault.reshape(-1, len(tokens)).any(0)
-                logits = jnp.where(failed[:, None, None], jnp.nan, logits)
-        return Outputs(logits, outputs.aux), cache
+            if not entry.holds_keys or self.watches_masks:
+                outputs = outputs.with_nan(entry.fault.reshape(-1, len(tokens)).any(0))
+        return outputs, cache
 
     def _with_keys_for(self, held: Int[Array, " batch"]) -> "Runner":
         """With a row's random keys changed by its length, and shared keys by all the lengths."""
@@ -238,26 +264,45 @@ class Runner:
 
         def call(model: Model, shared: PackedTree, cache: Cache, rows: Any) -> tuple[Any, Cache]:
             tokens, keywords = rows
-            return model.apply(cache, (tokens,), shared.unpack() | keywords, flags, log)
+            return model.apply(cache, *arguments_of(tokens, shared.unpack() | keywords), flags, log)
 
         run = call if self.explicit is None else functools.partial(self.explicit.run, call)
         result, cache = run(self.model, self.kwargs, cache, (tokens, keywords))
         is_last_only = self.takes_logits_at and keywords["logits_at"] is not None
         expected = (len(tokens), 1 if is_last_only else tokens.shape[1])
+        return self._outputs(result, tokens.shape, expected), cache
+
+    def _outputs(self, result: Any, given: tuple[int, ...], expected: tuple[int, int]) -> Outputs:
+        """Checks a result. `given` is the call's `[batch, time]`, and `expected` the logits'."""
+        rows = f"{expected[0]}, {expected[1]}"
         is_pair = isinstance(result, tuple | list) and len(result) == 2
-        outputs = Outputs(*result) if self.has_aux and is_pair else Outputs(result)
-        starts = {jnp.shape(leaf)[:2] for leaf in jax.tree.leaves(outputs.aux)}
-        is_right = getattr(outputs.logits, "shape", ())[:-1] == expected
-        if not (is_right and is_pair == self.has_aux and starts <= {expected, tokens.shape}):
-            rows = f"{expected[0]}, {expected[1]}"
+        if self.in_own_loop:
+            outputs, is_right = Outputs(None, result), bool(jax.tree.leaves(result))
+            wanted, remedy = f"an array of [{rows}, ...], or a pytree of them", ""
+        else:
+            unpacks = is_pair and (self.has_aux or result[1] is None)
+            outputs = Outputs(*result) if unpacks else Outputs(result)
+            is_right = getattr(outputs.logits, "shape", ())[:-1] == expected
             wanted, remedy = f"one array of logits, [{rows}, vocab]", "`has_aux=True`, or "
             if self.has_aux:
+                is_right &= is_pair
                 wanted, remedy = f"`(logits, aux)`, whose arrays are all [{rows}, ...]", ""
+        starts = {jnp.shape(leaf)[:2] for leaf in jax.tree.leaves(outputs.aux)}
+        if not (is_right and starts <= {expected, given}):
             raise ModelContractError(
-                f"For tokens of shape {tokens.shape}, {self.model.name} must return {wanted}; it "
+                f"For tokens of shape {given}, {self.model.name} must return {wanted}; it "
                 f"returned {jax.tree.map(jnp.shape, result)}. Pass {remedy}a `method` that does."
             )
-        return outputs, cache
+        return outputs
+
+
+def arguments_of(
+    tokens: Int[Array, "batch time"], keywords: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A model's positional arguments and keywords, from what a `Runner` holds for a call."""
+    keywords = dict(keywords)
+    before, after = keywords.pop(OTHER_ARGUMENTS, ((), ()))
+    return (*before, keywords.pop(FEATURES, tokens), *after), keywords
 
 
 def _folded(tree: Any, numbers: Int[Array, "*leading"]) -> Any:

@@ -92,6 +92,11 @@ def chunk_width(
     return size
 
 
+def even_chunk(tokens: int, chunk: int) -> int:
+    """The least width that needs no more chunks for so many tokens than this one does."""
+    return -(-tokens // -(-tokens // chunk)) if tokens else chunk
+
+
 def rows_to_score(length: int) -> int:
     """How many texts of this length `score` holds the keys of at once."""
     return max((2**17 if on_accelerator() else 2**14) // bucket(length), 1)

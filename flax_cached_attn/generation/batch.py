@@ -127,6 +127,7 @@ def with_batch(
     on_host: str | None = None,
     is_queued: bool = False,
     differentiable: bool = False,
+    in_own_loop: bool = False,
 ) -> Result:
     """Calls `function(batch, *others)`, where any mesh has automatic axes.
 
@@ -141,6 +142,7 @@ def with_batch(
         on_host: The name of what is called, if it cannot be traced.
         is_queued: Whether the batch must be told apart from later ones with other weights.
         differentiable: Whether gradients flow to the model's arrays.
+        in_own_loop: As for `Runner`.
     """
     if not isinstance(draft := options.draft, Draft | PromptLookup | None):
         raise TypeError(f"`draft` must be a `Draft` or a `PromptLookup`, got {draft!r:.80}.")
@@ -150,7 +152,7 @@ def with_batch(
     explicit = [ExplicitAxes.of(model, prompts) for model in models]
     arguments = models, prompts, vars(options), others
     on_host = on_host or (None if options.prefix_cache is None else "`prefix_cache`")
-    traced = is_traced(arguments) or (under_jit() if on_host else not _at_top_level())
+    traced = is_traced(arguments) or (under_jit() if on_host else not at_top_level())
     if traced and on_host:
         raise TypeError(f"{on_host} needs the host, so it cannot be used under `jit`.")
 
@@ -161,6 +163,8 @@ def with_batch(
         placement = Placement.of(models[0], given, placed)
         with placement.active():
             batch = _parsed(models, explicit, given, max_new_tokens, own, placement, traced)
+            if in_own_loop:
+                batch = batch.replace(runner=batch.runner.replace(in_own_loop=True))
             if is_queued or own.prefix_cache is not None:
                 batch = batch.replace(versions=_versions(batch))
             return function(_adopted(batch, traced and not differentiable), *others)
@@ -170,10 +174,11 @@ def with_batch(
 
 def under_jit() -> bool:
     """Whether operations are being staged, which they are not under `grad` or `vmap` alone."""
-    return not _at_top_level() and is_traced(jax.device_put(0))
+    return not at_top_level() and is_traced(jax.device_put(0))
 
 
-def _at_top_level() -> bool:
+def at_top_level() -> bool:
+    """Whether no transformation is running."""
     return jax.extend.core.get_opaque_trace_state() == _top_level()
 
 

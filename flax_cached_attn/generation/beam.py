@@ -55,7 +55,8 @@ def beam_search(
         prompts: Non-empty lists of ids, or an array.
         max_new_tokens: The most tokens to add to a beam: one number, or one for each prompt.
     """
-    own, shared = BeamOptions(**options), GenerateOptions.among(options, ContinuationOptions)
+    own = BeamOptions(**options)
+    shared = GenerateOptions.among(options, ContinuationOptions).replace(has_aux=own.has_aux)
     others = own.num_beams, own.length_penalty
     return with_batch(_beam_search, model, variables, prompts, max_new_tokens, shared, *others)
 

@@ -23,15 +23,25 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _HasAux: TypeAlias = Annotated[
     bool, "Whether the model returns `(logits, aux)`, with a pytree of `[batch, time, ...]`."
 ]
+_RowKwargs: TypeAlias = Annotated[
+    Keywords, "Keyword arguments of `[batch, ...]`, which are forked with their rows."
+]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """How the model is called."""
+
+    method: Annotated[Method, "The model's method to call, as for linen's `apply`."] = None
+    model_kwargs: Annotated[Keywords, "Keyword arguments that all rows share."] = None
+    check_model: Annotated[bool, "Whether to prove that the model can be cached."] = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InputOptions:
     """What the model is given for each prompt, beside its tokens."""
 
-    row_kwargs: Annotated[
-        Keywords, "Keyword arguments of `[batch, ...]`, which are forked with their rows."
-    ] = None
+    row_kwargs: _RowKwargs = None
     prompt_kwargs: Annotated[
         Keywords,
         "Those of `[batch, prompt_time, ...]`. Generated tokens get zeros, but `positions` go on.",
@@ -45,7 +55,7 @@ class InputOptions:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PromptOptions(InputOptions):
+class PromptOptions(ModelOptions, InputOptions):
     """The options of every function that takes a batch of prompts."""
 
     prompt_lengths: Annotated[
@@ -54,9 +64,29 @@ class PromptOptions(InputOptions):
     attention_mask: Annotated[
         ArrayLike | None, "Or 1 at each real token of an array that is padded on either side."
     ] = None
-    method: Annotated[Method, "The model's method to call, as for linen's `apply`."] = None
-    model_kwargs: Annotated[Keywords, "Keyword arguments that all rows share."] = None
-    check_model: Annotated[bool, "Whether to prove that the model can be cached."] = True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrefillOptions(PromptOptions):
+    """The options of `prefill`."""
+
+    max_length: Annotated[
+        int | None, "The capacity. `None`: that of `cache`, or else the layers' field."
+    ] = None
+    cache: Annotated[
+        Cache | None, "A cache that the prompts continue. It is copied, and stays usable."
+    ] = None
+    all_outputs: Annotated[
+        bool, "Whether to return every token's outputs, in their columns, with zeros for padding."
+    ] = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepOptions(ModelOptions):
+    """The options of `step`."""
+
+    row_kwargs: _RowKwargs = None
+    prompt_kwargs: Annotated[Keywords, "Those for this position, `[batch, 1, ...]`."] = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -107,6 +137,7 @@ class GenerateOptions(ContinuationOptions, SamplingOptions):
 class BeamOptions(ContinuationOptions):
     """The options of `beam_search`."""
 
+    has_aux: Annotated[bool, "Whether the model returns `(logits, aux)`. `aux` is dropped."] = False
     num_beams: Annotated[int, "How many continuations to keep for each prompt."] = 4
     length_penalty: Annotated[
         float, "A score is the sum of log-probabilities over `length ** length_penalty`."

@@ -1,8 +1,7 @@
 """One model's side of a generation on the host: its checks, its caches and its prefill."""
 
-import dataclasses
 import functools
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -11,16 +10,14 @@ from jaxtyping import Int
 
 from flax_cached_attn.cache import operations, stacks
 from flax_cached_attn.cache.entry import Cache
-from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.checks import as_array, count, is_traced, warn
-from flax_cached_attn.core.sharding import Split, keeping_layout
+from flax_cached_attn.core.sharding import keeping_layout
 from flax_cached_attn.decoding import caches, model_check, prefill, sizes
-from flax_cached_attn.decoding.inspection import ModelInfo, inspect_model
 from flax_cached_attn.decoding.prompt_arguments import check_zeros_continue
 from flax_cached_attn.decoding.prompts import Prompts
 from flax_cached_attn.decoding.runner import Outputs, Runner
-from flax_cached_attn.errors import CacheError, CacheOverflowError
+from flax_cached_attn.errors import CacheOverflowError
 from flax_cached_attn.generation.batch import Batch, without_gradients
 from flax_cached_attn.generation.pacing import SliceSizer
 from flax_cached_attn.prefix.store import Context, PrefixCache
@@ -31,6 +28,8 @@ Result = TypeVar("Result")
 Paused = Generator[None, None, Result]
 # A cache that holds the start of each prompt, and how many tokens that is.
 Start = tuple[PackedCache, Int[np.ndarray, " batch"]]
+# The fields of a `Runner` that checking its model settles.
+_SETTLED = "explicit", "split", "drops_masks", "renews_keys", "watches_masks"
 
 
 class Prefilled(NamedTuple):
@@ -68,18 +67,12 @@ class Prefiller:
             batch.traced,
             options.prefix_cache,
         )
-        runner, self.info = _inspected(runner, rows or len(batch.prompts))
-        self.is_proved, self._proof = options.check_model, None
-        if options.check_model and not runner.model.is_bundled:
-            self._proof = model_check.prove(runner, self.info)
-        drops_masks = self._proof is not None and self._proof.drops_masks
+        self.is_proved = options.check_model
+        runner, self.info, self._proof = model_check.checked(
+            runner, rows or len(batch.prompts), self.is_proved
+        )
         self.split = runner.split
-        self._settings = {
-            "explicit": runner.explicit,
-            "split": self.split,
-            "drops_masks": drops_masks,
-            "renews_keys": self._proof is not None and self._proof.renews_keys,
-        }
+        self._settings = {name: getattr(runner, name) for name in _SETTLED}
 
         self._max_length = options.max_length
         self._cache: Any = None
@@ -87,7 +80,8 @@ class Prefiller:
             self._max_length = count("max_length", self._max_length, maximum=MAX_NEW_TOKENS)
         self._lengths, self._given_capacity = np.int32(0), 0
         if options.cache is not None:
-            cache = without_gradients(runner.model.import_cache(options.cache))
+            cache = runner.model.import_cache(options.cache)
+            cache = cache if runner.in_own_loop else without_gradients(cache)
             self._continue(batch.placement.adopt(cache), len(batch.prompts))
         most = self._given_capacity
         self.held = most if is_traced(self._lengths) else min(most, int(np.max(self._lengths)))
@@ -146,7 +140,7 @@ class Prefiller:
 
     def check_request(self, runner: Runner, prompts: Prompts, new: int) -> None:
         """Raises unless the model's proof holds for these prompts and so many more tokens."""
-        if self.is_proved and new:
+        if self.is_proved and new and not runner.in_own_loop:
             check_zeros_continue(prompts)
         if self._proof is not None:
             longest = self.held if is_traced(self._lengths) else int(np.max(self._lengths))
@@ -203,7 +197,7 @@ class Prefiller:
             sizer: Of the runs, between which it pauses.
         """
         runner, given, prompts = self.prepared(runner), prompts, prompts.padded(width)
-        (cache, reused), contexts = self._start(runner, prompts, width, version, shared)
+        (cache, reused), contexts = self.start(runner, prompts, width, version, shared)
         cache, sizer = self.with_groups(cache, prompts), sizer or SliceSizer.for_model(self.info)
         longest = (
             given.longest if is_traced(prompts.lengths) else int((prompts.lengths - reused).max())
@@ -272,8 +266,13 @@ class Prefiller:
         least = prompts.longest if self.info.sees_ahead else prompts.unbroken
         return self.capacity(chunk if least <= chunk else sizes.bucket(least, 1))
 
-    def _start(
-        self, runner: Runner, prompts: Prompts, width: int, version: Any, shared: Start | None
+    def start(
+        self,
+        runner: Runner,
+        prompts: Prompts,
+        width: int,
+        version: Any = None,
+        shared: Start | None = None,
     ) -> tuple[Start, Sequence[Context | None]]:
         """The cache that holds the most of these prompts, and each row's context."""
         batch, anchor = len(prompts), self._placement.anchor()
@@ -337,35 +336,39 @@ class Prefiller:
             until = (first + np.maximum(chunks - left, 0) * chunk).astype(np.int32)
             cache, last = prefill.prefill(runner, cache, tokens, until, fed, chunk, info)
             cache, fed = as_before(cache), until
-            sizer.wait_for(last.logits)
+            sizer.wait_for(jax.tree.leaves(last)[0])
             yield
 
-        # A model may have a block size of which it has told us nothing, and so refuse the padding.
-        if chunk > longest and chunk not in info.refused_chunks:
+        return self.in_width(
+            lambda width: prefill.prefill(runner, cache, tokens, lengths, fed, width, info),
+            chunk,
+            longest,
+        )
+
+    def in_width(self, feed: Callable[[int], Result], chunk: int, longest: int) -> Result:
+        """`feed(chunk)`, or else `feed(longest)` for a model that refuses that much padding.
+
+        A model may have a block size of which it has told us nothing.
+        """
+        if chunk > longest and chunk not in self.info.refused_chunks:
             try:
-                return prefill.prefill(runner, cache, tokens, lengths, fed, chunk, info)
+                return feed(chunk)
             except (AssertionError, IndexError, TypeError, ValueError):
-                done = prefill.prefill(runner, cache, tokens, lengths, fed, longest, info)
-                info.refused_chunks.add(chunk)
+                done = feed(longest)
+                self.info.refused_chunks.add(chunk)
                 return done
-        return prefill.prefill(runner, cache, tokens, lengths, fed, min(chunk, longest), info)
+        return feed(min(chunk, longest))
 
     def _continue(self, cache: Cache, batch: int) -> None:
         """Checks the cache that the prompts continue, and notes its lengths and its capacity."""
-        found = entries(cache)
-        operations.check_same_layers(self.info.entries, found, "`cache` does not fit the model")
+        self._given_capacity = model_check.check_cache_fits(self.info, cache, batch) or 0
+        cache = operations.without_pending(cache)
         lengths = operations.cache_lengths(cache)
-        if lengths.shape != (batch,):
-            raise CacheError(
-                f"`cache` has batch shape {lengths.shape}, but there are {batch} prompts. "
-                "Choose or repeat its rows with `select_rows`."
-            )
         if not is_traced(cache):
             with jax.ensure_compile_time_eval():
                 operations.check_cache(cache)
                 lengths = operations.cache_lengths(cache)
         self._cache, self._lengths = cache, as_array(lengths)
-        self._given_capacity = max((x.limit for x in found.values() if x.resizable), default=0)
 
 
 def finish(work: Paused[Result]) -> Result:
@@ -385,20 +388,3 @@ def check_length(before: int, new: int, limit: int | None, what: str, owner: str
             f"{owner} has {limit}. {fewer} a shorter input.",
             needed=before + new,
         )
-
-
-def _inspected(runner: Runner, batch: int) -> tuple[Runner, ModelInfo]:
-    """Mesh axes stay automatic, unless the model turns out to name explicit ones."""
-    automatic, explicit = runner.replace(explicit=None), runner.explicit
-    try:
-        return automatic, inspect_model(automatic, batch)
-    except Exception:
-        if explicit is None:
-            raise
-    info = inspect_model(runner, batch)
-    split, keys = runner.split, [e.stored[0].data for e in info.entries.values() if e.holds_keys]
-    for leaf, (_, spec) in zip(jax.tree.leaves(info.shapes), info.cache_specs, strict=True):
-        if split and keys and leaf is keys[0]:
-            split = Split.of_spec(split.mesh, tuple(spec)[-4:])
-    explicit = dataclasses.replace(explicit, cache=info.cache_specs)
-    return runner.replace(explicit=explicit, split=split), info

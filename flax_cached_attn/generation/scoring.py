@@ -178,12 +178,9 @@ def _rate_differentiably(model: Prefiller, batch: Batch, given: _Pairs, entropy:
         before, after = (model.capacity(sizes.bucket(n, 32)) for n in (before, after))
     prompts, after = batch.prompts.padded(before), max(after, time)
 
-    def even(tokens: int, chunk: int) -> int:
-        """The least width that needs no more chunks."""
-        return -(-tokens // -(-tokens // chunk)) if tokens else chunk
-
-    prompt_chunk = model.unbroken(prompts, even(before, model.chunk_width(before, len(prompts))))
-    chunk = even(after - 1, model.chunk_width(after - 1, len(forks), all_logits=True))
+    prompt_chunk = sizes.even_chunk(before, model.chunk_width(before, len(prompts)))
+    prompt_chunk = model.unbroken(prompts, prompt_chunk)
+    chunk = sizes.even_chunk(after - 1, model.chunk_width(after - 1, len(forks), all_logits=True))
     runners = batch.runner.with_prompts(prompts), batch.runner.select(forks)
     rated = ratings.rate_differentiably(
         tuple(map(model.prepared, runners)),

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 from flax import traverse_util
-from flax.core import unfreeze
+from flax.core import DenyList, unfreeze
 
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.core.trees import PackedTree, Static
@@ -20,6 +20,8 @@ from flax_cached_attn.linen.layer_cache import path_of
 from flax_cached_attn.model.protocol import AttentionLog, Method, Model, PassFlags, Variables
 
 Interceptor = Callable[..., Any]
+# A model whose batch statistics are mutable may take that to mean that it is training.
+_ANY_STATE = DenyList(("params", "batch_stats"))
 
 
 class _Code(NamedTuple):
@@ -50,7 +52,7 @@ class LinenModel(Model):
         return type(self.code.value.module).__name__
 
     @property
-    def parameters(self) -> Collection[str]:
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
         module, method, _ = self.code.value
         return inspect.signature(scopes.bound_method(module, method)).parameters
 
@@ -72,8 +74,9 @@ class LinenModel(Model):
         if log is not None:
             interceptors = (*interceptors, functools.partial(_note_attention, log))
         variables = self.weights.unpack() | ({"cache": cache} if cache else {})
+        mutable = _ANY_STATE if flags.keeps_initial_state else ("cache",)
         with _only_interceptors(interceptors):
-            output, state = scopes.apply(module, variables, flags, method, args, kwargs)
+            output, state = scopes.apply(module, variables, flags, method, args, kwargs, mutable)
         return output, state.get("cache", {})
 
     def other_state(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:

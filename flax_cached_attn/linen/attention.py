@@ -40,7 +40,7 @@ class CachedAttention(AttentionBase):
 
     Attributes:
         decode: Whether calls use the cache unless their `mode` says otherwise.
-        max_length: The capacity to allocate. `None`: the length of the allocating input.
+        max_length: The capacity to allocate. `None`: the length of the input to `init`.
         causal: Makes `"full"` mode causal without a mask. Cached self-attention always is.
         rope: A `Rotary`, applied to queries and keys at each row's own positions.
         window: A query sees itself and the `window - 1` tokens before it, in every mode. The
@@ -56,6 +56,9 @@ class CachedAttention(AttentionBase):
             first token, and ignores later ones.
         value_dim: Latent attention, called as `(query, key)`. The values are the keys' first so
             many features, and are stored once.
+        dropout_rate: Of the attention weights. A call that drops any holds all of them.
+        broadcast_dropout: Whether all rows and heads drop the same weights, as in Flax's layer.
+        deterministic: Whether dropout is off. `None`: each call says.
 
     Example:
         >>> import jax.numpy as jnp, flax_cached_attn as fca
@@ -67,6 +70,9 @@ class CachedAttention(AttentionBase):
     """
 
     value_dim: int | None = kw_only_dataclasses.field(default=None, kw_only=True)
+    dropout_rate: float = kw_only_dataclasses.field(default=0.0, kw_only=True)
+    broadcast_dropout: bool = kw_only_dataclasses.field(default=True, kw_only=True)
+    deterministic: bool | None = kw_only_dataclasses.field(default=None, kw_only=True)
 
     def __call__(
         self,
@@ -84,6 +90,8 @@ class CachedAttention(AttentionBase):
         block_ids: Int[Array, "*batch time"] | None = None,
         return_kv: bool = False,
         shared_kv: KV | None = None,
+        deterministic: bool | None = None,
+        dropout_rng: Any = None,
     ) -> Any:
         """Attends. Query head `h` reads KV head `h // (heads // kv_heads)`.
 
@@ -103,17 +111,37 @@ class CachedAttention(AttentionBase):
             sinks: `[heads]` logits that join the softmax and have no value.
             prefix_lengths: `[*batch]`. A row's first so many tokens all see one another. They
                 must arrive in one call.
-            segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
-                rotary positions start again wherever the id changes.
+            segment_ids: `[*batch, time]`. A token sees only its own segment, and rotary positions
+                start again wherever the id changes. The first segment continues the cache.
             block_ids: `[*batch, time]`. A run of equal ids above 0 is a block, whose tokens see one
                 another. It must arrive in one call.
             return_kv: Whether to return `(output, kv)`, for later layers of this pass to share.
             shared_kv: Such a `kv`. The layer then takes only a query, and stores nothing.
+            deterministic: Whether dropout is off. `None`: the field.
+            dropout_rng: The key for dropout. `None`: one from the `"dropout"` stream.
         """
         arguments, options = Arguments.among(locals()), Options.of(self)
         query, project = inputs.projected(query, key, value, options)
         call = AttentionCall(options, LinenCache(self), query.shape[:-2], arguments)
+        dropout = dropout_keywords(self, deterministic, dropout_rng)
         attention = functools.partial(
-            masked.attention_fn, function=nn.dot_product_attention, softcap=self.logit_softcap
+            masked.attention_fn,
+            function=nn.dot_product_attention,
+            softcap=self.logit_softcap,
+            **dropout,
         )
-        return call.returned(call.attend(query, project, attention))
+        drops = not dropout["deterministic"]
+        return call.returned(call.attend(query, project, attention, needs_weights=drops))
+
+
+def dropout_keywords(layer: Any, deterministic: bool | None, key: Any) -> dict[str, Any]:
+    """What an `attention_fn` is told of dropout, given a call's arguments of those meanings."""
+    drops = layer.dropout_rate > 0 and not nn.merge_param(
+        "deterministic", layer.deterministic, deterministic
+    )
+    return {
+        "dropout_rng": layer.make_rng("dropout") if drops and key is None else key,
+        "dropout_rate": layer.dropout_rate,
+        "broadcast_dropout": layer.broadcast_dropout,
+        "deterministic": not drops,
+    }

@@ -18,7 +18,7 @@ from flax_cached_attn.attention.step import KV
 from flax_cached_attn.core.checks import count
 from flax_cached_attn.core.sharding import dot_general
 from flax_cached_attn.kernels.matmul import stored_dot_general
-from flax_cached_attn.linen.attention import AttentionBase
+from flax_cached_attn.linen.attention import AttentionBase, dropout_keywords
 from flax_cached_attn.linen.dense import promote_all_but_kernel
 from flax_cached_attn.linen.layer_cache import LinenCache
 
@@ -32,7 +32,7 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
     Attributes:
         num_kv_heads: Fewer key and value heads than `num_heads`, for grouped- or multi-query
             attention. Query head `h` reads KV head `h // (num_heads // num_kv_heads)`.
-        max_length: The capacity to allocate. `None`: the length of the allocating input.
+        max_length: The capacity to allocate. `None`: the length of the input to `init`.
         causal: Makes `"full"` mode causal without a mask. Cached self-attention always is.
         rope: A `Rotary`, applied to queries and keys at each row's own positions.
         window: A query sees itself and the `window - 1` tokens before it, in every mode. The
@@ -94,8 +94,8 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
             sinks: `[heads]` logits that join the softmax and have no value.
             prefix_lengths: `[*batch]`. A row's first so many tokens all see one another. They
                 must arrive in one call.
-            segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
-                rotary positions start again wherever the id changes.
+            segment_ids: `[*batch, time]`. A token sees only its own segment, and rotary positions
+                start again wherever the id changes. The first segment continues the cache.
             block_ids: `[*batch, time]`. A run of equal ids above 0 is a block, whose tokens see one
                 another. It must arrive in one call.
             return_kv: Whether to return `(output, kv)`, for later layers of this pass to share.
@@ -157,11 +157,7 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
         def project() -> tuple[Array, Array]:
             return to_keys(inputs[1]), to_values(inputs[2])
 
-        drops = self.dropout_rate > 0 and not nn.merge_param(
-            "deterministic", self.deterministic, deterministic
-        )
-        if drops and dropout_rng is None:
-            dropout_rng = self.make_rng("dropout")
+        dropout = dropout_keywords(self, deterministic, dropout_rng)
         extra: dict[str, Any] = {"module": self} if sow_weights else {}
         einsums = (self.qk_attn_weights_einsum_cls, self.attn_weights_value_einsum_cls)
         for name, make in zip(("qk_attn_weights", "attn_weights_value"), einsums, strict=True):
@@ -171,13 +167,10 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
             function=self.attention_fn,
             softcap=self.logit_softcap,
             mask_is_ours=call.adds_to_mask,
-            dropout_rng=dropout_rng,
-            dropout_rate=self.dropout_rate,
-            broadcast_dropout=self.broadcast_dropout,
-            deterministic=not drops,
             dtype=self.dtype,
             precision=self.precision,
             force_fp32_for_softmax=self.force_fp32_for_softmax,
+            **dropout,
             **extra,
         )
         customised = self.attention_fn is not nn.dot_product_attention or any(einsums)
@@ -186,7 +179,7 @@ class MultiHeadDotProductAttention(AttentionBase, nn.MultiHeadDotProductAttentio
             None if inputs[1] is None else project,
             attention,
             precision=self.precision,
-            needs_weights=drops or sow_weights or customised,
+            needs_weights=not dropout["deterministic"] or sow_weights or customised,
         )
         out = projection(
             self.out_features or features,
@@ -264,8 +257,8 @@ class SelfAttention(MultiHeadDotProductAttention, nn.SelfAttention):
             sinks: `[heads]` logits that join the softmax and have no value.
             prefix_lengths: `[*batch]`. A row's first so many tokens all see one another. They
                 must arrive in one call.
-            segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
-                rotary positions start again wherever the id changes.
+            segment_ids: `[*batch, time]`. A token sees only its own segment, and rotary positions
+                start again wherever the id changes. The first segment continues the cache.
             block_ids: `[*batch, time]`. A run of equal ids above 0 is a block, whose tokens see one
                 another. It must arrive in one call.
             return_kv: Whether to return `(output, kv)`, for later layers of this pass to share.

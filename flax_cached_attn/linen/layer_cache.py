@@ -1,12 +1,13 @@
 """A linen layer's entry, in the `"cache"` collection."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from flax_cached_attn.attention.agreement import Surroundings
 from flax_cached_attn.attention.layer_cache import AnyEntry, LayerCache
 from flax_cached_attn.cache.entry import LEFT_BEHIND, Entry
 from flax_cached_attn.core.checks import is_traced, to_host
@@ -20,7 +21,7 @@ def path_of(module: nn.Module) -> str:
 
 
 class LinenCache(LayerCache):
-    input_gives_size = True  # as for Flax's layer
+    flax_allocates_in_a_call = True
 
     def __init__(self, layer: Any) -> None:
         self._layer = layer
@@ -44,6 +45,12 @@ class LinenCache(LayerCache):
     def write_leaves(self, leaves: Mapping[str, Array]) -> None:
         for name, leaf in leaves.items():
             self._layer.put_variable("cache", name, leaf)
+
+    def surroundings(self) -> Surroundings:
+        return surroundings.records(self._layer)
+
+    def change_attention_faults(self, change: Callable[[Array], Array]) -> None:
+        surroundings.change_attention_faults(self._layer, change)
 
     def before_appending(self, entry: Entry, lengths: Int[Array, "*batch"], time: int) -> None:
         surroundings.check_own_counters(self._layer, lengths, time)

@@ -36,7 +36,7 @@ class Positions(nn.Module):
             x: Token ids, `[*batch, time]`, or float features, `[*batch, time, features]`.
             mode: As for the attention layers.
             lengths: `[batch]` real tokens in each row, which is padded on the right.
-            segment_ids: With no cache, positions start again wherever the id changes.
+            segment_ids: Positions start again wherever the id changes.
         """
         cache = LinenCache(self)
         return positions_of(cache, token_shape(x), self.limit, mode, lengths, segment_ids)

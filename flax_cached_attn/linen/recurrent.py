@@ -46,7 +46,7 @@ class Recurrent(nn.Module):
             x: A `[batch, time, ...]` array, or a pytree of them.
             mode: As for the attention layers.
             lengths: `[batch]` real tokens in each row, which is padded on the right.
-            segment_ids: With no cache, the state starts again wherever the id changes.
+            segment_ids: The state starts again wherever the id changes.
         """
         return recurrence.over_tokens(
             LinenCache(self), step, initial, x, mode, lengths, segment_ids, self.is_initializing()

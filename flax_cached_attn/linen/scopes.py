@@ -67,6 +67,8 @@ def _handing_on(flags: PassFlags, root: type | None = None) -> Iterator[None]:
         if scope is not None and _FLAG not in scope.flags and scope.is_mutable_collection("cache"):
             own = flags if type(context.module) is root else inner
             scope.flags = flax.core.freeze({**scope.flags, _FLAG: own})
+        if scope is not None and flags.keeps_initial_state:
+            scope.put_variable = functools.partial(_put_once, scope)
         if scope is None or context.method_name != "__call__" or not _is_to_linen(context.module):
             return call(*args, **kwargs)
         with _reaching_nnx(context.module):
@@ -84,6 +86,12 @@ def _handing_on(flags: PassFlags, root: type | None = None) -> Iterator[None]:
                 "must be stacked on axis 0: use `variable_axes={'cache': 0, ...}`."
             ) from error
         raise
+
+
+def _put_once(scope: Any, collection: str, name: str, value: Any) -> None:
+    """A scope's `put_variable`, by which a leaf of the cache keeps the first value that it gets."""
+    if collection != "cache" or isinstance(value, Mapping) or not scope.has_variable("cache", name):
+        type(scope).put_variable(scope, collection, name, value)
 
 
 @contextlib.contextmanager

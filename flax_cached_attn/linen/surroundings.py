@@ -1,6 +1,7 @@
 """What a linen layer can see of the rest of its model's cache, in a direct `apply`."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -8,25 +9,42 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from flax_cached_attn.cache.leaves import attention_indices, foreign_leaves
+from flax_cached_attn.attention.agreement import Record, Surroundings
+from flax_cached_attn.cache.leaves import attention_nodes, foreign_leaves
 from flax_cached_attn.core.checks import is_traced, to_host
 from flax_cached_attn.errors import ModelContractError
 
 _NAME_OF_A_COUNTER = re.compile("index|idx|pos|offset|step|count", re.IGNORECASE)
-# An attribute that we give to a root scope, which lasts one `apply`.
-_HELD = "_flax_cached_attn_held"
+# Attributes that we give to a root scope, which lasts one `apply`.
+_HELD, _RECORD = "_flax_cached_attn_held", "_flax_cached_attn_record"
 
 
 def note_start(layer: nn.Module) -> None:
     """Remembers the rows' lengths, when the first layer of a pass is about to change them."""
     for root in _roots(layer):
         if not hasattr(root, _HELD):
-            setattr(root, _HELD, attention_indices(root.variables().get("cache", {}))[:1])
+            setattr(root, _HELD, [node["cache_index"] for node in _attention_in(root)[:1]])
 
 
 def held_before(layer: nn.Module) -> Int[Array, "*rows"] | None:
     """The lengths of some attention layer before this pass, if any had a cache."""
     return next((index for root in _roots(layer) for index in getattr(root, _HELD)), None)
+
+
+def records(layer: nn.Module) -> Surroundings:
+    found = [vars(root).setdefault(_RECORD, Record()) for root in _roots(layer)]
+    return Surroundings(layer.path, found[0], found[::-1])
+
+
+def change_attention_faults(layer: nn.Module, change: Callable[[Array], Array]) -> None:
+    """Within the innermost lifted transform, since only its variables can be written from here."""
+    assert layer.scope is not None
+    for node in _attention_in(layer.scope.root):
+        node["cache_fault"] = change(node["cache_fault"])
+
+
+def _attention_in(root: Any) -> list[Any]:
+    return attention_nodes(root.variables().get("cache", {}))
 
 
 def check_own_counters(layer: nn.Module, lengths: Int[Array, "*batch"], time: int) -> None:

@@ -6,8 +6,9 @@
 import abc
 import dataclasses
 import importlib
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.core.fingerprint import framework_of as framework_of
@@ -16,6 +17,29 @@ from flax_cached_attn.core.trees import PackedTree, Static
 
 Method = Callable[..., Any] | str | None
 Variables = Mapping[str, Any]
+
+
+class LayerCall(NamedTuple):
+    """One call of a layer that can have a cache.
+
+    Attributes:
+        shape: The `[*batch, time]` of its tokens.
+        is_cached: Whether it stores them.
+    """
+
+    name: str
+    path: str
+    shape: tuple[int, ...]
+    is_cached: bool
+    has_lengths: bool
+    has_segments: bool
+
+
+@dataclasses.dataclass(eq=False)
+class CallLog:
+    """The calls that a pass makes, but for those whose `mode` keeps them out of the cache."""
+
+    calls: list[LayerCall] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +58,11 @@ class PassFlags:
         split: Where the cache goes on a mesh.
         stand_ins: The model is being proved, and cached layers give way to `attention.stand_ins`.
         drops_masks: The masks of cached self-attention are proved to add nothing to its own rule.
+        watches_masks: A layer flags a row if a mask hides one of its real tokens from every query.
+        is_direct: The user calls the model, so nothing else sees to it that its layers agree.
+        keeps_initial_state: The model may write state of its own. In the cache, that keeps the
+            value that it is made with.
+        log: Where the layers note their calls.
     """
 
     allocate: bool = False
@@ -45,6 +74,10 @@ class PassFlags:
     split: Split | None = None
     stand_ins: bool = False
     drops_masks: bool = False
+    watches_masks: bool = True
+    is_direct: bool = True
+    keeps_initial_state: bool = False
+    log: CallLog | None = None
 
 
 @dataclasses.dataclass
@@ -82,8 +115,8 @@ class Model(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def parameters(self) -> Collection[str]:
-        """The names of its method's parameters."""
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        """Its method's parameters."""
 
     @abc.abstractmethod
     def apply(

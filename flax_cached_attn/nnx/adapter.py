@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -60,12 +60,12 @@ class NNXModel(Model):
         return self.code.value.graph.classes[0].__name__
 
     @property
-    def parameters(self) -> Collection[str]:
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
         kind, method = self.code.value.graph.classes[0], self.code.value.method
         function = method if callable(method) else getattr(kind, method or "__call__", None)
         if function is None:  # an attribute, such as a submodule
             return inspect.signature(self._bound(self._copy())).parameters
-        return list(inspect.signature(function).parameters)[1:]
+        return dict(list(inspect.signature(function).parameters.items())[1:])
 
     def apply(
         self,
@@ -164,7 +164,7 @@ class NNXModel(Model):
         Self-attention needs a cache if its queries and its keys both depend on the tokens, which
         those of an encoder and of cross-attention do not.
         """
-        if len(args) != 1 or getattr(args[0], "ndim", 0) < 2:
+        if len(args) != 1 or min(map(jnp.ndim, jax.tree.leaves(args[0])), default=0) < 2:
             return None
         found: set[Path] = set()
         # A module of the user's may call other layers once its own `decode` flag is set.
@@ -175,7 +175,7 @@ class NNXModel(Model):
             found |= more
 
     def _survey(self, tokens: Any, kwargs: Mapping[str, Any], decoding: set[Path]) -> set[Path]:
-        calls, time = self._calls(tokens, kwargs, decoding), tokens.shape[1]
+        calls, time = self._calls(tokens, kwargs, decoding), jax.tree.leaves(tokens)[0].shape[1]
         found = {path for path, call in calls.items() if call.inputs and all(call.inputs)}
         # An input may take only its shape from the tokens, or a source just happen to be as long.
         alike = [
@@ -184,7 +184,9 @@ class NNXModel(Model):
             if call.times == {time} and not any(call.inputs) and (call.is_asked or not call.inputs)
         ]
         if alike:
-            longer = jax.ShapeDtypeStruct((len(tokens), time + 1, *tokens.shape[2:]), tokens.dtype)
+            longer = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((len(x), time + 1, *x.shape[2:]), x.dtype), tokens
+            )
             with contextlib.suppress(
                 TypeError, ValueError
             ):  # Other arguments have that length too.

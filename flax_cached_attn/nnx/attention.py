@@ -1,9 +1,11 @@
 """Attention with a cache and no parameters, as an NNX module."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from flax import nnx
 from flax.nnx.nn.attention import dot_product_attention_weights
 from jaxtyping import Array, Float, Int, Shaped
 
@@ -27,6 +29,29 @@ class AttentionBase(CachedLayer):
     logit_softcap: float | None
     backend: str
     static_kv: bool
+    dropout_rate: float
+    broadcast_dropout: bool
+    deterministic: bool | None
+    rngs: Any
+
+    def set_view(  # type: ignore[override]
+        self,
+        deterministic: bool | None = None,
+        decode: bool | None = None,
+        batch_size: int | Sequence[int] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        """What `nnx.view` calls.
+
+        Args:
+          deterministic: Whether dropout is off.
+          decode: Whether calls use the cache.
+          batch_size: With `max_length`, gives the view an empty cache for so many rows.
+          max_length: The capacity of that cache.
+        """
+        super().set_view(decode, batch_size, max_length)
+        if deterministic is not None:
+            self.deterministic = deterministic
 
     def _set_options(self, options: Options) -> None:
         for name, value in vars(options).items():
@@ -49,6 +74,27 @@ class AttentionBase(CachedLayer):
         capacity = 0 if self.static_kv else count("max_length", length)
         self._start_cache(Options.of(self).empty_entry(like, like, capacity), stack)
 
+    def _dropout(self, deterministic: bool | None, rngs: Any) -> dict[str, Any]:
+        """The keywords about dropout that an `attention_fn` takes."""
+        deterministic = self.deterministic if deterministic is None else deterministic
+        if self.dropout_rate > 0 and deterministic is None:
+            raise ValueError(
+                f"No `deterministic` argument was provided to {type(self).__name__}, which has "
+                "dropout. Pass it to the call, or use `model.eval()` or `model.train()`."
+            )
+        drops, key = self.dropout_rate > 0 and not deterministic, None
+        if drops:
+            stream = self.rngs if rngs is None else rngs
+            if stream is None:
+                raise ValueError("Dropout needs `rngs` in the call, since the layer keeps none.")
+            key = stream.dropout() if isinstance(stream, nnx.Rngs) else stream()
+        return {
+            "dropout_rng": key,
+            "dropout_rate": self.dropout_rate,
+            "broadcast_dropout": self.broadcast_dropout,
+            "deterministic": not drops,
+        }
+
     def _surveyed(
         self, cache: NNXCache, query: Array, project: Projection | None
     ) -> tuple[Array, Shared]:
@@ -65,7 +111,8 @@ class CachedAttention(AttentionBase):
     """Attention with a cache and no parameters, for models with their own projections.
 
     Args:
-        decode: Whether calls use the cache unless their `mode` says otherwise.
+        decode: Whether calls use the cache unless their `mode` says otherwise. If it is left unset,
+            they do not, and a call raises while the layer holds a cache.
         max_length: The capacity to allocate if there is no cache yet.
         causal: Makes `"full"` mode causal without a mask. Cached self-attention always is.
         rope: A `Rotary`, applied to queries and keys at each row's own positions.
@@ -82,6 +129,10 @@ class CachedAttention(AttentionBase):
             first token, and ignores later ones.
         value_dim: Latent attention, called as `(query, key)`. The values are the keys' first so
             many features, and are stored once.
+        dropout_rate: Of the attention weights. A call that drops any holds all of them.
+        broadcast_dropout: Whether all rows and heads drop the same weights, as in Flax's layer.
+        deterministic: Whether dropout is off. `None`: each call says, or `model.eval()` does.
+        rngs: For dropout, unless each call is given its own.
 
     Example:
         >>> import jax.numpy as jnp, flax_cached_attn as fca
@@ -96,7 +147,7 @@ class CachedAttention(AttentionBase):
     def __init__(
         self,
         *,
-        decode: bool = False,
+        decode: bool | None = None,
         max_length: int | None = None,
         causal: bool = False,
         rope: Rotary | None = None,
@@ -109,8 +160,16 @@ class CachedAttention(AttentionBase):
         static_kv: bool = False,
         chunk_size: int | None = None,
         value_dim: int | None = None,
+        dropout_rate: float = 0.0,
+        broadcast_dropout: bool = True,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
     ) -> None:
         self.decode = decode
+        self.dropout_rate = dropout_rate
+        self.broadcast_dropout = broadcast_dropout
+        self.deterministic = deterministic
+        self.rngs = rngs.dropout.fork() if rngs is not None and dropout_rate > 0 else None
         self._set_options(
             Options(
                 max_length=max_length,
@@ -145,6 +204,8 @@ class CachedAttention(AttentionBase):
         return_kv: bool = False,
         shared_kv: KV | None = None,
         decode: bool | None = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> Any:
         """Attends. Query head `h` reads KV head `h // (heads // kv_heads)`.
 
@@ -164,13 +225,15 @@ class CachedAttention(AttentionBase):
             sinks: `[heads]` logits that join the softmax and have no value.
             prefix_lengths: `[*batch]`. A row's first so many tokens all see one another. They
                 must arrive in one call.
-            segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
-                rotary positions start again wherever the id changes.
+            segment_ids: `[*batch, time]`. A token sees only its own segment, and rotary positions
+                start again wherever the id changes. The first segment continues the cache.
             block_ids: `[*batch, time]`. A run of equal ids above 0 is a block, whose tokens see one
                 another. It must arrive in one call.
             return_kv: Whether to return `(output, kv)`, for later layers of this pass to share.
             shared_kv: Such a `kv`. The layer then takes only a query, and stores nothing.
             decode: Overrides the attribute.
+            deterministic: Whether dropout is off. `None`: the attribute.
+            rngs: For dropout, in place of the layer's own.
         """
         arguments, options = Arguments.among(locals()), Options.of(self)
         query, project = inputs.projected(query, key, value, options)
@@ -178,11 +241,13 @@ class CachedAttention(AttentionBase):
         if cache.is_surveyed and shared_kv is None:
             output, kv = self._surveyed(cache, query, project)
             return (output, kv) if return_kv else output
-        attention: masked.Attention = _masked_attention
+        dropout = self._dropout(deterministic, rngs)
+        attention: masked.Attention = functools.partial(_masked_attention, **dropout)
         if self.logit_softcap is not None:
             attention = masked.with_softcap(attention, self.logit_softcap, None)
         call = AttentionCall(options, cache, query.shape[:-2], arguments)
-        return call.returned(call.attend(query, project, attention))
+        drops = not dropout["deterministic"]
+        return call.returned(call.attend(query, project, attention, needs_weights=drops))
 
     def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
         """Starts an empty cache, which takes the shape and dtype of its heads from the first call.
@@ -196,8 +261,10 @@ class CachedAttention(AttentionBase):
         self._allocate(input_shape, (0, 0), jnp.float32)
 
 
-def _masked_attention(query: Array, key: Array, value: Array, mask: Any, bias: Any) -> Array:
+def _masked_attention(
+    query: Array, key: Array, value: Array, mask: Any, bias: Any, **dropout: Any
+) -> Array:
     """Unlike `nnx.dot_product_attention`, it takes values of any size."""
     key, value = masked.for_each_head(query, key), masked.for_each_head(query, value)
-    weights = dot_product_attention_weights(query, key, bias, mask)
+    weights = dot_product_attention_weights(query, key, bias, mask, **dropout)
     return jnp.einsum("...hqk,...khd->...qhd", weights, value)

@@ -169,8 +169,8 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
             sinks: `[heads]` logits that join the softmax and have no value.
             prefix_lengths: `[*batch]`. A row's first so many tokens all see one another. They
                 must arrive in one call.
-            segment_ids: `[*batch, time]`, with no cache. A token sees only its own segment, and
-                rotary positions start again wherever the id changes.
+            segment_ids: `[*batch, time]`. A token sees only its own segment, and rotary positions
+                start again wherever the id changes. The first segment continues the cache.
             block_ids: `[*batch, time]`. A run of equal ids above 0 is a block, whose tokens see one
                 another. It must arrive in one call.
             return_kv: Whether to return `(output, kv)`, for later layers of this pass to share.
@@ -253,25 +253,6 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
         heads, stack = (self.num_kv_heads, self.head_dim), self.key.kernel.shape[:-3]
         self._allocate(input_shape, heads, dtype or self.dtype or jnp.float32, stack)
 
-    def set_view(  # type: ignore[override]
-        self,
-        deterministic: bool | None = None,
-        decode: bool | None = None,
-        batch_size: int | Sequence[int] | None = None,
-        max_length: int | None = None,
-    ) -> None:
-        """What `nnx.view` calls.
-
-        Args:
-          deterministic: Whether dropout is off.
-          decode: Whether calls use the cache.
-          batch_size: With `max_length`, gives the view an empty cache for so many rows.
-          max_length: The capacity of that cache.
-        """
-        super().set_view(decode, batch_size, max_length)
-        if deterministic is not None:
-            self.deterministic = deterministic
-
     def _projections(
         self, inputs: Sequence[Any], sharding: Any, rotate: Callable[[Array], Array]
     ) -> tuple[Array, Callable[[], tuple[Array, Array]] | None]:
@@ -287,27 +268,6 @@ class MultiHeadAttention(AttentionBase, nnx.MultiHeadAttention):
 
         query = to_heads(self.query, self.query_ln, inputs[0])
         return query, None if inputs[1] is None else project
-
-    def _dropout(self, deterministic: bool | None, rngs: Any) -> dict[str, Any]:
-        """The keywords about dropout that an `attention_fn` takes."""
-        deterministic = self.deterministic if deterministic is None else deterministic
-        if self.dropout_rate > 0 and deterministic is None:
-            raise ValueError(
-                f"No `deterministic` argument was provided to {type(self).__name__}, which has "
-                "dropout. Pass it to the call, or use `model.eval()` or `model.train()`."
-            )
-        drops, key = self.dropout_rate > 0 and not deterministic, None
-        if drops:
-            stream = self.rngs if rngs is None else rngs
-            if stream is None:
-                raise ValueError("Dropout needs `rngs` in the call, since `keep_rngs` was False.")
-            key = stream.dropout() if isinstance(stream, nnx.Rngs) else stream()
-        return {
-            "dropout_rng": key,
-            "dropout_rate": self.dropout_rate,
-            "broadcast_dropout": self.broadcast_dropout,
-            "deterministic": not drops,
-        }
 
 
 def _without_rope(function: Any) -> tuple[Any, Any]:

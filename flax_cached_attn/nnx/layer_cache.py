@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,14 @@ import numpy as np
 from flax import errors, nnx
 from jaxtyping import Array
 
+from flax_cached_attn.attention.agreement import Surroundings
 from flax_cached_attn.attention.layer_cache import LayerCache, Mode
 from flax_cached_attn.cache.entry import Entry
-from flax_cached_attn.cache.leaves import is_entry_leaf, leaves_of
+from flax_cached_attn.cache.leaves import attention_nodes, is_entry_leaf, leaves_of
 from flax_cached_attn.core.checks import count
+from flax_cached_attn.errors import CacheError
 from flax_cached_attn.model.protocol import PassFlags
+from flax_cached_attn.nnx.surroundings import callers
 
 
 class Output(nnx.Cache):
@@ -117,13 +120,36 @@ class NNXCache(LayerCache):
         self.only_allocates = orders.flags.allocate
         own = layer.decode if decode is None else decode
         if own is None and mode is None and orders.decode is None:
-            raise ValueError(
-                f"No `decode` argument was provided to {self.layer_name}. Pass `decode` or `mode` "
-                "to the call, or set the attribute, as with `nnx.view(model, decode=False)`."
-            )
+            self._check_decode_may_be_unset()
         self.decode = bool(own if orders.decode is None else orders.decode)
         self.is_surveyed = orders.survey is not None and mode != "full"
         self._is_asked = bool(own) or mode is not None
+
+    def _check_decode_may_be_unset(self) -> None:
+        remedy = "Pass `decode` or `mode` to the call, or set the attribute, as with `nnx.view"
+        if isinstance(self._layer, nnx.MultiHeadAttention):
+            raise ValueError(
+                f"No `decode` argument was provided to {self.layer_name}. {remedy}(model, "
+                "decode=False)`."
+            )
+        if self.has_entry():
+            raise CacheError(
+                f"{self.layer_name}{self.place} holds a cache, but has not been told whether to "
+                f"use it. {remedy}(model, decode=True)`."
+            )
+
+    def surroundings(self) -> Surroundings:
+        nearest, outermost = callers(self._layer)
+        return Surroundings(id(self._layer), outermost.record, [nearest.record])
+
+    def change_attention_faults(self, change: Callable[[Array], Array]) -> None:
+        nearest, _ = callers(self._layer)
+        for _, layer in nnx.iter_modules(nearest.module, graph=True):
+            if not isinstance(layer, CachedLayer):
+                continue
+            if attention_nodes(variables := layer._cache_variables()):
+                fault = change(variables["cache_fault"][...])
+                NNXCache(layer, True, None).write_leaves({"cache_fault": fault})
 
     def read_leaves(self) -> Mapping[str, Any]:
         if self._layer._output is not None:

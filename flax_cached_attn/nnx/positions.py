@@ -21,7 +21,7 @@ class Positions(CachedLayer):
             overflows gets position `limit`, for which `nnx.Embed` gives NaN.
     """
 
-    def __init__(self, decode: bool = False, limit: int | None = None) -> None:
+    def __init__(self, decode: bool | None = None, limit: int | None = None) -> None:
         self.decode, self.limit = decode, None if limit is None else count("limit", limit)
 
     def __call__(
@@ -39,7 +39,7 @@ class Positions(CachedLayer):
             x: Token ids, `[*batch, time]`, or float features, `[*batch, time, features]`.
             mode: As for the attention layers.
             lengths: `[batch]` real tokens in each row, which is padded on the right.
-            segment_ids: With no cache, positions start again wherever the id changes.
+            segment_ids: Positions start again wherever the id changes.
             decode: Overrides the attribute.
         """
         cache, shape = NNXCache(self, decode, mode), token_shape(x)

@@ -17,10 +17,11 @@ class Recurrent(CachedLayer):
     The state goes with its row through every cache function except `rewind`.
 
     Args:
-        decode: Whether calls use the cache unless their `mode` says otherwise.
+        decode: Whether calls use the cache unless their `mode` says otherwise. If it is left unset,
+            they do not, and a call raises while the layer holds a cache.
     """
 
-    def __init__(self, decode: bool = False) -> None:
+    def __init__(self, decode: bool | None = None) -> None:
         self.decode = decode
 
     def __call__(
@@ -42,7 +43,7 @@ class Recurrent(CachedLayer):
             x: A `[batch, time, ...]` array, or a pytree of them.
             mode: As for the attention layers.
             lengths: `[batch]` real tokens in each row, which is padded on the right.
-            segment_ids: With no cache, the state starts again wherever the id changes.
+            segment_ids: The state starts again wherever the id changes.
             decode: Overrides the attribute.
         """
         cache, mode = self._open(x, decode, mode)

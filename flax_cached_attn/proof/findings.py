@@ -6,9 +6,13 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from flax_cached_attn.errors import Breach
+
 # An equation of a jaxpr, after those of the functions and loops that it is within.
 Site = tuple[Any, ...]
 WAY_OUT = "Pass `check_model=False` to skip this check."
+# Outputs that differ between two calls do not show which of these is the cause.
+EITHER = Breach.POSITIONS | Breach.MIXING
 _FRAMEWORKS = {"jax", "flax", "flax_cached_attn"}
 
 

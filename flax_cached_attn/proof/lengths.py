@@ -11,7 +11,7 @@ from flax_cached_attn.core.jaxprs import equations
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.model import waiting
 from flax_cached_attn.proof import numbers
-from flax_cached_attn.proof.findings import WAY_OUT, Cause, places
+from flax_cached_attn.proof.findings import EITHER, WAY_OUT, Cause, places
 from flax_cached_attn.proof.outline import Outline
 from flax_cached_attn.proof.traces import Subject, Trace
 
@@ -68,7 +68,7 @@ def _judge(name: str, proved: Trace, other: Trace) -> None:
         first, second = sorted(trace.inputs.positions.shape[1] for trace in (proved, other))
         place = _parting(proved, other)
         message = Cause.BRANCH.value.format(name=name, first=first, second=second, place=place)
-        raise ModelContractError(f"{message} {WAY_OUT}")
+        raise ModelContractError(f"{message} {WAY_OUT}", EITHER)
 
 
 def _parting(first: Trace, second: Trace) -> str:

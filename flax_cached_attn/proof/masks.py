@@ -6,6 +6,7 @@ which that matters.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -17,8 +18,8 @@ from jaxtyping import Array, Bool, Int
 
 from flax_cached_attn.attention.spans import Groups
 from flax_cached_attn.core.checks import as_array, is_traced
-from flax_cached_attn.core.jaxprs import as_written, interpret
-from flax_cached_attn.errors import ModelContractError
+from flax_cached_attn.core.jaxprs import as_written, inner_jaxprs, interpret
+from flax_cached_attn.errors import Breach, ModelContractError
 from flax_cached_attn.model import waiting
 from flax_cached_attn.proof.deferred import Deferred, indices, read
 from flax_cached_attn.proof.findings import WAY_OUT, Site, places
@@ -27,6 +28,8 @@ from flax_cached_attn.proof.traces import LADDER, NO_VERDICT, Inputs, Subject, c
 _SITES = 256
 # The most pairs of a query and a key that are compared at once, in each row and head.
 _BAND = 2**20
+_COMPARING = {"eq", "ne", "lt", "le", "gt", "ge", "sub", "xor"}
+_COUNTING = {"cumsum", "cumprod", "cummax", "cummin", "sort"}
 _HIDES = (
     "hides an earlier token from the one at position {at}, which a cached step cannot do. For a "
     "band or for chunks, use the layer's `window` or `chunk_size`. For padding, build no mask from "
@@ -93,6 +96,22 @@ class Masks:
         else:
             self._report(program, verdicts, ends)
 
+    def follow_tokens(self, subject: Callable[[], Subject]) -> bool:
+        """Whether a mask depends on what is fed. Raises if it compares one token with another.
+
+        A step sees only its own token. From that, a layer can tell whether a mask hides the token
+        from all others, but not whether it would hide it from some.
+        """
+        known = [x for x in self._programs.values() if isinstance(x, _Program)]
+        program = known[0] if known else self._program(subject, 2)
+        for site in program.relations[:1]:
+            raise ModelContractError(
+                f"The mask that {program.name} gives its layer relates tokens to one another, at "
+                f"{places([site])}, and a step sees only its own. To start a row again, use "
+                f"`segment_ids` and `reset`; for blocks, use `block_ids`. {WAY_OUT}"
+            )
+        return program.follows_tokens
+
     def _program(self, subject: Callable[[], Subject], length: int) -> "_Program":
         """For a few lengths, unless the model has a block size below them."""
         for time, program in sorted(self._programs.items()):
@@ -123,7 +142,8 @@ class Masks:
             problem = (_HIDES, _SHOWS)[rest // _SITES].format(at=at)
             raise ModelContractError(
                 f"The mask that {program.name} gives its layer at "
-                f"{program.places[rest % _SITES]} {problem} {WAY_OUT}"
+                f"{program.places[rest % _SITES]} {problem} {WAY_OUT}",
+                Breach.POSITIONS,  # A model that knew its offset could mask the slots.
             )
 
 
@@ -132,6 +152,8 @@ class _Program:
 
     Attributes:
         reads_tokens: Whether a mask depends on the tokens.
+        follows_tokens: Whether one depends on those, or on other arguments for each token.
+        relations: The operations on the way to a mask that compare or count such values.
         for_any_inputs: The verdict, if no mask depends on any input.
     """
 
@@ -170,6 +192,13 @@ class _Program:
             )
             self._reads = jax.tree.unflatten(jax.tree.structure(types), reads)
             self.reads_tokens, self.for_any_inputs = self._reads.tokens, None
+            fed = jax.tree.map(lambda _: False, types)._replace(
+                tokens=self._reads.tokens, extras=self._reads.extras
+            )
+            is_fed = [*itertools.compress([*jax.tree.leaves(fed), False, False, False], needed)]
+            self.follows_tokens = any(is_fed)
+            self.relations: list[Site] = []
+            _find_relations(self.relations, (), jaxpr, is_fed)
             if not any(reads) and not is_traced(constants):
                 self.for_any_inputs = np.asarray(self._run(start, none)).min()
 
@@ -207,6 +236,24 @@ class _Program:
     def _placed(self, values: Any, held: int) -> Any:
         """Each row's values at their positions, between copies of its first and of its last."""
         return values[:, (np.arange(self._time) - held).clip(0, values.shape[1] - 1)]
+
+
+def _find_relations(found: list[Site], outer: Site, jaxpr: Any, is_fed: list[bool]) -> None:
+    """Adds the operations that relate two values which follow the inputs marked in `is_fed`."""
+
+    def apply(equation: Any, inputs: list[Any]) -> list[bool]:
+        site, name = (*outer, equation), equation.primitive.name
+        marked = [value is True for value in inputs]
+        if (name in _COMPARING and all(marked)) or (name in _COUNTING and any(marked)):
+            found.append(site)
+        for inner in inner_jaxprs(equation) if any(marked) else ():
+            # The operands of a branch or a loop end with those of its body.
+            count = len(getattr(inner, "jaxpr", inner).invars)
+            _find_relations(found, site, inner, ([False] * count + marked)[len(marked) :])
+        return [any(marked)] * len(equation.outvars)
+
+    constants = [None] * len(getattr(jaxpr, "jaxpr", jaxpr).constvars)
+    interpret(getattr(jaxpr, "jaxpr", jaxpr), is_fed, apply, constants)
 
 
 def _first_difference(

@@ -9,10 +9,10 @@ import numpy as np
 from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache import counters
 from flax_cached_attn.core.jaxprs import draws_in, equations, numbers_in
-from flax_cached_attn.errors import ModelContractError
+from flax_cached_attn.errors import Breach, ModelContractError
 from flax_cached_attn.proof import numbers
 from flax_cached_attn.proof.dataflow import follow
-from flax_cached_attn.proof.findings import WAY_OUT, Cause, Finding, places
+from flax_cached_attn.proof.findings import EITHER, WAY_OUT, Cause, Finding, places
 from flax_cached_attn.proof.flow import Flow, Tracker
 from flax_cached_attn.proof.lengths import Lengths
 from flax_cached_attn.proof.masks import Masks
@@ -21,6 +21,12 @@ from flax_cached_attn.proof.traces import Subject, Trace
 
 # Two rows of the longest have a bit for each token in an int64.
 _TIMES, _SHORT_TIMES = (13, 17, 19, 23, 29), (7, 5, 3, 2)
+# Noise is not among these: in a loop of the user's own, each call can have another key.
+_BREACHES = {
+    Cause.POSITION: Breach.POSITIONS,
+    Cause.LENGTH: Breach.POSITIONS,
+    Cause.MIXING: Breach.MIXING,
+}
 _NOT_FINITE = "no weights that were tried give finite outputs, so that cannot be checked"
 
 
@@ -90,11 +96,11 @@ def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> bool:
                 f"so at {places([site])} it sees only the tokens of one call. Import it from "
                 "flax_cached_attn, and build it with `decode=True`."
             )
-        raise ModelContractError(f"{message} {WAY_OUT}")
+        raise ModelContractError(f"{message} {WAY_OUT}", _BREACHES.get(cause))
     if doubts and not (agrees := numbers.agrees(trace)):
         if agrees is not None and (sites := [x.site for x in doubts if x.cause is Cause.CUSTOM]):
             message = Cause.CUSTOM.value.format(name=name, place=places(sites[:1]))
-            raise ModelContractError(f"{message} {WAY_OUT}")
+            raise ModelContractError(f"{message} {WAY_OUT}", EITHER)
         result = (
             _NOT_FINITE
             if agrees is None
@@ -104,7 +110,8 @@ def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> bool:
         )
         raise ModelContractError(
             f"{name} rearranges or counts the call's tokens at "
-            f"{places(finding.site for finding in doubts)}, and {result}. {WAY_OUT}"
+            f"{places(finding.site for finding in doubts)}, and {result}. {WAY_OUT}",
+            None if agrees is None else EITHER,
         )
     return bool(tracker.fresh_draws)
 
@@ -117,7 +124,7 @@ def _judge_recurrences(name: str, trace: Trace) -> None:
         message = Cause.RECURRENCE.value.format(name=name, place=places(sites))
         if agrees is None:
             message = f"{name} has a recurrence at {places(sites)}, and {_NOT_FINITE}."
-        raise ModelContractError(f"{message} {WAY_OUT}")
+        raise ModelContractError(f"{message} {WAY_OUT}", None if agrees is None else EITHER)
 
 
 def _findings(trace: Trace, tracker: Tracker) -> tuple[list[Finding], list[Finding]]:

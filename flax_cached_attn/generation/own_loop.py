@@ -1,0 +1,250 @@
+"""`prefill` and `step`: the parts of `generate`, for a loop of the caller's own."""
+
+import functools
+from typing import Any, NamedTuple, overload
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+from jaxtyping import Bool
+
+from flax_cached_attn.cache import counters
+from flax_cached_attn.cache.entry import Cache, Entry
+from flax_cached_attn.cache.leaves import check_not_donated, entries
+from flax_cached_attn.cache.packed import PackedCache
+from flax_cached_attn.core.checks import as_array, is_traced, numpy_for, to_host
+from flax_cached_attn.core.columns import read_columns
+from flax_cached_attn.core.explicit_axes import ExplicitAxes
+from flax_cached_attn.core.sharding import Placement, keeping_layout, under_automatic_axes
+from flax_cached_attn.core.trees import PackedTree
+from flax_cached_attn.decoding import features, model_check, own_loop, sizes
+from flax_cached_attn.decoding.prefill import unknown_outputs
+from flax_cached_attn.decoding.prompts import FEATURES, Prompts
+from flax_cached_attn.decoding.runner import Outputs
+from flax_cached_attn.errors import CacheError, ModelContractError
+from flax_cached_attn.generation.batch import Batch, at_top_level, under_jit, with_batch
+from flax_cached_attn.generation.options import (
+    GenerateOptions,
+    PrefillOptions,
+    StepOptions,
+    with_options,
+)
+from flax_cached_attn.generation.prefiller import Prefiller, finish
+from flax_cached_attn.model.protocol import Model, Variables, adapt
+
+# The model's outputs, and its cache.
+Fed = tuple[Any, Any]
+
+
+@overload
+def prefill(model: Any, variables: Variables, inputs: Any, **options: Any) -> Fed: ...
+@overload
+def prefill(model: Any, inputs: Any, **options: Any) -> Fed: ...
+@with_options(PrefillOptions)  # type: ignore[misc]
+def prefill(model: Any, variables: Variables | None, inputs: Any, **options: Any) -> Fed:
+    """Feeds prompts of any lengths. Returns each row's last outputs, `[batch, ...]`, and the cache.
+
+    It proves the model and takes the fast path, as `generate` does, and compiles for a few widths
+    of prompt. It works under `jit`, `scan`, `vmap` and `grad`.
+
+    Args:
+        model: A linen or NNX module that maps `[batch, time, ...]` inputs to `[batch, time, ...]`
+            outputs, through this package's layers. Either may be a pytree of such arrays.
+        variables: A linen model's variables. Leave it out for an NNX model.
+        inputs: Those inputs; or a list of rows of any lengths, such as lists of ids.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, flax.linen as nn, flax_cached_attn as fca
+        >>> attention = fca.SelfAttention(2, decode=True, rope=fca.Rotary())
+        >>> model = nn.Sequential([nn.Embed(50, 16), attention, nn.Dense(50)])
+        >>> variables = model.init(jax.random.key(0), jnp.zeros((1, 1), int))
+        >>> logits, cache = fca.prefill(model, variables, [[5, 0, 6], [7]], max_length=32)
+        >>> logits, cache = fca.step(model, variables, fca.sample(logits), cache=cache)
+        >>> logits.shape, fca.cache_lengths(cache).tolist()
+        ((2, 50), [4, 2])
+    """
+    own, given = PrefillOptions(**options), features.Inputs.of_prompts(inputs)
+    shared = GenerateOptions.among(options).replace(prompt_kwargs=given.among(own.prompt_kwargs))
+    if own.cache is not None and own.max_length is None:
+        shared = shared.replace(max_length=model_check.capacity_of(own.cache))
+    width = given.tokens.shape[1] if hasattr(given.tokens, "shape") else None
+    work = functools.partial(_prefill, all_outputs=bool(own.all_outputs), width=width)
+    return with_batch(
+        work, model, variables, given.tokens, 0, shared, differentiable=True, in_own_loop=True
+    )
+
+
+def _prefill(batch: Batch, all_outputs: bool, width: int | None) -> Fed:
+    """`width` is that of the caller's array, if the prompts came as one."""
+    model, runner = Prefiller(batch), batch.runner
+    width = width or batch.prompts.longest
+    prompts = features.padded_with_last(batch.prompts.padded(width))
+    capacity = _checked_capacity(model, batch, prompts)
+    slots = capacity or sizes.bucket(prompts.longest)
+    if batch.traced or all_outputs or FEATURES in prompts.kwargs or model.info.has_segments:
+        cache, outputs = _in_stretches(model, batch, prompts, slots, all_outputs)
+    else:
+        cache, outputs, *_ = finish(model.prefill(runner, prompts, slots))
+    if all_outputs:
+        outputs = own_loop.in_columns(outputs, _real_columns(batch, width))
+    plain = model.returned(cache, slots, longest=0)
+    return batch.placement.hand_back((outputs.aux, runner.model.export_cache(plain)))
+
+
+def _checked_capacity(model: Prefiller, batch: Batch, prompts: Prompts) -> int | None:
+    """Raises unless the prompts can be fed. Returns the capacity, or `None` if nothing has one."""
+    info, runner, capacity = model.info, batch.runner, None
+    if any(entry.resizable for entry in info.entries.values()):
+        capacity = batch.options.max_length or info.limit(resizable=True)
+        if not capacity:
+            raise CacheError(
+                "`prefill` needs `max_length`: the most tokens that a row is to hold, with those "
+                "of later steps. Pass it, or a `cache` to continue."
+            )
+    ids = Prompts(features.ids_in(prompts, info).reshape(len(prompts), -1), prompts.lengths)
+    ids.check_ids(info.vocabulary if runner.model.is_bundled else None)
+    if not info.has_segments:  # A row that starts again may be fed more than it has room for.
+        model.check_fits(prompts, np.zeros(len(prompts), np.int32))
+    elif "positions" in runner.row_keywords(prompts.tokens).keys() - prompts.kwargs.keys():
+        raise ModelContractError(
+            f"{runner.model.name} gives its layers `segment_ids`, and the `positions` that "
+            "`prefill` gives it would not start again with them. Take them from `Positions`."
+        )
+    steps = model_check.horizon(info, capacity) - model.held - prompts.longest
+    model.check_request(runner, prompts, max(steps, 0))
+    return capacity
+
+
+def _in_stretches(
+    model: Prefiller, batch: Batch, prompts: Prompts, slots: int, all_outputs: bool
+) -> tuple[PackedCache, Any]:
+    """Feeds the prompts. Returns the cache, and the last outputs or a list of each stretch's.
+
+    Under `jit` there is one stretch. Otherwise each chunk is one, so that few widths compile.
+    """
+    info, longest, runner = model.info, prompts.longest, model.prepared(batch.runner)
+    (start, _), _ = model.start(runner, prompts, slots)
+    start = model.with_groups(start, prompts)
+    chunk = model.chunk_width(longest, len(prompts), all_outputs)
+    if batch.traced and is_traced(prompts.lengths):
+        start = own_loop.with_bad_rows(start, prompts.lengths == 0)
+    is_int8 = any(x.scale is not None for entry in info.entries.values() for x in entry.stored)
+    # Integers carry no gradient from one chunk to the next.
+    if info.sees_ahead or info.has_segments or (batch.traced and is_int8):
+        chunk = max(chunk, sizes.bucket(longest, 1))
+    else:
+        chunk = model.unbroken(prompts, chunk)
+    if is_staged := batch.traced and under_jit():
+        chunk = sizes.even_chunk(longest, chunk)
+
+    def feed(chunk: int) -> tuple[PackedCache, Any]:
+        cache, as_before, parts = start, keeping_layout(start), []
+        last: Outputs | None = None
+        if not all_outputs:
+            last = batch.placement.adopt(unknown_outputs(info, len(prompts), np))
+        size = longest if is_staged else chunk
+        for first in range(0, longest, size):
+            stretch = _stretch(prompts, first, size)
+            cache, outputs = own_loop.feed(runner, as_before(cache), stretch, last, chunk, info)
+            parts.append(outputs)
+            last = None if all_outputs else outputs
+        return cache, parts if all_outputs else last
+
+    return model.in_width(feed, chunk, longest)
+
+
+def _stretch(prompts: Prompts, first: int, size: int) -> Prompts:
+    """So many columns of the prompts. Those past the end repeat the last."""
+    starts = np.full(len(prompts), first, np.int32)
+    columns = prompts.tokens, dict(prompts.kwargs), prompts.block_ids
+    tokens, kwargs, blocks = jax.tree.map(lambda x: read_columns(x, starts, size), columns)
+    return Prompts(tokens, (prompts.lengths - first).clip(0, size), kwargs, None, blocks)
+
+
+def _real_columns(batch: Batch, width: int) -> Bool[Any, "batch width"]:
+    if (mask := batch.options.attention_mask) is not None:
+        return as_array(mask) != 0
+    lengths = batch.prompts.lengths
+    return numpy_for(lengths).arange(width)[None] < lengths[:, None]
+
+
+@overload
+def step(model: Any, variables: Variables, inputs: Any, *, cache: Cache, **options: Any) -> Fed: ...
+@overload
+def step(model: Any, inputs: Any, *, cache: Cache, **options: Any) -> Fed: ...
+@with_options(StepOptions)  # type: ignore[misc]
+def step(
+    model: Any, variables: Variables | None, inputs: Any, *, cache: Cache, **options: Any
+) -> Fed:
+    """Feeds one position of each row. Returns its outputs, `[batch, ...]`, and the cache.
+
+    It proves the model and takes the fast path, as `generate` does. It works under `jit`, `scan`,
+    `vmap` and `grad`. A row whose id is negative, as one from `sample` may be, is flagged.
+
+    Args:
+        model: A linen or NNX module, as for `prefill`.
+        variables: A linen model's variables. Leave it out for an NNX model.
+        inputs: An array of `[batch, ...]` with no axis of time, or a pytree of them.
+        cache: From `prefill`, `init_cache` or an earlier step. Its memory is reused, so go on with
+            the cache that is returned. A row that `with_lengths` gives 0 is left as it is.
+    """
+    own, adapted = StepOptions(**options), adapt(model, variables, options.get("method"))
+    inputs, _ = features.checked_position(inputs)
+    keywords = PackedTree.pack(_keywords(own))
+    arguments, explicit = (adapted, cache, inputs, keywords), ExplicitAxes.of(adapted, inputs)
+    check_not_donated(cache)
+    if not at_top_level():
+        if not is_traced(cache):
+            _check_room(cache)
+
+        def traced(arguments: tuple[Model, Cache, Any, PackedTree]) -> Fed:
+            return own_loop.step(*arguments, own.check_model, None, explicit)
+
+        return under_automatic_axes(traced, arguments, functools.partial(_layout, cache))
+    placement = Placement.of_mesh(adapted, inputs)
+    with placement.active():
+        arguments = placement.adopt(arguments) if placement.mesh else arguments
+        _check_room(cache)
+        result = own_loop.step(*arguments, own.check_model, placement.split, explicit)
+        return placement.hand_back(result) if placement.mesh else result
+
+
+def _keywords(options: StepOptions) -> tuple[dict[str, Any], ...]:
+    given = options.model_kwargs, options.row_kwargs, options.prompt_kwargs
+    return tuple(dict(keywords or {}) for keywords in given)
+
+
+def _layout(cache: Cache) -> tuple[PartitionSpec, Any]:
+    """Of a step's results. The cache keeps its own, as the carry of a loop must."""
+    return PartitionSpec(), jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, cache)
+
+
+class _Tightest(NamedTuple):
+    """The entry of a cache that fills first, with the numbers of its counters among the leaves."""
+
+    path: str
+    entry: Entry
+    counters: dict[str, int]
+
+
+def _check_room(cache: Cache) -> None:
+    """Raises for a row that is full while the caller still has the cache, and so can resize it."""
+    leaves, structure = jax.tree.flatten(cache)
+    tightest = _tightest(structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
+    if tightest is None or to_host(leaves[tightest.counters["index"]]).max() < tightest.entry.limit:
+        return
+    entry = tightest.entry.replace(**{name: leaves[i] for name, i in tightest.counters.items()})
+    lengths, _ = counters.real_run(entry, None, entry.index.shape, 1)
+    counters.check_room(entry.replace(prefix=None), lengths, tightest.path)
+
+
+@functools.lru_cache(maxsize=64)
+def _tightest(structure: Any, types: tuple[Any, ...]) -> _Tightest | None:
+    leaves = [jax.ShapeDtypeStruct(*kind) for kind in types]
+    numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
+    limited = [item for item in entries(structure.unflatten(leaves)).items() if item[1].limit]
+    if not limited:
+        return None
+    path, entry = min(limited, key=lambda item: item[1].limit)
+    found = entry.fields(("index", "fault", "pending"))
+    return _Tightest(path, entry, {name: numbers[id(leaf)] for name, leaf in found.items()})

@@ -1,0 +1,84 @@
+"""`sample`: the sampler of `generate`, for a loop of the caller's own."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from flax_cached_attn.core.checks import is_traced, to_host
+from flax_cached_attn.core.sharding import under_automatic_axes
+from flax_cached_attn.sampling.options import Integers, Numbers, SamplingOptions
+from flax_cached_attn.sampling.sampler import Sampler
+
+
+def sample(
+    logits: Float[Array, "*batch vocab"],
+    *,
+    key: PRNGKeyArray | None = None,
+    temperature: Numbers | None = None,
+    top_k: Integers | None = None,
+    top_p: Numbers | None = None,
+    min_p: Numbers | None = None,
+) -> Int[Array, "*batch"]:
+    """A token for each row. It is the likeliest unless a temperature or a filter is given.
+
+    Each option is one number, or one for each row.
+
+    Args:
+        logits: `[batch, vocab]`. Further axes before the last, such as codebooks, are drawn alike.
+        key: A new JAX key for each call, which sampling needs; or one for each row.
+        temperature: Divides the logits; 0 is greedy.
+        top_k: Keeps the `k` likeliest tokens; 0 keeps all.
+        top_p: Keeps the likeliest tokens up to this mass.
+        min_p: Keeps tokens at least this fraction as likely as the likeliest.
+
+    Raises:
+        FloatingPointError: A row's logits hold NaN or `inf`, or are all `-inf`. Traced code cannot
+            raise, so there the row's token is -1, which `step` flags.
+    """
+    logits = _checked(logits)
+    rows, *others = logits.shape[:-1] or (1,)
+    if temperature is None and top_k is None and top_p is None and min_p is None:
+        temperature, key = 0, None
+    options = SamplingOptions(
+        key=key, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p
+    )
+    tokens = _drawn(Sampler.of(options, prompts=rows, copies=math.prod(others)), logits)
+    if not is_traced(tokens) and (failed := to_host(tokens) < 0).any():
+        raise FloatingPointError(
+            f"The logits of rows {np.flatnonzero(failed.reshape(rows, -1).any(1)).tolist()} hold "
+            "NaN or `inf`, or allow no token. If the row's cache has a fault, `check_cache` says "
+            "why; if not, look for an id outside the model's vocabulary."
+        )
+    return tokens
+
+
+def _checked(logits: Any) -> Float[Array, "*batch vocab"]:
+    if isinstance(logits, tuple | list) and len(logits) == 2 and logits[1] is None:
+        logits = logits[0]  # as a model returns them beside a loss that it has not computed
+    is_array = isinstance(logits, jax.Array | np.ndarray)
+    if not (
+        is_array and logits.ndim and logits.size and jnp.issubdtype(logits.dtype, jnp.floating)
+    ):
+        found = f"{logits.dtype}{list(logits.shape)}" if is_array else type(logits).__name__
+        raise TypeError(
+            f"`logits` must be one array of floats, [batch, vocab]; got {found}. If the model "
+            "returns several outputs, pass the one that holds its logits."
+        )
+    return logits
+
+
+@jax.jit
+def _drawn(sampler: Sampler, logits: Float[Array, "*batch vocab"]) -> Int[Array, "*batch"]:
+    def draw(arguments: tuple[Sampler, Array]) -> Array:
+        sampler, logits = arguments
+        flat = logits.reshape(-1, logits.shape[-1]).astype(jnp.float32)
+        zeros = jnp.zeros(len(flat), jnp.int32)
+        processed = sampler.process(flat, zeros[:, None], zeros, zeros)
+        is_usable = (flat < jnp.inf).all(-1) & (flat > -jnp.inf).any(-1)
+        return jnp.where(is_usable, sampler.choose(processed, zeros), -1).reshape(logits.shape[:-1])
+
+    return under_automatic_axes(draw, (sampler, logits))
