@@ -130,6 +130,7 @@ def test_the_examples_of_this_manual_and_of_the_released_one_run(code, tmp_path,
         "nnx.drop_in",
         "generation.generate",
         "generation.engine",
+        "generation.own_loop",
     ],
 )
 def test_docstring_examples(name):

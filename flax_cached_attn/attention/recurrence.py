@@ -102,7 +102,7 @@ def _kept(
     if segment_ids is not None:
         positions = segments.positions(run.to_left(segment_ids), before.index)
         start, skipped = counters.before_last_segment(before, positions, counts)
-        counts, restarts = counts - skipped, positions == 0
+        counts, restarts = counts - skipped, (positions == 0) & run.is_real_on_the_left
     after = counters.advance(start, counts, time)
     kept = jax.tree.unflatten(structure, before.state)
     state = initial if entry is None else _where(before.index == 0, initial, kept)

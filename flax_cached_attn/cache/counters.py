@@ -166,7 +166,8 @@ def before_last_segment(
 ) -> tuple[AnyEntry, Int[Array, "*batch"]]:
     """The entry as each row's last segment finds it, and the column at which that segment starts.
 
-    A row that starts again is emptied. If any of its segments would overflow, it gets that fault.
+    A row that starts again is emptied. If any of its segments would overflow, it gets that fault,
+    and has no last segment.
 
     Args:
         entry: Before the call.
@@ -176,15 +177,14 @@ def before_last_segment(
     """
     steps = jax.lax.broadcasted_iota(jnp.int32, positions.shape, positions.ndim - 1)
     real = steps < lengths[..., None]
-    if entry.limit is not None:
-        needed = jnp.where(real, positions + 1, 0).max(-1)
-        check_room(entry, needed - entry.index, path)
-        entry = entry.replace(
-            fault=flagged(entry.fault, jnp.where(needed > entry.limit, needed, 0))
-        )
     starts = jnp.where(real & (positions == 0), steps, 0).max(-1)
     starts = jnp.where((entry.fault == 0) & (lengths <= positions.shape[-1]), starts, 0)
-    return entry.reset(starts > 0), starts
+    needed = jnp.where(real, positions + 1, 0).max(-1)
+    check_room(entry, needed - entry.index, path)
+    overflows = (entry.fault == 0) & (needed > (_NO_LIMIT if entry.limit is None else entry.limit))
+    entry = entry.reset((starts > 0) & ~overflows)
+    fault = jnp.where(overflows, needed, entry.fault)
+    return entry.replace(fault=fault), jnp.where(overflows, lengths, starts)
 
 
 def flag_out_of_range(entry: AnyEntry, rows: Bool[Array, "*rows"]) -> AnyEntry:

@@ -358,7 +358,7 @@ def _is_exact(values: list[Any]) -> bool:
 def _as_key(value: Any) -> Key:
     try:
         hash(value)
-    except TypeError:
+    except (TypeError, RuntimeError):  # Classes from C++, such as PyTorch's, raise the second.
         return _Identity(value)
     return value
 

@@ -105,6 +105,8 @@ def _find_tokens(example: Example) -> tuple[int, list[LayerCall]] | None:
     shapes = {call.shape for call in example.calls if call.is_cached}
     if len(shapes) != 1 or len(shape := shapes.pop()) != 2:
         return None
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        return None
     other = (shape[0], 1 if shape[1] > 1 else 2)
     followed = {call.path for call in example.calls if call.shape == shape}
     for place, argument in enumerate(example.arguments.unpack()[0]):

@@ -33,12 +33,14 @@ class Inputs(NamedTuple):
             shape = _leading_shape(given, 2, "[batch, time, ...]")
             if _are_ids(given, 2):
                 return cls(given)
-            return cls(np.zeros(shape, np.int32), jax.tree.map(as_array, given))
+            return cls(np.zeros(shape, np.int32), jax.tree.map(_as_feature, given))
         rows = [as_array(row) if _is_list(row) else jax.tree.map(as_array, row) for row in given]
         lengths = [_leading_shape(row, 1, "[time, ...] in each row")[0] for row in rows]
 
         def stacked(*parts: Any) -> Any:
-            return numpy_for(parts).concatenate([with_width(x[None], max(lengths)) for x in parts])
+            return numpy_for(parts).concatenate(
+                [with_width(_as_feature(x)[None], max(lengths)) for x in parts]
+            )
 
         return cls([np.zeros(n, np.int32) for n in lengths], jax.tree.map(stacked, *rows))
 
@@ -56,10 +58,11 @@ class Inputs(NamedTuple):
         return dict(prompt_kwargs or {}) | own
 
 
-def checked_position(given: Any) -> tuple[Any, int]:
-    """A step's inputs as a pytree of `[batch, ...]` arrays, and the size of that batch."""
+def checked_position(given: Any) -> Any:
+    """A step's inputs as a pytree of `[batch, ...]` arrays."""
     given = as_array(given) if _is_list(given) else given
-    return given, _leading_shape(given, 1, "[batch, ...], one position of each row")[0]
+    _leading_shape(given, 1, "[batch, ...], one position of each row")
+    return given
 
 
 def padded_with_last(prompts: Prompts) -> Prompts:
@@ -91,6 +94,12 @@ def has_negative_id(prompts: Prompts, info: ModelInfo) -> Bool[Array, " batch"]:
     """For each row. `sample` gives -1 where it cannot raise."""
     ids = ids_in(prompts, info)
     return (ids < 0).reshape(len(ids), -1).any(1)
+
+
+def _as_feature(value: Any) -> Any:
+    """`as_array`, in the type that JAX would give it."""
+    array = as_array(value)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
 
 
 def _are_ids(value: Any, rank: int) -> bool:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from flax_cached_attn.cache import allocation, counters, operations
+from flax_cached_attn.cache import counters, operations
 from flax_cached_attn.cache.entry import BAD_ARGUMENT, OUT_OF_STEP, Cache, by_rows
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.cache.packed import PackedCache
@@ -84,7 +84,12 @@ def step(
     prompts = Prompts(position.tokens, np.ones(batch, np.int32), prompt_kwargs)
     runner = Runner.of(model, batch, model_kwargs, row_kwargs, prompt_kwargs)
     runner = runner.replace(in_own_loop=True, split=split, explicit=explicit)
-    runner, info, proof = model_check.checked(runner, batch, proves)
+    try:
+        runner, info, proof = model_check.checked(runner, batch, proves)
+    except Exception as error:
+        if all(leaf.shape[1:2] == (1,) for leaf in jax.tree.leaves(inputs)):
+            error.add_note("`step` takes inputs with no axis of time. Is the second axis one?")
+        raise
     cache = model.import_cache(given)
     capacity = model_check.check_cache_fits(info, cache, batch)
     if proof is not None:
@@ -99,7 +104,7 @@ def step(
     outputs, cache = runner.with_prompts(prompts).feed(
         cache, prompts.tokens, lengths, in_prompt=jnp.zeros(batch, jnp.int32), continues=True
     )
-    after = entries(allocation.laid_out(cache, runner.split))
+    after = entries(cache)
     outputs = outputs.map(lambda x: x[:, 0])
     return outputs.aux, map_entries(lambda path, _: after[path], given)
 

@@ -114,7 +114,7 @@ class Runner:
         if shared.get("rngs") is not None:
             shared["rngs"] = jax.tree.map(_typed_key, shared["rngs"])
         rows = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, rows)
-        tokens = jax.tree.map(lambda x: np.zeros((batch, 0, *x.shape[2:]), x.dtype), tokens)
+        tokens = jax.tree.map(lambda x: np.zeros((batch, 0, *x.shape[2:]), _dtype(x)), tokens)
         return cls(model, PackedTree.pack(shared), PackedTree.pack(rows), PackedTree.pack(tokens))
 
     def replace(self, **changes: Any) -> "Runner":
@@ -313,6 +313,11 @@ def _folded(tree: Any, numbers: Int[Array, "*leading"]) -> Any:
         return jax.vmap(jax.random.fold_in)(keys.ravel(), each).reshape(keys.shape)
 
     return jax.tree.map(lambda leaf: fold(leaf) if is_key(leaf) else leaf, tree)
+
+
+def _dtype(array: Any) -> Any:
+    """The type that JAX gives an array, which for one of NumPy's may be narrower."""
+    return jax.dtypes.canonicalize_dtype(array.dtype)
 
 
 def _typed_key(leaf: Any) -> Any:

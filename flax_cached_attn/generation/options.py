@@ -181,7 +181,7 @@ def with_options(kind: Any) -> Callable[[Function], Function]:
                     f"{function.__name__}() got an unexpected keyword argument {name!r}"
                 )
             if "variables" in known and "variables" not in options:
-                args, options = _with_no_variables(args, options)
+                args, options = _with_no_variables(args, options, "inputs" in known)
             return function(*args, **options)
 
         lines = ""
@@ -198,11 +198,14 @@ def with_options(kind: Any) -> Callable[[Function], Function]:
     return decorate
 
 
-def _with_no_variables(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
+def _with_no_variables(
+    args: tuple[Any, ...], options: dict[str, Any], takes_pytrees: bool
+) -> tuple[Any, Any]:
     if framework_of(args[0] if args else options.get("model")) != "nnx":
         return args, options
     if len(args) < 2:
         return args, options | {"variables": None}
-    if isinstance(args[1], Mapping):
+    may_be_inputs = takes_pytrees and len(args) == 2 and "inputs" not in options
+    if isinstance(args[1], Mapping) and not may_be_inputs:
         raise TypeError("An NNX model holds its own weights, so it is not followed by variables.")
     return (args if args[1] is None else (args[0], None, *args[1:])), options

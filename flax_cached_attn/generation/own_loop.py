@@ -15,7 +15,7 @@ from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.checks import as_array, is_traced, numpy_for, to_host
 from flax_cached_attn.core.columns import read_columns
 from flax_cached_attn.core.explicit_axes import ExplicitAxes
-from flax_cached_attn.core.sharding import Placement, keeping_layout, under_automatic_axes
+from flax_cached_attn.core.sharding import Placement, Split, keeping_layout, under_automatic_axes
 from flax_cached_attn.core.trees import PackedTree
 from flax_cached_attn.decoding import features, model_check, own_loop, sizes
 from flax_cached_attn.decoding.prefill import unknown_outputs
@@ -189,7 +189,7 @@ def step(
             the cache that is returned. A row that `with_lengths` gives 0 is left as it is.
     """
     own, adapted = StepOptions(**options), adapt(model, variables, options.get("method"))
-    inputs, _ = features.checked_position(inputs)
+    inputs = features.checked_position(inputs)
     keywords = PackedTree.pack(_keywords(own))
     arguments, explicit = (adapted, cache, inputs, keywords), ExplicitAxes.of(adapted, inputs)
     check_not_donated(cache)
@@ -201,12 +201,24 @@ def step(
             return own_loop.step(*arguments, own.check_model, None, explicit)
 
         return under_automatic_axes(traced, arguments, functools.partial(_layout, cache))
-    placement = Placement.of_mesh(adapted, inputs)
+    placement = Placement.of_mesh(adapted, None)
+    _check_room(cache)
+    if placement.mesh is None:
+        return own_loop.step(*arguments, own.check_model, None, explicit)
     with placement.active():
-        arguments = placement.adopt(arguments) if placement.mesh else arguments
-        _check_room(cache)
-        result = own_loop.step(*arguments, own.check_model, placement.split, explicit)
-        return placement.hand_back(result) if placement.mesh else result
+        arguments = placement.adopt(arguments)
+        split, as_before = _split_of(arguments[1], placement), keeping_layout(arguments[1])
+        outputs, cache = own_loop.step(*arguments, own.check_model, split, explicit)
+        return placement.hand_back((outputs, as_before(cache)))
+
+
+def _split_of(cache: Cache, placement: Placement) -> Split | None:
+    """That of the cache's keys, so that no step moves them, however its inputs are laid out."""
+    keys = [entry.key.data for entry in entries(cache).values() if entry.holds_keys]
+    if placement.split is None or not keys:
+        return placement.split
+    spec = tuple(keys[0].sharding.spec)
+    return Split.of_spec(placement.split.mesh, (spec + (None,) * (keys[0].ndim - len(spec)))[-4:])
 
 
 def _keywords(options: StepOptions) -> tuple[dict[str, Any], ...]:

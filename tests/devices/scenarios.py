@@ -53,6 +53,42 @@ def assert_no_collective_moves_the_cache(compiled, capacity):
     assert not [line for line in collectives if re.search(rf"f32\[\d+,{capacity},\d", line)]
 
 
+def own_loop():
+    alone = fca.generate(*fca.models.load(CHECKPOINTS / "llama"), PROMPTS, 4).tokens
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        model, variables = fca.models.load(CHECKPOINTS / "llama", mesh=mesh_of(kind))
+
+        def one_token(variables, carry, _, model=model):
+            token = fca.sample(carry[0])
+            return fca.step(model, variables, token, cache=carry[1], method="__call__"), token
+
+        @jax.jit
+        def scanned(variables, carry, one_token=one_token):
+            return jax.lax.scan(lambda *x: one_token(variables, *x), carry, length=4)
+
+        carry, tokens = fca.prefill(model, variables, PROMPTS.tolist(), max_length=64), []
+        (_, cache), in_a_scan = scanned(variables, carry)
+        assert_each_device_holds_a_quarter(cache)
+        assert_no_collective_moves_the_cache(scanned.lower(variables, carry).compile(), 64)
+        np.testing.assert_array_equal(to_host(in_a_scan).T, alone)
+        with compilations() as names:
+            for _ in range(4):
+                carry, token = one_token(variables, carry, None)
+                tokens.append(to_host(token))
+        assert names.count("jit(step)") == 1, names
+        assert_each_device_holds_a_quarter(carry[1])
+        np.testing.assert_array_equal(np.transpose(tokens), alone)
+
+        mask = np.arange(5) >= np.arange(4)[:, None]
+        every, _ = fca.prefill(
+            model, variables, PROMPTS, attention_mask=mask, max_length=8, all_outputs=True
+        )
+        with jax.set_mesh(mesh_of(kind)):
+            empty = fca.init_cache(model, variables, PROMPTS, max_length=8)
+            direct, _ = feed(model, variables, fca.with_attention_mask(empty, mask), PROMPTS)
+        close(to_host(direct)[mask], to_host(every)[mask], 1e-4)
+
+
 def bundled(kind):
     alone = fca.generate(*fca.models.load(CHECKPOINTS / "llama"), PROMPTS, 8)
     mesh = mesh_of(kind)

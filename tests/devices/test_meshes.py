@@ -37,6 +37,7 @@ def finish(*processes):
     "scenario",
     [
         "explicit_mesh",
+        "own_loop",
         "every_kind_of_generation",
         "a_model_that_names_explicit_axes",
         "scanned_stacks_stay_in_place",

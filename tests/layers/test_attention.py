@@ -83,10 +83,10 @@ def test_allocation():
             fca.cache_lengths(state["cache"])[0]
         )
 
-    assert allocated(Core()) == (8, 0)
     assert allocated(Core(max_length=9)) == (9, 8)
-    with pytest.raises(fca.CacheError, match="max_length"):
-        allocated(Core(), mode="prefill")
+    for mode in (None, "prefill"):
+        with pytest.raises(fca.CacheError, match="max_length"):
+            allocated(Core(), mode=mode)
     empty = fca.init_cache(Core(max_length=9), {}, X, max_length=3)
     assert empty["core"]["cached_key"].shape[1] == 3
 
@@ -105,12 +105,12 @@ def test_heads_pair_in_groups():
 
 
 def test_a_mask_over_new_tokens_hides_only_those_and_lasts_one_call():
-    mask = np.array([False, True])[None, None, None]
+    mask = np.array([[True, False], [False, True]])[None, None]
     apply = jax.jit(
         lambda cache: Core().apply({"cache": cache}, X[:, 2:4], mask=mask, mutable=True)
     )
     output, state = apply(holding([2, 2], 8))
-    seen = np.array([[1, 1, 0, 0], [1, 1, 0, 1]], bool)[None, None]
+    seen = np.array([[1, 1, 1, 0], [1, 1, 0, 1]], bool)[None, None]
     close(output, nn.dot_product_attention(X[:, 2:4], X[:, :4], X[:, :4], mask=seen))
     close(feed(Core(), {}, state["cache"], X[:, 4:6])[0], EXPECTED[:, 4:6])
 

@@ -117,7 +117,7 @@ def test_decoding_with_a_mask_over_the_capacity_equals_flaxs():
     def decode(cls):
         layer = cls(2, decode=True)
         variables = random_variables(layer, X)
-        state = layer.apply(variables, X, mutable=["cache"])[1]
+        state = {"cache": layer.init(jax.random.key(0), X)["cache"]}
 
         def step(state, x):
             return layer.apply(variables | state, x, mask=mask, mutable=["cache"])[::-1]

@@ -212,7 +212,11 @@ def test_positions_start_again_with_each_segment(api):
         ({"causal": True}, {"prefix_lengths": [1, 2]}, "one value per row"),
         ({}, {"segment_ids": np.zeros(3, int)}, "one id for each token"),
         ({}, {"segment_ids": np.zeros((1, 3))}, "must hold integers"),
-        ({"decode": True}, {"segment_ids": np.zeros((1, 3), int)}, "mode='full'"),
+        (
+            {"decode": True, "max_length": 4},
+            {"segment_ids": np.zeros((1, 3), int), "prefix_lengths": 2},
+            "not both",
+        ),
         ({"static_kv": True}, {"segment_ids": np.zeros((1, 3), int)}, "`static_kv`"),
         ({"static_kv": True, "window": 2}, {}, "`window` is for self-attention"),
     ],

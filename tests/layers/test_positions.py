@@ -28,9 +28,7 @@ def test_positions_with_no_cache():
     with pytest.raises(fca.CacheOverflowError):
         jax.jit(fca.Positions(limit=2).apply)({}, ids(1, 3))
     layer = fca.Positions(decode=True)
-    with pytest.raises(fca.CacheError, match="init_cache"):
-        layer.apply({}, ids(1, 3), mutable=["cache"])
-    _, state = layer.apply({}, ids(1, 3), mode="prefill", mutable=["cache"])
+    _, state = layer.apply({}, ids(1, 3), mutable=["cache"])
     assert fca.cache_lengths(state["cache"]).tolist() == [3]
 
 

@@ -126,8 +126,7 @@ def test_bad_arguments(api, function, initial, message):
 def test_a_missing_cache_another_state_and_traced_lengths_out_of_range(api):
     layer, x = Layer.of(api, "Recurrent", decode=True), noise(ROWS, 1, FEATURES)
     call, cache = built(api, "__call__")
-    with pytest.raises(fca.CacheError, match="has no cache"):
-        layer({}, None, step, INITIAL, x)
+    assert fca.cache_lengths(layer({}, None, step, INITIAL, x)[1]).tolist() == [1] * ROWS
     with pytest.raises(fca.CacheError, match="does not fit"):
         layer({}, cache, lambda state, x: (state, x), INITIAL["sum"], x)
     output, cache = call(fca.with_lengths(cache, [1, 2, 1]), x)

@@ -38,7 +38,7 @@ class Broken(nn.Module):
             case "pooling":
                 x += x.mean(1, keepdims=True)
         logits = nn.Dense(VOCABULARY)(attention(x))[:, -tokens.shape[1] :]
-        return (logits, None) if self.fault == "tuple" else logits
+        return (logits, x) if self.fault == "tuple" else logits
 
 
 def broken(fault):
