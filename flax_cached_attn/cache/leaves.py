@@ -185,6 +185,12 @@ def map_entries(function: Callable[[str, Any], Entry], cache: Cache) -> Any:
     return container(result) if container.__module__.startswith("flax.") else result
 
 
+def in_form_of(like: Cache, cache: Cache) -> Any:
+    """The entries of `cache` in the containers of `like`, which has the same layers."""
+    found = entries(cache)
+    return map_entries(lambda path, _: found[path], like)
+
+
 def entries(cache: Cache) -> dict[str, Any]:
     """Every entry, by its path."""
     _check_is_cache(cache)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Int
 
 from flax_cached_attn.cache import counters, operations
 from flax_cached_attn.cache.entry import BAD_ARGUMENT, OUT_OF_STEP, Cache, by_rows
-from flax_cached_attn.cache.leaves import entries, map_entries
+from flax_cached_attn.cache.leaves import entries, in_form_of
 from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.explicit_axes import ExplicitAxes
 from flax_cached_attn.core.sharding import Split
@@ -104,9 +104,7 @@ def step(
     outputs, cache = runner.with_prompts(prompts).feed(
         cache, prompts.tokens, lengths, in_prompt=jnp.zeros(batch, jnp.int32), continues=True
     )
-    after = entries(cache)
-    outputs = outputs.map(lambda x: x[:, 0])
-    return outputs.aux, map_entries(lambda path, _: after[path], given)
+    return outputs.map(lambda x: x[:, 0]).aux, in_form_of(given, cache)
 
 
 def _lengths_of_step(cache: Cache, batch: int) -> Int[Array, " batch"]:

@@ -128,6 +128,7 @@ def with_batch(
     is_queued: bool = False,
     differentiable: bool = False,
     in_own_loop: bool = False,
+    layout: Callable[[], Any] = jax.sharding.PartitionSpec,
 ) -> Result:
     """Calls `function(batch, *others)`, where any mesh has automatic axes.
 
@@ -143,6 +144,7 @@ def with_batch(
         is_queued: Whether the batch must be told apart from later ones with other weights.
         differentiable: Whether gradients flow to the model's arrays.
         in_own_loop: As for `Runner`.
+        layout: As for `under_automatic_axes`.
     """
     if not isinstance(draft := options.draft, Draft | PromptLookup | None):
         raise TypeError(f"`draft` must be a `Draft` or a `PromptLookup`, got {draft!r:.80}.")
@@ -169,7 +171,7 @@ def with_batch(
                 batch = batch.replace(versions=_versions(batch))
             return function(_adopted(batch, traced and not differentiable), *others)
 
-    return under_automatic_axes(parse, arguments) if traced else parse(arguments)
+    return under_automatic_axes(parse, arguments, layout) if traced else parse(arguments)
 
 
 def under_jit() -> bool:

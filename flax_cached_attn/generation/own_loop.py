@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, overload
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Bool
 
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import Cache, Entry
-from flax_cached_attn.cache.leaves import check_not_donated, entries
+from flax_cached_attn.cache.leaves import check_not_donated, entries, in_form_of
 from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.checks import as_array, is_traced, numpy_for, to_host
 from flax_cached_attn.core.columns import read_columns
@@ -69,9 +69,9 @@ def prefill(model: Any, variables: Variables | None, inputs: Any, **options: Any
         shared = shared.replace(max_length=model_check.capacity_of(own.cache))
     width = given.tokens.shape[1] if hasattr(given.tokens, "shape") else None
     work = functools.partial(_prefill, all_outputs=bool(own.all_outputs), width=width)
-    return with_batch(
-        work, model, variables, given.tokens, 0, shared, differentiable=True, in_own_loop=True
-    )
+    layout = functools.partial(_layout, own.cache)
+    modes: dict[str, Any] = {"differentiable": True, "in_own_loop": True, "layout": layout}
+    return with_batch(work, model, variables, given.tokens, 0, shared, **modes)
 
 
 def _prefill(batch: Batch, all_outputs: bool, width: int | None) -> Fed:
@@ -87,8 +87,17 @@ def _prefill(batch: Batch, all_outputs: bool, width: int | None) -> Fed:
         cache, outputs, *_ = finish(model.prefill(runner, prompts, slots))
     if all_outputs:
         outputs = own_loop.in_columns(outputs, _real_columns(batch, width))
-    plain = model.returned(cache, slots, longest=0)
-    return batch.placement.hand_back((outputs.aux, runner.model.export_cache(plain)))
+    plain, given = model.returned(cache, slots, longest=0), batch.options.cache
+    cache = runner.model.export_cache(plain) if given is None else in_form_of(given, plain)
+    return _handed_back(batch.placement, outputs.aux, cache)
+
+
+def _handed_back(placement: Placement, outputs: Any, cache: Cache) -> Fed:
+    """On a mesh every device gets all of the outputs, as it does from a traced call."""
+    if placement.mesh is None:
+        return outputs, cache
+    whole = jax.device_put(outputs, NamedSharding(placement.mesh, PartitionSpec()))
+    return whole, placement.hand_back(cache)
 
 
 def _checked_capacity(model: Prefiller, batch: Batch, prompts: Prompts) -> int | None:
@@ -209,7 +218,7 @@ def step(
         arguments = placement.adopt(arguments)
         split, as_before = _split_of(arguments[1], placement), keeping_layout(arguments[1])
         outputs, cache = own_loop.step(*arguments, own.check_model, split, explicit)
-        return placement.hand_back((outputs, as_before(cache)))
+        return _handed_back(placement, outputs, as_before(cache))
 
 
 def _split_of(cache: Cache, placement: Placement) -> Split | None:
@@ -226,9 +235,10 @@ def _keywords(options: StepOptions) -> tuple[dict[str, Any], ...]:
     return tuple(dict(keywords or {}) for keywords in given)
 
 
-def _layout(cache: Cache) -> tuple[PartitionSpec, Any]:
-    """Of a step's results. The cache keeps its own, as the carry of a loop must."""
-    return PartitionSpec(), jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, cache)
+def _layout(cache: Cache | None) -> tuple[PartitionSpec, Any]:
+    """Of a traced call's results. A given cache keeps its own, as the carry of a loop must."""
+    specs = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, cache)
+    return PartitionSpec(), PartitionSpec() if cache is None else specs
 
 
 class _Tightest(NamedTuple):
