@@ -77,12 +77,14 @@ def step(
 
     The model and the cache are checked as this is traced, so a later call pays nothing for that.
     """
-    model_kwargs, row_kwargs, prompt_kwargs = keywords.unpack()
+    kwargs = keywords.unpack()
     position = features.Inputs.of_position(inputs)
     batch = len(position.tokens)
-    prompt_kwargs = checked_kwargs(position.among(prompt_kwargs), (batch, 1))
+    prompt_kwargs = checked_kwargs(position.among(kwargs.get("prompt_kwargs")), (batch, 1))
     prompts = Prompts(position.tokens, np.ones(batch, np.int32), prompt_kwargs)
-    runner = Runner.of(model, batch, model_kwargs, row_kwargs, prompt_kwargs)
+    runner = Runner.of(
+        model, batch, kwargs.get("model_kwargs"), kwargs.get("row_kwargs"), prompt_kwargs
+    )
     runner = runner.replace(in_own_loop=True, split=split, explicit=explicit)
     try:
         runner, info, proof = model_check.checked(runner, batch, proves)

@@ -1,6 +1,7 @@
 """`prefill` and `step`: the parts of `generate`, for a loop of the caller's own."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple, overload
 
 import jax
@@ -201,17 +202,14 @@ def step(
     inputs = features.checked_position(inputs)
     keywords = PackedTree.pack(_keywords(own))
     arguments, explicit = (adapted, cache, inputs, keywords), ExplicitAxes.of(adapted, inputs)
-    check_not_donated(cache)
+    _check_before_step(cache)
     if not at_top_level():
-        if not is_traced(cache):
-            _check_room(cache)
 
         def traced(arguments: tuple[Model, Cache, Any, PackedTree]) -> Fed:
             return own_loop.step(*arguments, own.check_model, None, explicit)
 
         return under_automatic_axes(traced, arguments, functools.partial(_layout, cache))
     placement = Placement.of_mesh(adapted, None)
-    _check_room(cache)
     if placement.mesh is None:
         return own_loop.step(*arguments, own.check_model, None, explicit)
     with placement.active():
@@ -230,9 +228,10 @@ def _split_of(cache: Cache, placement: Placement) -> Split | None:
     return Split.of_spec(placement.split.mesh, (spec + (None,) * (keys[0].ndim - len(spec)))[-4:])
 
 
-def _keywords(options: StepOptions) -> tuple[dict[str, Any], ...]:
-    given = options.model_kwargs, options.row_kwargs, options.prompt_kwargs
-    return tuple(dict(keywords or {}) for keywords in given)
+def _keywords(options: StepOptions) -> dict[str, dict[str, Any]]:
+    """The model's keywords that were given. Usually there are none, which costs nothing to pack."""
+    names = "model_kwargs", "row_kwargs", "prompt_kwargs"
+    return {name: dict(given) for name in names if (given := getattr(options, name))}
 
 
 def _layout(cache: Cache | None) -> tuple[PartitionSpec, Any]:
@@ -249,9 +248,12 @@ class _Tightest(NamedTuple):
     counters: dict[str, int]
 
 
-def _check_room(cache: Cache) -> None:
+def _check_before_step(cache: Cache) -> None:
     """Raises for a row that is full while the caller still has the cache, and so can resize it."""
     leaves, structure = jax.tree.flatten(cache)
+    check_not_donated(leaves)
+    if is_traced(leaves) or not isinstance(cache, Mapping):  # The program names a wrong type.
+        return
     tightest = _tightest(structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
     if tightest is None or to_host(leaves[tightest.counters["index"]]).max() < tightest.entry.limit:
         return
