@@ -34,6 +34,7 @@ _VIEWS: dict[str, set[str]] = {
     "convert_element_type": {"new_dtype", "weak_type"},
     "stop_gradient": set(),
     "optimization_barrier": set(),
+    "layout_constraint": {"layout"},
 }
 _PARAMETERS = _VIEWS | {name: set[str]() for name in (*_ON_FLOATS, *_LOGIC, "select_n")}
 _PARAMETERS |= {"concatenate": {"dimension"}, "reduce_sum": {"axes"}, "integer_pow": {"y"}}

@@ -1,12 +1,15 @@
 """What a backend declares about itself. Whatever it does not declare, it is never given."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
 
-from jaxtyping import Array
+import jax
+from jaxtyping import Array, Float
 
-from flax_cached_attn.kernels.call import Call
-from flax_cached_attn.kernels.lowering import Target
+from flax_cached_attn.kernels import mapped
+from flax_cached_attn.kernels.call import SHORT_CHUNK, Call
+from flax_cached_attn.kernels.lowering import Target, by_target
 
 # The features that a layer's user knows by another name than `Call` does.
 _PUBLIC_NAMES = {
@@ -69,3 +72,32 @@ class Backend:
             return None
         devices = " or ".join(_DEVICES[platform] for platform in self.platforms)
         return f"it runs on {devices}, and the default device is not one"
+
+
+class Attend(abc.ABC):
+    """Chooses an attention kernel when it is lowered. Under `vmap`, it joins the calls into one."""
+
+    @abc.abstractmethod
+    def __call__(self, target: Target) -> Callable[[Call], Array]: ...
+
+    def under_vmap(
+        self, target: Target, call: Call
+    ) -> Float[Array, "calls batch time heads value_dim"] | None:
+        calls, (batch, time) = mapped.count(call), call.query.shape[1:3]
+        terms = {"bias": call.bias, "sinks": call.sinks}
+        if not mapped.is_shared(terms):  # A kernel has one bias and one set of sinks for all rows.
+            return None
+        # Each call would need its own copy of a shared cache or of a large shared mask, whereas
+        # XLA reads them once for all the calls.
+        has_large_mask = call.mask is not None and time > SHORT_CHUNK and call.mask.shape[-2] > 1
+        if calls > 1 and (
+            mapped.is_shared(call.key, call.value, call.unstored)
+            or (has_large_mask and mapped.is_shared(call.mask))
+        ):
+            return None
+        rows = jax.tree.map(
+            lambda leaf: mapped.as_rows(leaf, calls, batch),
+            dataclasses.replace(call, bias=None, sinks=None),
+        )
+        output = by_target(self, dataclasses.replace(rows, **mapped.shared(terms)))
+        return output.reshape(calls, batch, *output.shape[1:])

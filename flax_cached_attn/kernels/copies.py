@@ -13,9 +13,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Int, Shaped
 
-from flax_cached_attn.kernels import native
+from flax_cached_attn.kernels import mapped, native
 from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored
 from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.lowering import Target, by_target
@@ -39,6 +40,40 @@ class Write:
         if target.platform == "cpu" and self.is_converted:
             return _write_as_integers
         return functools.partial(self._in_xla, target.platform)
+
+    def under_vmap(self, target: Target, *args: Array) -> Array | None:
+        buffer, tokens, _, _, *layer = args
+        calls, (batch, time) = mapped.count(args), tokens.shape[1:3]
+        if target.platform == "cuda":  # Its kernels are scatters, which lose nothing when mapped.
+            return None
+        if not layer:
+            # Unless both shapes have a fixed layout, a CPU's compiler copies the cache in a loop.
+            fixed = _row_major if target.platform == "cpu" else jnp.asarray
+            rows, *others = (mapped.as_rows(x, calls, batch) for x in (fixed(buffer), *args[1:]))
+            written = fixed(by_target(self, fixed(rows), *others))
+            return fixed(written.reshape(calls, *buffer.shape[1:]))
+        *stack, _, capacity = buffer.shape[1 : buffer.ndim - tokens.ndim + 3]
+        # XLA's scatter is in place too. It is the better choice once the tokens, repeated for each
+        # layer, outweigh a layer, unless XLA would convert the whole stack.
+        is_short = math.prod(stack) * time <= capacity
+        if self(target) is native_copies.write and (is_short or self.is_converted):
+            return mapped.each(self._on_every_layer, *args)
+        return None
+
+    def _on_every_layer(
+        self,
+        buffer: Shaped[Array, "..."],
+        tokens: Shaped[Array, "batch time *rest"],
+        offsets: Int[Array, " batch"],
+        lengths: Int[Array, " batch"],
+        layer: Int[Array, ""],
+    ) -> Shaped[Array, "..."]:
+        stack = buffer.reshape(-1, *buffer.shape[-tokens.ndim :])
+        lengths = mapped.lengths_by_layer(lengths, layer, len(stack))
+        written = mapped.each(
+            functools.partial(by_target, self), stack, tokens[None], offsets[None], lengths
+        )
+        return written.reshape(buffer.shape)
 
     def _in_xla(
         self,
@@ -73,6 +108,20 @@ class Take:
 
     def __call__(self, target: Target) -> Callable[..., Array]:
         return native_copies.take if target.is_one_cpu else _take
+
+    def under_vmap(
+        self,
+        target: Target,
+        table: Shaped[Array, "#calls rows *rest"],
+        ids: Int[Array, "#calls *ids"],
+    ) -> Array | None:
+        tables, rows = table.shape[:2]
+        if tables * rows >= 2**31:
+            return None
+        if tables > 1:
+            starts = lax.broadcasted_iota(ids.dtype, (tables, *ids.shape[1:]), 0) * rows
+            ids = starts + ids.clip(0, rows - 1)
+        return by_target(self, mapped.as_rows(table, tables, rows), ids)
 
 
 def write(
@@ -251,6 +300,10 @@ def _write_as_integers(
         return lax.fori_loop(jnp.int32(0), lengths[row], one_token, buffer)
 
     return lax.fori_loop(jnp.int32(0), jnp.int32(len(tokens)), one_row, buffer)
+
+
+def _row_major(array: Array) -> Array:
+    return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
 
 
 def _is_converted(array: Array) -> bool:

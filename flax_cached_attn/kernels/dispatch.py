@@ -9,7 +9,7 @@ import jax
 from jaxtyping import Array, Float
 
 from flax_cached_attn.kernels import cuda, derivatives, native, reference, xla
-from flax_cached_attn.kernels.backend import Backend
+from flax_cached_attn.kernels.backend import Attend, Backend
 from flax_cached_attn.kernels.call import Call, resolved_precision
 from flax_cached_attn.kernels.lowering import Target, by_target, why_unavailable
 from flax_cached_attn.kernels.native import library
@@ -91,7 +91,7 @@ def _automatic(call: Call) -> Callable[[Call], Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Automatic:
+class Automatic(Attend):
     """Chooses the kernel of `"auto"` when it is lowered. Those in `able` can serve the call."""
 
     able: tuple[str, ...]
@@ -116,4 +116,14 @@ def _chosen(call: Call, backend: str) -> Callable[[Call], Array]:
         raise ValueError(
             f"backend={backend!r} cannot serve this call: {reason}. backend='auto' serves any call."
         )
+    if backend == "native":
+        return functools.partial(by_target, _Native())
     return declared.attend
+
+
+@dataclasses.dataclass(frozen=True)
+class _Native(Attend):
+    """Chooses the native kernel for any target, as `backend="native"` asks."""
+
+    def __call__(self, target: Target) -> Callable[[Call], Array]:
+        return native.attend

@@ -13,9 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array
+
+from flax_cached_attn.kernels import mapped
 
 Implementation = Callable[..., Array]
 Result = TypeVar("Result")
@@ -73,7 +76,10 @@ Chooser = Callable[[Target], Implementation]
 
 
 def by_target(choose: Chooser, *args: Any) -> Array:
-    """`choose(target)(*args)`. It is linear wherever they are, but not differentiable."""
+    """`choose(target)(*args)`. It is linear wherever they are, but not differentiable.
+
+    Under `jax.vmap`, only a chooser with the method that `mapped.py` describes keeps its kernels.
+    """
     leaves, tree = jax.tree.flatten(args)
     flat = _Flat(choose, tree)
     return (
@@ -130,14 +136,45 @@ class _Flat:
     def __call__(self, target: Target) -> Implementation:
         return lambda *leaves: self.choose(target)(*jax.tree.unflatten(self.tree, leaves))
 
+    def under_vmap(self, target: Target, *leaves: Array) -> Array | None:
+        return _under_vmap(self.choose, target, *jax.tree.unflatten(self.tree, leaves))
+
 
 @dataclasses.dataclass(frozen=True)
 class _Batched:
+    """Chooses for `jax.vmap` over these axes of the operands. The result's mapped axis is 0."""
+
     choose: Chooser
     axes: tuple[int | None, ...]
 
     def __call__(self, target: Target) -> Implementation:
-        return jax.vmap(self.choose(dataclasses.replace(target, custom_calls=False)), self.axes)
+        return functools.partial(self._run, target)
+
+    def under_vmap(self, target: Target, *leaves: Array) -> Array:
+        return mapped.each(self(target), *leaves)
+
+    def _run(self, target: Target, *leaves: Array) -> Array:
+        # Joining two axes could undo their split over devices, which `custom_calls` rules out.
+        if target.custom_calls and all(map(_can_be_folded, leaves)):
+            moved = (
+                jnp.expand_dims(leaf, 0) if axis is None else jnp.moveaxis(leaf, axis, 0)
+                for leaf, axis in zip(leaves, self.axes, strict=True)
+            )
+            if (result := _under_vmap(self.choose, target, *moved)) is not None:
+                return result
+        portable = self.choose(dataclasses.replace(target, custom_calls=False))
+        return jax.vmap(portable, self.axes)(*leaves)
+
+
+def _under_vmap(choose: Chooser, target: Target, *args: Any) -> Array | None:
+    return choose.under_vmap(target, *args) if hasattr(choose, "under_vmap") else None
+
+
+def _can_be_folded(leaf: Array) -> bool:
+    """Not so an empty array, one of symbolic shape, or one whose type names axes of a mesh."""
+    aval = jax.typeof(leaf)
+    is_sized = all(isinstance(size, int) and size for size in aval.shape)
+    return is_sized and not aval.sharding.mesh.explicit_axes
 
 
 def _in_xla(*leaves: Array, choose: Chooser) -> Array:
@@ -207,8 +244,19 @@ def _deferred() -> Any:
         return jax.core.eval_jaxpr(jaxpr, (), *inputs)
 
     def batched(inputs: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
-        outputs = jax.vmap(functools.partial(as_traced, **params), tuple(axes))(*inputs)
-        return outputs, [0] * len(outputs)
+        first_mapped = next(i for i, axis in enumerate(axes) if axis is not None)
+
+        def one_call(*inputs: Array) -> tuple[dict[int, Array], dict[int, Array]]:
+            """The outputs that differ between the mapped calls, and the outputs that do not."""
+            outputs = dict(enumerate(as_traced(*inputs, **params)))
+            tracer = type(inputs[first_mapped])
+            own = {i: x for i, x in outputs.items() if isinstance(x, tracer)}
+            return own, {i: x for i, x in outputs.items() if i not in own}
+
+        all_calls = jax.vmap(one_call, tuple(axes), out_axes=(0, None))
+        own, shared = on_a_cpu(lambda: all_calls(*inputs), params["run"])
+        outputs = [x for _, x in sorted((own | shared).items())]
+        return outputs, [0 if i in own else None for i in range(len(outputs))]
 
     def lower(platform: str, context: Any, *operands: Any, jaxpr: Any, run: Any) -> Any:
         target = _target(platform, context.module_context)

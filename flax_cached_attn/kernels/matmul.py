@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.core.sharding import dot_general
-from flax_cached_attn.kernels import native
+from flax_cached_attn.kernels import mapped, native
 from flax_cached_attn.kernels.call import resolved_precision
 from flax_cached_attn.kernels.copies import layer_of
 from flax_cached_attn.kernels.gradients import differentiated_as
@@ -77,6 +77,22 @@ class Matmul:
                 kernel = functools.partial(_on_two_rows, kernel)
             return functools.partial(self._as_matrices, kernel)
         return functools.partial(kernel, self)
+
+    def under_vmap(self, target: Target, x: Array, weights: Array, layer: Any) -> Array | None:
+        calls = mapped.count(x, weights, layer)
+        if mapped.is_shared(weights, layer):
+            taller = dataclasses.replace(self, rows=calls * self.rows)
+            y = by_target(taller, jnp.moveaxis(x, 0, self.batch), *mapped.shared((weights, layer)))
+            return jnp.moveaxis(y, self.batch, 0)
+        if layer is not None:  # The matrices of one layer are not adjacent.
+            return None
+        ensemble = dataclasses.replace(
+            self,
+            shape=(calls, *self.shape),
+            batch=self.batch + 1,
+            summed=range(self.summed.start + 1, self.summed.stop + 1),
+        )
+        return by_target(ensemble, jnp.broadcast_to(x, (calls, *x.shape[1:])), weights, None)
 
     def _in_xla(self, x: Array, weights: Array, layer: Layer) -> Array:
         batch, summed = tuple(range(self.batch)), tuple(self.summed)

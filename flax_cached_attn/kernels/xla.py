@@ -5,6 +5,7 @@ count depends on data can cost a trip to the host, so a short chunk makes one ma
 control flow at all, and generation lets the capacity grow with the filled length.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +15,15 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.kernels import joined_heads
-from flax_cached_attn.kernels.backend import BASIC, EVERY_PLATFORM, INT8, MASKS, SPANS, Backend
+from flax_cached_attn.kernels.backend import (
+    BASIC,
+    EVERY_PLATFORM,
+    INT8,
+    MASKS,
+    SPANS,
+    Attend,
+    Backend,
+)
 from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored
 from flax_cached_attn.kernels.copies import in_one_buffer, slots_on_a_cpu
 from flax_cached_attn.kernels.lowering import Target, by_target
@@ -42,7 +51,13 @@ class _Sums(NamedTuple):
 
 
 def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
-    return by_target(for_target, call)
+    return by_target(_InXla(), call)
+
+
+@dataclasses.dataclass(frozen=True)
+class _InXla(Attend):
+    def __call__(self, target: Target) -> Callable[[Call], Array]:
+        return for_target(target)
 
 
 def for_target(target: Target) -> Callable[[Call], Array]:

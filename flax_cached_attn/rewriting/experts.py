@@ -4,6 +4,7 @@ They serve `lax.ragged_dot`, and a product with `weights[chosen]`, on a CPU's na
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.core.jaxprs import as_written
-from flax_cached_attn.kernels import native
+from flax_cached_attn.kernels import mapped, native
 from flax_cached_attn.kernels.lowering import Target, by_target
 from flax_cached_attn.kernels.matmul import may_round_inputs
 from flax_cached_attn.kernels.native import matmul as native_matmul
@@ -128,15 +129,54 @@ def _either(
     fast: Callable[..., Array], plain: Callable[..., Array], view: View, *arrays: Array
 ) -> Array:
     """`fast` on one CPU, and otherwise `plain`. Both take the view and the arrays."""
-    form = view.replace(data=None, layer=None, scales=())
-
-    def choose(target: Target) -> Callable[..., Array]:
-        function = fast if target.is_one_cpu else plain
-        return lambda held, *arrays: function(form.replace(**held), *arrays)
-
+    choose = _Either(fast, plain, view.replace(data=None, layer=None, scales=()))
     return by_target(
         choose, {"data": view.data, "layer": view.layer, "scales": view.scales}, *arrays
     )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Either:
+    """Chooses for `_either`. `form` is the view without its arrays, which are the first operand."""
+
+    fast: Callable[..., Array]
+    plain: Callable[..., Array]
+    form: View
+
+    def __call__(self, target: Target) -> Callable[..., Array]:
+        function = self.fast if target.is_one_cpu else self.plain
+        return lambda held, *arrays: function(self.form.replace(**held), *arrays)
+
+    def under_vmap(self, target: Target, *args: Any) -> Array:
+        return mapped.each(self(target), *args)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Kernel:
+    """The native kernel with these options, as a chooser so that it can serve `vmap`."""
+
+    columns: int
+    transposed: bool
+    rounded: bool
+    narrow: bool
+
+    def __call__(self, target: Target) -> Callable[..., Array]:
+        return functools.partial(native_matmul.experts, **vars(self))
+
+    def under_vmap(
+        self,
+        target: Target,
+        x: Float[Array, "#calls rows depth"],
+        weights: Array,
+        ids: Int[Array, "#calls rows"],
+    ) -> Float[Array, "calls rows columns"]:
+        calls, (rows, depth) = mapped.count(x, weights, ids), x.shape[1:]
+        if not mapped.is_shared(weights):
+            matrices = weights.size // (calls * depth * self.columns)
+            starts = jnp.arange(calls, dtype=ids.dtype)[:, None] * matrices
+            ids = jnp.where(ids < 0, ids, starts + ids)
+        x, ids = (mapped.as_rows(array, calls, rows) for array in (x, ids))
+        return by_target(self, x, weights, ids).reshape(calls, rows, self.columns)
 
 
 def _products(
@@ -151,15 +191,13 @@ def _products(
             x *= factors
         else:
             of_result.append(factors)
-    y = native_matmul.experts(
-        x,
-        view.data,
-        jnp.where(ids < view.shape[0], view.position(ids), -1),
+    kernel = _Kernel(
         columns=view.stored_shape[3 - summed],
         transposed=summed == 2,
         rounded=view.rounded is not None and not view.scales,
         narrow=bool(narrow),
     )
+    y = by_target(kernel, x, view.data, jnp.where(ids < view.shape[0], view.position(ids), -1))
     for factors in of_result:
         y *= factors
     return y

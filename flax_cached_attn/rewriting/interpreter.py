@@ -18,7 +18,9 @@ from jaxtyping import Array
 from flax_cached_attn.core.jaxprs import Values, as_written, equations, interpret, scan_counts
 from flax_cached_attn.core.quantized import DEQUANTIZE
 from flax_cached_attn.fusion.stages import fused
-from flax_cached_attn.kernels.copies import Take, Write
+from flax_cached_attn.kernels import mapped, native
+from flax_cached_attn.kernels.backend import Attend
+from flax_cached_attn.kernels.copies import Take, Write, layer_of
 from flax_cached_attn.kernels.lowering import Chooser, Target, by_target
 from flax_cached_attn.kernels.matmul import FLOATS, Matmul
 from flax_cached_attn.rewriting import experts, reads
@@ -344,7 +346,7 @@ class _OnStacks:
         layers: For each operand that is a layer, which of the positions is its own, and its shape.
     """
 
-    choose: Chooser
+    choose: Any
     layers: dict[int, tuple[int, tuple[int, ...]]]
     backend: str
 
@@ -369,6 +371,49 @@ class _OnStacks:
             return _arrays(jax.make_jaxpr(self.choose(target))(*types), operands, self.backend)[0]
 
         return kernel
+
+    def under_vmap(
+        self, target: Target, operands: list[Array], positions: list[Array]
+    ) -> Array | None:
+        attend = getattr(self.choose, "choose", None)
+        if not isinstance(attend, Attend) or attend(target) is not native.attend:
+            return None
+        in_place = len(positions) == 1 and self._suits_every_layer(operands)
+        kernel = self._on_every_layer if in_place else self._on_copies
+        return mapped.each(kernel, operands, positions)
+
+    def _suits_every_layer(self, operands: list[Array]) -> bool:
+        """Whether mapped attention is best given the rows of all the layers of its cache."""
+        (call,) = jax.tree.unflatten(self.choose.tree, operands)
+        cache = jax.tree.leaves((call.key, call.value))
+        if {id(operands[i]) for i in self.layers} != set(map(id, cache)):
+            return False
+        if not mapped.is_shared(call.bias, call.sinks):
+            return False
+        sizes = {operands[i].size // math.prod(shape) for i, (_, shape) in self.layers.items()}
+        calls, layers = mapped.count(call), math.prod(call.key.data.shape[1:-4])
+        # A copy of one layer costs less than many queries that are repeated for every layer.
+        is_short = layers * call.query.shape[2] <= call.key.data.shape[-3]
+        return sizes == {calls * layers} and is_short
+
+    def _on_every_layer(self, operands: list[Array], positions: list[Array]) -> Array:
+        (layer,) = positions
+        leaves = [
+            x.reshape(-1, *self.layers[i][1]) if i in self.layers else x[None]
+            for i, x in enumerate(operands)
+        ]
+        (call,) = jax.tree.unflatten(self.choose.tree, leaves)
+        lengths = mapped.lengths_by_layer(call.lengths[0], layer, mapped.count(call))
+        attend = functools.partial(by_target, self.choose.choose)
+        outputs = mapped.each(attend, dataclasses.replace(call, lengths=lengths))
+        return layer_of(outputs, layer, outputs.shape[1:])
+
+    def _on_copies(self, operands: list[Array], positions: list[Array]) -> Array:
+        copies = {
+            i: layer_of(operands[i], positions[position], shape)
+            for i, (position, shape) in self.layers.items()
+        }
+        return by_target(self.choose, *(copies.get(i, x) for i, x in enumerate(operands)))
 
 
 def _ffi_call(equation: Any, inputs: Values, backend: str) -> Values | None:

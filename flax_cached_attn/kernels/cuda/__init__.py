@@ -57,7 +57,7 @@ def why_not_on(target: Target) -> str | None:
 def why_not_automatic(target: Target) -> str | None:
     """Why `"auto"` does not choose the attention kernel for this target, if it does not."""
     if not target.custom_calls:
-        return "the program is exported, partitioned or under `vmap`"
+        return "the program is exported or partitioned"
     is_able = target.gpu is not None and not target.is_before_ampere
     if is_able and target.capability not in _TESTED_GPUS:
         return "the CUDA kernel is untested on this kind of GPU; backend='cuda' uses it anyway"
