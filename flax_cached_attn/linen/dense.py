@@ -39,7 +39,7 @@ class Dense(QuickParams, nn.Dense):
 
     On a CPU it calls the native matrix product, which is fast for the few rows of a decode step
     and multiplies float32 inputs by bfloat16 weights without converting them first. Anywhere
-    else, and under differentiation or `vmap`, it computes as Flax's layer does.
+    else, and under differentiation, it computes as Flax's layer does.
     """
 
     def __post_init__(self) -> None:
