@@ -59,16 +59,18 @@ def run_in(mask: Int[Any, "*batch time"]) -> tuple[Int[Any, "*batch"], Int[Any, 
 
 def _lengths_of_call(entry: Entry | None, lengths: Any, batch: tuple[int, ...], time: int) -> Any:
     """The call's own `lengths`, else those left by `with_lengths`, else every token."""
+    # The symbolic sizes of an export have no NumPy form, and cannot be checked until it is called.
+    symbolic = any(map(jax.export.is_symbolic_dim, (*batch, time)))
     if lengths is None and entry is None:
-        # An export with a symbolic batch size has no NumPy form.
-        symbolic = any(map(jax.export.is_symbolic_dim, (*batch, time)))
         return (jnp if symbolic else np).full(batch, time, np.int32)
     if lengths is None:
         assert entry is not None
-        if is_traced(entry.pending):
+        if symbolic or is_traced(entry.pending):
             return jnp.where(entry.pending == 0, time, entry.pending - 1)
         pending = to_host(entry.pending)
         lengths = np.where(pending == 0, time, pending - 1).astype(np.int32)
+    if jax.export.is_symbolic_dim(time):
+        return jnp.asarray(lengths)
     if not is_traced(lengths) and ((lengths < 0) | (lengths > time)).any():
         raise ValueError(
             f"`lengths` counts each row's real tokens in this call, so it must be between 0 and "
