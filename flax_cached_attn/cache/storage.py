@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn.cache.entry import Linear, Ring
-from flax_cached_attn.kernels.call import Stored
+from flax_cached_attn.kernels.call import Stored, is_at_most
 from flax_cached_attn.kernels.copies import straight_copy, take, write
 
 
@@ -91,9 +91,9 @@ def append(
         write, offsets=entry.index, lengths=lengths, wrap=window is not None, backend=backend
     )
     kept = jax.tree.map(put, old, Stored(new.data, new.scale))
-    if window is None or time + window - 1 <= entry.capacity:
+    if window is None or is_at_most(time + window - 1, entry.capacity):
         return kept, Stored(kept.data, kept.scale, new.straight_through), entry.index
-    # So long a chunk overwrites keys that its own first queries need.
+    # So long a chunk may overwrite keys that its own first queries need.
     copy, offsets = straight_copy(old, new, entry.index, lengths, window, backend)
     return kept, Stored(copy.data, copy.scale, new.straight_through), offsets
 

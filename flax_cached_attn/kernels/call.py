@@ -7,11 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import max_dim, min_dim
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 # Decode steps and the checks of drafts are no longer than this.
 SHORT_CHUNK = 16
 _STATIC = {"static": True}
+
+
+def is_at_most(size: int, limit: int) -> bool:
+    """`size <= limit`. For the symbolic sizes of `jax.export`, whether that always holds."""
+    return bool(max_dim(size, limit) == limit)
 
 
 def resolved_precision(precision: Any) -> Any:
@@ -39,7 +45,7 @@ def bias_distances(
 
 def _reach(time: int, capacity: int, window: int | None, sees_ahead: bool) -> tuple[int, int]:
     """How far behind itself and how far ahead of itself a query may see."""
-    return min(capacity, window or capacity) - 1, time - 1 if sees_ahead else 0
+    return min_dim(capacity, window or capacity) - 1, time - 1 if sees_ahead else 0
 
 
 @jax.tree_util.register_dataclass
@@ -209,7 +215,7 @@ class Call:
     ) -> Float[Array, "#batch heads queries slots"]:
         """The bias of consecutive queries for consecutive slots; arbitrary where not visible."""
         assert self.bias is not None
-        table, rows, columns = self.bias.astype(self.score_dtype), len(queries), len(slots)
+        table, rows, columns = self.bias.astype(self.score_dtype), queries.size, slots.size
 
         def block(distance: Int[Array, " batch"]) -> Array:
             """The bias, if the first query is at this distance from the first slot's key."""

@@ -13,11 +13,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import min_dim
 from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Int, Shaped
 
 from flax_cached_attn.kernels import mapped, native
-from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored
+from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored, is_at_most
 from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.lowering import Target, by_target
 from flax_cached_attn.kernels.native import copies as native_copies
@@ -162,7 +163,7 @@ def straight_copy(
         backend: The layer's.
     """
     capacity, time = old.data.shape[1], new.data.shape[1]
-    past = capacity if window is None else min(capacity, window - 1)
+    past = capacity if window is None else min_dim(capacity, window - 1)
     offsets = jnp.minimum(index, past)
     slots = ((index - offsets)[:, None] + jnp.arange(past + time)[None]) % capacity
 
@@ -229,8 +230,9 @@ def _take(table: Array, ids: Array) -> Array:
 
 def _write(buffer: Array, tokens: Array, offsets: Array, lengths: Array, *, wrap: bool) -> Array:
     def by_blocks(buffer: Array, tokens: Array, offset: Array, length: Array) -> Array:
-        for start, real, moved in _blocks(len(buffer), tokens, offset, length, wrap):
-            block = jnp.where(real, moved, lax.dynamic_slice_in_dim(buffer, start, len(moved)))
+        for start, real, moved in _blocks(buffer.shape[0], tokens, offset, length, wrap):
+            old = lax.dynamic_slice_in_dim(buffer, start, moved.shape[0])
+            block = jnp.where(real, moved, old)
             buffer = lax.dynamic_update_slice_in_dim(buffer, block, start, axis=0)
         return buffer
 
@@ -238,12 +240,12 @@ def _write(buffer: Array, tokens: Array, offsets: Array, lengths: Array, *, wrap
         return by_blocks(buffer[0], tokens[0], offsets[0], lengths[0])[None]
     # Reading a few slots of every row makes the TPU compiler transpose the whole cache, so a
     # short chunk is written without.
-    one_row = _write_by_slots if tokens.shape[1] <= SHORT_CHUNK else by_blocks
+    one_row = _write_by_slots if is_at_most(tokens.shape[1], SHORT_CHUNK) else by_blocks
     return jax.vmap(one_row)(buffer, tokens, offsets, lengths)
 
 
 def _write_by_slots(buffer: Array, tokens: Array, offset: Array, length: Array) -> Array:
-    slots = _slots(len(buffer), len(tokens), offset, length)
+    slots = _slots(buffer.shape[0], tokens.shape[0], offset, length)
     return buffer.at[slots].set(tokens, mode="drop", unique_indices=True)
 
 
@@ -271,15 +273,15 @@ def _blocks(
     A padded chunk may reach past the end though its real tokens fit. An update would then be moved
     back onto older tokens, so it is moved here, and what is not ours is kept.
     """
-    width = min(len(tokens), capacity)
+    width = min_dim(tokens.shape[0], capacity)
     first = jnp.maximum(length - capacity, 0)  # earlier tokens would only be overwritten
     slot = (offset + first) % capacity if wrap else offset
     blocks = []
-    for origin in (slot, slot - capacity) if wrap and width > 1 else (slot,):
+    for origin in (slot, slot - capacity) if wrap and width != 1 else (slot,):
         start = jnp.clip(origin, 0, capacity - width)
         source = jnp.arange(width, dtype=jnp.int32) + (start - origin + first)
         real = ((source >= first) & (source < length)).reshape(-1, *[1] * (tokens.ndim - 1))
-        blocks.append((start, real, tokens if len(tokens) == 1 else _take(tokens, source)))
+        blocks.append((start, real, tokens if tokens.shape[0] == 1 else _take(tokens, source)))
     return blocks
 
 
@@ -299,7 +301,7 @@ def _write_as_integers(
 
         return lax.fori_loop(jnp.int32(0), lengths[row], one_token, buffer)
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(len(tokens)), one_row, buffer)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(tokens.shape[0]), one_row, buffer)
 
 
 def _row_major(array: Array) -> Array:

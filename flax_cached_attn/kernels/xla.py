@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.core import min_dim
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.kernels import joined_heads
@@ -24,7 +25,7 @@ from flax_cached_attn.kernels.backend import (
     Attend,
     Backend,
 )
-from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored
+from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored, is_at_most
 from flax_cached_attn.kernels.copies import in_one_buffer, slots_on_a_cpu
 from flax_cached_attn.kernels.lowering import Target, by_target
 from flax_cached_attn.kernels.reference import real_queries
@@ -71,20 +72,22 @@ def for_target(target: Target) -> Callable[[Call], Array]:
 
 def attend_on_cpu(call: Call) -> Float[Array, "batch time heads value_dim"]:
     call = in_one_buffer(call)
-    return _blockwise(call, _Plan(128, min(128, call.capacity), call.score_dtype, slots_on_a_cpu))
+    key_block = min_dim(128, call.capacity)
+    return _blockwise(call, _Plan(128, key_block, call.score_dtype, slots_on_a_cpu))
 
 
 def attend_on_accelerator(call: Call) -> Float[Array, "batch time heads value_dim"]:
     call = in_one_buffer(call)
-    key_block = call.capacity if call.query.shape[1] <= SHORT_CHUNK else 1024
+    is_short = is_at_most(call.query.shape[1], SHORT_CHUNK)
+    key_block = call.capacity if is_short else min_dim(1024, call.capacity)
     slots = functools.partial(lax.dynamic_slice_in_dim, axis=1)
-    return _blockwise(call, _Plan(512, min(key_block, call.capacity), call.operand_dtype, slots))
+    return _blockwise(call, _Plan(512, key_block, call.operand_dtype, slots))
 
 
 def attend_on_gpu(call: Call, target: Target) -> Float[Array, "batch time heads value_dim"]:
     call = in_one_buffer(call)
     batch, time, heads, _ = call.query.shape
-    if time <= SHORT_CHUNK:
+    if is_at_most(time, SHORT_CHUNK):
         return joined_heads.attend(call, target)
 
     def slots(buffer: Array, start: Array, size: int) -> Array:
@@ -96,12 +99,13 @@ def attend_on_gpu(call: Call, target: Target) -> Float[Array, "batch time heads 
     queries, keys = 512, 1024
     while isinstance(batch, int) and keys > 128 and batch * heads * queries * keys > _MOST_SCORES:
         queries, keys = queries // 2, keys // 2
-    return _blockwise(call, _Plan(queries, min(keys, call.capacity), call.operand_dtype, slots))
+    return _blockwise(call, _Plan(queries, min_dim(keys, call.capacity), call.operand_dtype, slots))
 
 
 def _blockwise(call: Call, plan: _Plan) -> Array:
     batch, time, heads, _ = call.query.shape
-    size = min(plan.query_block, time)
+    # Queries of symbolic number are one block. The blocks of keys still bound the scores held.
+    size = min(plan.query_block, time) if isinstance(time, int) else time
     one_block = functools.partial(_query_block, call, plan)
     if size == time:
         output = one_block(jnp.int32(0), call.query)
@@ -182,12 +186,12 @@ def _key_block(
     start = jnp.minimum(first, call.capacity - size)
     slots = start + jnp.arange(size, dtype=jnp.int32)
     visible = call.visible(queries, slots) & (slots >= first)[None, None, None]
-    visible = jnp.broadcast_to(visible, (batch, call.query.shape[2], len(queries), size))
+    visible = jnp.broadcast_to(visible, (batch, call.query.shape[2], queries.size, size))
     visible = visible.reshape(batch, kv_heads, rows, size)
     live = (call.positions(slots) >= 0)[..., None, None]
 
     def block_of(stored: Stored) -> tuple[Array, Array | float]:
-        data = plan.slots(stored.data, start, size) if size < call.capacity else stored.data
+        data = plan.slots(stored.data, start, size) if size != call.capacity else stored.data
         if stored.scale is None:
             return data.astype(query.dtype), 1.0
         scale = lax.dynamic_slice_in_dim(stored.scale, start, size, axis=1)
