@@ -91,3 +91,13 @@ class Scores:
     is_greedy: Bool[Array, " batch"]
     entropy: Float[Array, "batch longest"] | None = None
     aux: Any = None
+
+
+# Serialized programs name these types, so the names must not change. No type has static fields.
+for _result in (Generation, Beams, Scores):
+    jax.export.register_pytree_node_serialization(
+        _result,
+        serialized_name=f"flax_cached_attn.{_result.__name__}",
+        serialize_auxdata=lambda static_fields: b"",
+        deserialize_auxdata=lambda serialized: (),
+    )

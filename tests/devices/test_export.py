@@ -222,3 +222,21 @@ def test_a_symbolic_batch_and_a_length_of_several_blocks(name):
         jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
     )
     jax.tree.map(close, exported.call(noise(2, 300, 8)), function(noise(2, 300, 8)))
+
+
+RESULTS = {
+    "Generation": lambda *args: fca.generate(*args, 2, return_cache=True, top_logprobs=2),
+    "Beams": lambda *args: fca.beam_search(*args, 2),
+    "Scores": lambda *args: fca.score(*args, ids(1, 2), entropy=True),
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_result_survives_serialization(name):
+    model, variables = toy()
+    function = jax.jit(lambda tokens: RESULTS[name](model, variables, tokens))
+    tokens = ids(1, 3)
+    restored = jax.export.deserialize(jax.export.export(function)(tokens).serialize())
+    result = restored.call(tokens)
+    assert type(result) is getattr(fca, name)
+    jax.tree.map(close, result, function(tokens))
