@@ -1,5 +1,6 @@
 """`sample`: the sampler of `generate`, for a loop of the caller's own."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from flax_cached_attn.core.checks import is_traced, to_host
+from flax_cached_attn.core.checks import is_key, is_traced, to_host
 from flax_cached_attn.core.sharding import under_automatic_axes
 from flax_cached_attn.sampling.options import Integers, Numbers, SamplingOptions
 from flax_cached_attn.sampling.sampler import Sampler
+
+_PLAIN = frozenset({int, float, type(None)})
 
 
 def sample(
@@ -43,10 +46,13 @@ def sample(
     rows, *others = logits.shape[:-1] or (1,)
     if temperature is None and top_k is None and top_p is None and min_p is None:
         temperature, key = 0, None
-    options = SamplingOptions(
-        key=key, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p
-    )
-    tokens = _drawn(Sampler.of(options, prompts=rows, copies=math.prod(others)), logits)
+    numbers, shape = (temperature, top_k, top_p, min_p), (rows, math.prod(others))
+    if (key is None or (is_key(key) and not key.ndim)) and _PLAIN.issuperset(map(type, numbers)):
+        sampler = _remembered(*shape, key is not None, *numbers)
+        sampler = sampler if sampler.key is None else sampler.replace(key=key)
+    else:
+        sampler = _sampler(*shape, key, *numbers)
+    tokens = _drawn(sampler, logits)
     if not is_traced(tokens) and (failed := to_host(tokens) < 0).any():
         raise FloatingPointError(
             f"The logits of rows {np.flatnonzero(failed.reshape(rows, -1).any(1)).tolist()} hold "
@@ -54,6 +60,18 @@ def sample(
             "why; if not, look for an id outside the model's vocabulary."
         )
     return tokens
+
+
+def _sampler(rows: int, copies: int, key: Any, *numbers: Any) -> Sampler:
+    named = dict(zip(("temperature", "top_k", "top_p", "min_p"), numbers, strict=True))
+    return Sampler.of(SamplingOptions(key=key, **named), prompts=rows, copies=copies)
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _remembered(rows: int, copies: int, has_key: bool, *numbers: float | None) -> Sampler:
+    """A loop passes the same numbers for every token, and checking them takes as long as a draw."""
+    with jax.core.eval_context():
+        return _sampler(rows, copies, jax.random.key(0) if has_key else None, *numbers)
 
 
 def _checked(logits: Any) -> Float[Array, "*batch vocab"]:
