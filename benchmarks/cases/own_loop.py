@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Float
 
 import flax_cached_attn as fca
@@ -18,6 +19,7 @@ from benchmarks.harness import Report, Seconds, compilations, size, speedup
 
 TABLE, GENERATE = "A loop of your own", "`generate`"
 SCANNED, IN_PYTHON = "`step` and `sample` under `lax.scan`", "`step` and `sample` in a Python loop"
+JITTED = "The same, with one token under your `jit`"
 CONFIG = size(
     dataclasses.replace(
         llamas.LLAMA_1B,
@@ -64,20 +66,31 @@ def _loops(model: tuple[Any, ...]) -> dict[str, Callable[[], Any]]:
         logits, state = module.apply(model[1] | {"cache": carry[1]}, tokens, mutable=["cache"])
         return (logits[:, 0], state["cache"]), None
 
-    def in_python(carry: Any) -> Any:
+    def in_python(one_token: Callable[..., Any], carry: Any) -> Any:
         for key in keys:
-            carry, _ = token(model, carry, key)
+            carry, _ = one_token(carry, key)
         return carry
 
-    def in_a_scan(body: Callable[..., Any]) -> Callable[[Any], Any]:
+    def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(model, carry, ...)` as a function of the carry, which is donated."""
+
         @functools.partial(jax.jit, donate_argnums=1)
-        def scan(weights: Any, carry: Any) -> Any:
-            whole = (module, weights) if variables else (weights,)
-            return jax.lax.scan(functools.partial(body, whole), carry, keys)[0]
+        def call(weights: Any, *args: Any) -> Any:
+            return function((module, weights) if variables else (nnx.merge(graph, weights),), *args)
 
-        return functools.partial(scan, model[-1])
+        return functools.partial(call, weights)
 
-    loops = {SCANNED: in_a_scan(token), IN_PYTHON: in_python}
+    def in_a_scan(body: Callable[..., Any]) -> Callable[[Any], Any]:
+        return jitted(
+            lambda model, carry: jax.lax.scan(functools.partial(body, model), carry, keys)[0]
+        )
+
+    graph, weights = (None, variables[0]) if variables else nnx.split(module.model)
+    loops = {
+        SCANNED: in_a_scan(token),
+        IN_PYTHON: functools.partial(in_python, functools.partial(token, model)),
+        JITTED: functools.partial(in_python, jitted(token)),
+    }
     if variables:
         loops["`apply` and `sample` under `lax.scan`"] = in_a_scan(by_apply)
     return {GENERATE: generate} | {
@@ -89,12 +102,12 @@ def tokens(report: Report) -> None:
     """A user's bfloat16 model of 8 layers and width 512."""
     for stack, scanned in {"unrolled": False, "scanned": True}.items():
         linen = llamas.UserLlama(CONFIG, jnp.bfloat16, scanned)
-        nnx = llamas.random_nnx_llama(CONFIG, jnp.bfloat16, scanned, jnp.bfloat16)
-        models = {"linen": (linen, llamas.random_weights(linen)), "NNX": (fca.nnx.pin(nnx),)}
+        twin = llamas.random_nnx_llama(CONFIG, jnp.bfloat16, scanned, jnp.bfloat16)
+        models = {"linen": (linen, llamas.random_weights(linen)), "NNX": (fca.nnx.pin(twin),)}
         for api, model in models.items():
             timings = report.race(_loops(model), rounds=7)
             report.times(TABLE, f"{api}, {stack}", timings, "ms", per=NEW)
-            for name, most in ((SCANNED, 1.1), (IN_PYTHON, 1.3)):
+            for name, most in ((SCANNED, 1.1), (IN_PYTHON, 1.3), (JITTED, 1.3)):
                 goal = f"{name}, over `generate`: {api}, {stack}"
                 report.target(goal, speedup(timings, GENERATE, name), at_most=most)
 
