@@ -106,7 +106,7 @@ def assert_cache_consistent(
     @jax.jit
     def apply(model: Model, cache: Cache, x: Array, positions: Array) -> tuple[list[Array], Cache]:
         result, cache = model.apply(cache, (x,), keywords(positions), PassFlags())
-        return _per_token(result, x.shape[:2], has_aux), cache
+        return _per_token(result, {x.shape[:2]}, has_aux), cache
 
     def fed_in(chunks: Sequence[Any]) -> list[np.ndarray]:
         """Each of the outputs, if each call takes so many tokens of each row."""
@@ -146,18 +146,19 @@ def assert_cache_consistent(
             _compare(name, whole.astype(np.float64), output.astype(np.float64), tolerance)
 
 
-def _per_token(result: Any, shape: tuple[int, ...], has_aux: bool) -> list[Array]:
-    """The arrays of a model's result that have a value for each of its `[batch, time]` tokens."""
+def _per_token(result: Any, shapes: set[tuple[int, ...]], has_aux: bool) -> list[Array]:
+    """The arrays of a model's result whose first axes are one of these `[batch, time]` shapes."""
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     outputs, aux = map(jax.tree.leaves, result if has_aux and is_pair else (result, None))
-    if (has_aux and not is_pair) or {jnp.shape(leaf)[:2] for leaf in outputs} != {shape}:
+    found = {jnp.shape(leaf)[:2] for leaf in outputs}
+    if (has_aux and not is_pair) or not found or found - shapes:
         wanted = "`(outputs, aux)`, with outputs that are" if has_aux else "only"
         raise AssertionError(
-            f"For inputs that start with {shape} the model must return {wanted} [batch, time, ...] "
-            f"arrays; it returned {jax.tree.map(jnp.shape, result)}. Set `has_aux` to suit it, or "
-            "pass a `method`."
+            f"For inputs that start with {max(shapes)} the model must return {wanted} [batch, "
+            f"time, ...] arrays; it returned {jax.tree.map(jnp.shape, result)}. Set `has_aux` to "
+            "suit it, or pass a `method`."
         )
-    return outputs + [leaf for leaf in aux if jnp.shape(leaf)[:2] == shape]
+    return outputs + [leaf for leaf in aux if jnp.shape(leaf)[:2] in shapes]
 
 
 def _compare(split: str, whole: np.ndarray, output: np.ndarray, tolerance: float) -> None:
@@ -186,9 +187,9 @@ def _prove(
         keywords |= {"positions": given.positions} if takes_positions else {}
         keywords |= {} if given.logits_at is None else {"logits_at": given.logits_at}
         result, cache = model.apply(given.cache, (given.tokens,), keywords, flags, log)
-        if given.logits_at is None:
-            result = _per_token(result, given.tokens.shape[:2], has_aux)
-        return result, cache
+        shapes = {given.tokens.shape[:2]}
+        shapes |= set() if given.logits_at is None else {(len(given.tokens), 1)}
+        return _per_token(result, shapes, has_aux), cache
 
     given, time = Inputs((model, PackedTree.pack(shared)), rows, inputs, {}), inputs.shape[1]
     limit = min(filter(None, (entry.limit for entry in entries(cache).values())), default=None)

@@ -116,6 +116,7 @@ def prompts(report: Report) -> None:
     """Every length from 1 to 500."""
     model = llamas.UserLlama(CONFIG, jnp.bfloat16, scanned=True)
     variables = llamas.random_weights(model)
+    jax.clear_caches()  # An earlier case may have compiled some of these programs.
     with compilations() as names:
         for length in range(1, size(501, 20)):
             logits, _ = fca.prefill(model, variables, [[1] * length], max_length=CAPACITY)

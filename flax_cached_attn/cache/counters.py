@@ -16,6 +16,7 @@ from flax_cached_attn.cache.entry import (
     OUT_OF_RANGE,
     OUT_OF_STEP,
     REWOUND_TOO_FAR,
+    SAW_HIDDEN,
     SPLIT_BLOCK,
     Entry,
     flagged,
@@ -155,6 +156,8 @@ def advance(entry: AnyEntry, lengths: Int[Array, "*batch"], time: int) -> AnyEnt
         fault = flagged(fault, jnp.where((needed > 0) & (needed < entry.prefix), SPLIT_BLOCK, 0))
     # An overflowed row keeps counting, so that the error can name the whole capacity needed.
     still = jnp.where(entry.fault > 0, jnp.maximum(entry.fault + lengths, entry.fault), entry.fault)
+    # A row that misses tokens because of a note must not go on from that note later.
+    still = jnp.where((entry.fault <= HIDDEN) & (lengths != 0), SAW_HIDDEN, still)
     fault = jnp.where(entry.fault == 0, fault, still)
     index = jnp.where(fault == 0, needed, entry.index)
     return entry.grown_to(index).replace(fault=fault).with_nothing_pending()
@@ -223,7 +226,7 @@ def raise_fault(entry: Entry, path: str) -> None:
             "was given a length, count, row number or token id that is out of range (`sample` "
             "gives -1 for logits that are NaN), or a mask whose real tokens are not one run"
         ),
-        HIDDEN: (
+        SAW_HIDDEN: (
             "holds tokens that a `mask` hid. A mask lasts one call, so later tokens would see "
             "them; keep padding out of the cache with `with_attention_mask`"
         ),
@@ -236,7 +239,7 @@ def raise_fault(entry: Entry, path: str) -> None:
             "one that is NaN; use a `cache_dtype` with more range, such as bfloat16 or int8"
         )
     if fault.any():
-        cause = causes.get(max(int(fault.min()), HIDDEN), "is damaged")
+        cause = causes.get(SAW_HIDDEN if fault.min() <= HIDDEN else int(fault.min()), "is damaged")
         row = row_name(entry, fault == fault.min())
         raise CacheError(f"{row} {cause}{place(path)}. It gives NaN until it is `reset`.")
 

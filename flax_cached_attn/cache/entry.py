@@ -25,6 +25,7 @@ OUT_OF_RANGE = -4
 SPLIT_BLOCK = -5
 NO_SOURCE = -6
 OUT_OF_STEP = -7
+SAW_HIDDEN = -8
 # This and every number below it is a `HiddenNote`.
 HIDDEN = -16
 

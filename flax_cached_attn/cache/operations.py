@@ -260,7 +260,9 @@ def select_rows(cache: Cache, rows: Any) -> Any:
         chosen, exists = _row_numbers(rows, entry)
         taken, axis = entry.select(chosen), entry.marker.ndim
         exists = exists.reshape((1,) * axis + (-1,) + (1,) * (len(entry.batch) - 1))
-        return taken.replace(fault=jnp.where(exists, taken.fault, BAD_ARGUMENT))
+        # With a marker of its own it shares no array, so a `step` on it leaves the original.
+        fault = jnp.where(exists, taken.fault, BAD_ARGUMENT)
+        return taken.replace(fault=fault, marker=jnp.copy(entry.marker))
 
     return map_entries(change, cache)
 

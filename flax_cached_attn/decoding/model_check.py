@@ -105,8 +105,10 @@ def check_request(
 
 def check_steps(runner: Runner, info: ModelInfo, position: Prompts, length: int) -> None:
     """Likewise for steps like this one, until a row holds `length` tokens."""
-    if runner.watches_masks:  # Its layers check the masks on each token.
-        info.proof.lengths.check(lambda: _subject(runner, info), length)
+    if runner.watches_masks:  # Its layers see to it that no token is taken for padding.
+        subject = functools.cache(lambda: _subject(runner, info))
+        info.proof.lengths.check(subject, length)
+        info.proof.masks.check_for_real_tokens(subject, length)
     else:
         check_request(lambda: runner, info, position, length - 1, 0)
 

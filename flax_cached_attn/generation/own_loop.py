@@ -120,8 +120,7 @@ def _checked_capacity(model: Prefiller, batch: Batch, prompts: Prompts) -> int |
             f"{runner.model.name} gives its layers `segment_ids`, and the `positions` that "
             "`prefill` gives it would not start again with them. Take them from `Positions`."
         )
-    steps = model_check.horizon(info, capacity) - model.held - prompts.longest
-    model.check_request(runner, prompts, max(steps, 0))
+    model.check_loop(runner, prompts, model_check.horizon(info, capacity))
     return capacity
 
 

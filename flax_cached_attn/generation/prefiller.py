@@ -147,6 +147,13 @@ class Prefiller:
             prepared = functools.partial(self.prepared, runner)
             model_check.check_request(prepared, self.info, prompts, new, longest)
 
+    def check_loop(self, runner: Runner, prompts: Prompts, length: int) -> None:
+        """Likewise for these prompts, and then for any steps until a row holds `length` tokens."""
+        if not self._settings["watches_masks"]:
+            return self.check_request(runner, prompts, max(length - self.held - prompts.longest, 0))
+        self.check_request(runner, prompts, 0)
+        model_check.check_steps(self.prepared(runner), self.info, prompts, length)
+
     @property
     def checks_answers(self) -> bool:
         """Whether the masks depend on the tokens, and so are known only once those are."""

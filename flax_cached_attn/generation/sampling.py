@@ -46,7 +46,8 @@ def sample(
     rows, *others = logits.shape[:-1] or (1,)
     if temperature is None and top_k is None and top_p is None and min_p is None:
         temperature, key = 0, None
-    numbers, shape = (temperature, top_k, top_p, min_p), (rows, math.prod(others))
+    numbers: tuple[Any, ...] = temperature, top_k, top_p, min_p
+    shape = rows, math.prod(others)
     if (key is None or (is_key(key) and not key.ndim)) and _PLAIN.issuperset(map(type, numbers)):
         sampler = _remembered(*shape, key is not None, *numbers)
         sampler = sampler if sampler.key is None else sampler.replace(key=key)

@@ -110,7 +110,18 @@ class Masks:
                 f"{places([site])}, and a step sees only its own. To start a row again, use "
                 f"`segment_ids` and `reset`; for blocks, use `block_ids`. {WAY_OUT}"
             )
+        if program.follows_tokens and program.reads_more:
+            raise ModelContractError(
+                f"The mask that {program.name} gives its layer at {program.places[0]} depends both "
+                "on the tokens and on other arguments, which a step cannot check. Padding needs no "
+                f"mask, so leave the tokens out of it. {WAY_OUT}"
+            )
         return program.follows_tokens
+
+    def check_for_real_tokens(self, subject: Callable[[], Subject], length: int) -> None:
+        """For masks that `follow_tokens`: raises if they are not the rule even with no padding."""
+        program = self._program(subject, length)
+        self._report(program, program.for_real_tokens, length)
 
     def _program(self, subject: Callable[[], Subject], length: int) -> "_Program":
         """For a few lengths, unless the model has a block size below them."""
@@ -153,6 +164,7 @@ class _Program:
     Attributes:
         reads_tokens: Whether a mask depends on the tokens.
         follows_tokens: Whether one depends on those, or on other arguments for each token.
+        reads_more: Whether one depends on any other argument.
         relations: The operations on the way to a mask that compare or count such values.
         for_any_inputs: The verdict, if no mask depends on any input.
     """
@@ -196,11 +208,20 @@ class _Program:
                 tokens=self._reads.tokens, extras=self._reads.extras
             )
             is_fed = [*itertools.compress([*jax.tree.leaves(fed), False, False, False], needed)]
-            self.follows_tokens = any(is_fed)
+            self.follows_tokens, self.reads_more = any(is_fed), sum(reads) > sum(is_fed)
+            self._types, self._no_groups = types, none
             self.relations: list[Site] = []
             _find_relations(self.relations, (), jaxpr, is_fed)
             if not any(reads) and not is_traced(constants):
                 self.for_any_inputs = np.asarray(self._run(start, none)).min()
+
+    @functools.cached_property
+    def for_real_tokens(self) -> Any:
+        """The best verdict for a row of equal tokens. Of three ids, at least one is not padding."""
+        read = [*itertools.compress(*map(jax.tree.leaves, (self._types, self._reads)))]
+        with jax.core.eval_context():
+            rows = ([np.full(x.shape, value, x.dtype) for x in read] for value in range(3))
+            return max(np.asarray(self._run(x, np.int32(0), self._no_groups)).min() for x in rows)
 
     def __call__(self, request: Request, held: int) -> Any:
         inputs, lengths, given = request

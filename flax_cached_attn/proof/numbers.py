@@ -6,6 +6,7 @@ call would have them. Its weights are made up, so the verdict holds whatever the
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +32,8 @@ _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
 _PROBES, _RARE, _DRAWS = 7, 0.08, 3
 # Factors for the weights, of which the first that gives finite outputs is used.
 _GAINS = 1.0, 0.3, 0.03
-_IDS = 64
+# Likewise for the number of ids. Unless a model's outputs are logits, its table's size is unknown.
+_IDS = 64, 2
 _SMALL = 2**16
 
 
@@ -104,6 +106,7 @@ class Probe:
 
     def __init__(self, trace: Trace) -> None:
         self._trace, self._types, self._random = trace, trace.inputs, np.random.default_rng(0)
+        self._ids = _IDS[0]
         self.batch, self.time = trace.inputs.positions.shape
         self.near = np.minimum(1 + np.arange(self.batch, dtype=np.int32) % 2 * 3, self.time - 1)
         self.far = np.full(self.batch, 2 * self.time // 3, np.int32)
@@ -141,7 +144,7 @@ class Probe:
 
         def drawn(aval: Any) -> np.ndarray:
             shape, random = (self.batch, 2 * self.time, *aval.shape[2:]), self._random
-            most = min(_IDS, self._trace.vocabulary) if aval is self._types.tokens else 2
+            most = min(self._ids, self._trace.vocabulary) if aval is self._types.tokens else 2
             values = (
                 random.normal(size=shape) if _is_float(aval) else random.integers(0, most, shape)
             )
@@ -157,7 +160,8 @@ class Probe:
         is_coarse = any(map(_rounds, equations(self._trace.jaxpr)))
         tolerance = _COARSE_TOLERANCE if is_coarse else _TOLERANCE
         with jax.core.eval_context(), jax.default_matmul_precision("highest"):
-            for gain in _GAINS:
+            for ids, gain in itertools.product(_IDS, _GAINS):
+                self._ids = ids
                 found = [np.array([differences(gain, *x) for _ in range(probes)]) for x in trials]
                 if np.isfinite(np.hstack(found)).mean() > 0.5:
                     shares = [np.greater(x, tolerance).mean(0) for x in found]

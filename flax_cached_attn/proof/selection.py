@@ -39,7 +39,7 @@ def check_selection(subject: Subject, plain: Trace) -> None:
 
     def differences(gain: float, at: np.ndarray) -> Float[np.ndarray, " batch"]:
         every, chosen = (np.asarray(x, np.float32) for x in logits(gain, at))
-        return numbers.difference(every[np.arange(len(at)), at, : plain.vocabulary], chosen[:, 0])
+        return numbers.difference(every[np.arange(len(at)), at], chosen[:, 0])
 
     if probe.judge(differences, [(probe.near,), (probe.far,)], probes=1) is False:
         place = places((equation,) for equation in selecting.eqns[shared:][:1])

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache.entry import Cache, Entry, OwnState
 from flax_cached_attn.cache.leaves import entries, map_entries
+from flax_cached_attn.core.columns import read_columns
 from flax_cached_attn.core.jaxprs import as_written, called, equations, interpret, scan_counts
 from flax_cached_attn.core.ladder import bucket
 from flax_cached_attn.errors import ModelContractError
@@ -128,10 +129,13 @@ class Subject:
         def output(inputs: Inputs) -> tuple[Array, Any]:
             outputs, cache = self.call(inputs, flags, log)
             leaves, states = jax.tree.leaves(outputs), states_of(cache)
-            widths.append(leaves[0].shape[-1])
-            if len(leaves) == 1 or with_logits_at:
+            widths.append((2, *leaves[0].shape[2:])[-1])
+            if with_logits_at:  # The model may leave some of its outputs whole.
+                at = inputs.logits_at
+                leaves = [read_columns(x, at, 1) if x.shape[1] > 1 else x for x in leaves]
+            if len(leaves) == 1 and leaves[0].ndim == 3:
                 return leaves[0], states
-            flat = [x.reshape(batch, time, -1).astype(float) for x in leaves]
+            flat = [x.reshape(*x.shape[:2], -1).astype(float) for x in leaves]
             return jnp.concatenate(flat, -1), states
 
         with jax.core.eval_context():

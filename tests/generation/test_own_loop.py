@@ -188,6 +188,7 @@ def test_a_step_uses_up_its_cache_and_a_prefill_does_not():
     model, variables = toy()
     _, first = fca.prefill(model, variables, [[1, 2]], max_length=8)
     _, second = fca.prefill(model, variables, [[3]], cache=first)
+    fca.step(model, variables, [5, 6], cache=fca.select_rows(first, [0, 0]))
     logits, _ = fca.step(model, variables, [4], cache=first)
     close(logits[0], uncached(model, variables, [1, 2, 4])[-1])
     assert fca.cache_lengths(second).tolist() == [3]
@@ -294,6 +295,12 @@ def with_a_band(x, tokens):
     return attend(x, mask=nn.make_attention_mask(steps, steps, lambda q, k: q - k < 9))
 
 
+def with_a_band_and_padding(x, tokens):
+    steps = jnp.arange(x.shape[1])[None]
+    band = nn.make_attention_mask(steps, steps, lambda q, k: q - k < 9)
+    return attend(x, mask=band * (tokens != 1)[:, None, None])
+
+
 def with_documents(x, tokens):
     documents = jnp.cumsum(tokens == 1, axis=1)
     return attend(x, mask=nn.make_attention_mask(documents, documents, jnp.equal))
@@ -301,7 +308,12 @@ def with_documents(x, tokens):
 
 @pytest.mark.parametrize(
     ("body", "words"),
-    [(with_arange, "index within the call"), (with_a_band, "window"), (with_documents, "relates")],
+    [
+        (with_arange, "index within the call"),
+        (with_a_band, "window"),
+        (with_a_band_and_padding, "position 9"),
+        (with_documents, "relates"),
+    ],
 )
 def test_both_prove_the_model_for_all_that_the_cache_can_hold(body, words):
     model, tokens = Custom(body), np.array([[2, 3]])
@@ -324,6 +336,39 @@ def test_a_mask_of_padding_is_right_until_it_hides_a_token():
     assert np.isnan(logits[1]).all()
     with pytest.raises(fca.CacheError, match=r"Row 1 .*`mask` hid"):
         fca.check_cache(cache)
+
+
+def test_a_mask_may_come_from_a_flag_among_the_inputs():
+    class Flagged(nn.Module):
+        @nn.compact
+        def __call__(self, inputs):
+            return attend(inputs["x"], mask=inputs["is_real"][:, None, None])
+
+    inputs = {
+        "x": history(1, 3)["observation"][..., :2].repeat(4, -1),
+        "is_real": np.ones((1, 3), bool),
+    }
+    variables = random_variables(Flagged(), inputs)
+    _, cache = fca.prefill(Flagged(), variables, part(inputs, slice(None), slice(2)), max_length=16)
+    y, _ = fca.step(Flagged(), variables, part(inputs, slice(None), 2), cache=cache)
+    close(y, fca.prefill(Flagged(), variables, inputs, max_length=16)[0])
+
+
+def test_the_proof_takes_outputs_that_are_not_logits():
+    class Critic(nn.Module):
+        """It has few ids and wide outputs, of which it selects only the second."""
+
+        @nn.compact
+        def __call__(self, tokens, logits_at=None):
+            x = attend(nn.Embed(3, 64)(tokens))
+            x = fca.Recurrent(True)(lambda state, x: (state + x, state), x[:, 0] * 0, x)
+            last = x if logits_at is None else jnp.take_along_axis(x, logits_at[:, None, None], 1)
+            return {"hidden": x, "value": last.sum(-1)}
+
+    variables = random_variables(Critic(), ids(1, 2) % 3)
+    last, _ = fca.prefill(Critic(), variables, [[1, 2, 0], [2, 1]], max_length=4)
+    every, _ = fca.prefill(Critic(), variables, [[1, 2, 0], [2, 1]], max_length=4, all_outputs=True)
+    agree(last, part(every, np.arange(2), np.array([2, 1])))
 
 
 def test_generation_refuses_segments_that_its_steps_would_not_see():

@@ -213,7 +213,9 @@ class TestTokensThatAMaskHides:
 
     def test_a_call_with_no_mask_is_a_fault(self):
         call, cache, _ = self.prefilled("linen")
-        assert np.isnan(call(cache, self.x[:, 4:5], None)[0]).all()
+        y, missed = call(cache, self.x[:, 4:5], None)
+        assert np.isnan(y).all()
+        assert np.isnan(call(missed, self.x[:, 5:6], np.ones((2, 1, 1, 9)))[0]).all()
         eager, cache, _ = self.prefilled("linen", lambda f: f)
         for use in (lambda: eager(cache, self.x[:, 4:5], None), lambda: fca.check_cache(cache)):
             with pytest.raises(fca.CacheError, match="with_attention_mask"):
