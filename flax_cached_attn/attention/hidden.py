@@ -17,7 +17,8 @@ from flax_cached_attn.attention.layer_cache import AnyEntry, LayerCache
 from flax_cached_attn.attention.runs import Run
 from flax_cached_attn.attention.spans import Groups
 from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.entry import HIDDEN, HiddenNote
+from flax_cached_attn.cache.entry import HIDDEN
+from flax_cached_attn.cache.hidden_note import HiddenNote
 from flax_cached_attn.core.checks import is_traced, to_host
 
 

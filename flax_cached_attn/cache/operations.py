@@ -15,13 +15,13 @@ from flax_cached_attn.cache.entry import (
     OUT_OF_STEP,
     Cache,
     Entry,
-    HiddenNote,
     OwnState,
     StaticKeys,
     by_rows,
     flagged,
     flagged_over_note,
 )
+from flax_cached_attn.cache.hidden_note import HiddenNote
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.core.checks import as_array, count, integers, is_traced, per_row, to_host
 from flax_cached_attn.errors import CacheError

@@ -140,7 +140,7 @@ class Prefiller:
 
     def check_request(self, runner: Runner, prompts: Prompts, new: int) -> None:
         """Raises unless the model's proof holds for these prompts and so many more tokens."""
-        if self.is_proved and new and not runner.in_own_loop:
+        if self.is_proved and new:
             check_zeros_continue(prompts)
         if self._proof is not None:
             longest = self.held if is_traced(self._lengths) else int(np.max(self._lengths))
@@ -149,10 +149,15 @@ class Prefiller:
 
     def check_loop(self, runner: Runner, prompts: Prompts, length: int) -> None:
         """Likewise for these prompts, and then for any steps until a row holds `length` tokens."""
-        if not self._settings["watches_masks"]:
-            return self.check_request(runner, prompts, max(length - self.held - prompts.longest, 0))
-        self.check_request(runner, prompts, 0)
-        model_check.check_steps(self.prepared(runner), self.info, prompts, length)
+        if self._proof is None:
+            return
+        prepared, room = functools.partial(self.prepared, runner), max(length - prompts.longest, 0)
+        held = min(self.held, room)
+        if self._settings["watches_masks"]:  # Tokens that are yet unknown would pass for padding.
+            model_check.check_request(prepared, self.info, prompts, 0, held)
+            model_check.check_steps(prepared(), self.info, prompts, length)
+        else:
+            model_check.check_request(prepared, self.info, prompts, room - held, held)
 
     @property
     def checks_answers(self) -> bool:

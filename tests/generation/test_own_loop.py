@@ -338,6 +338,18 @@ def test_a_mask_of_padding_is_right_until_it_hides_a_token():
         fca.check_cache(cache)
 
 
+def test_a_traced_cache_is_not_checked_beyond_its_capacity():
+    def with_a_block_size(x, tokens):
+        assert tokens.shape[1] <= 8
+        return attend(x, mask=nn.make_causal_mask(tokens))
+
+    model, tokens = Custom(with_a_block_size), ids(1, 5)
+    variables = random_variables(model, tokens)
+    _, cache = fca.prefill(model, variables, tokens[:, :2], max_length=8)
+    (logits, _), _ = jax.jit(lambda c: fca.prefill(model, variables, tokens[:, 2:], cache=c))(cache)
+    close(logits, whole(model, variables, tokens)[:, -1])
+
+
 def test_a_mask_may_come_from_a_flag_among_the_inputs():
     class Flagged(nn.Module):
         @nn.compact
