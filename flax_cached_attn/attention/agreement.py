@@ -20,6 +20,22 @@ from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.model.protocol import LayerCall
 
 Shape = tuple[int, ...]
+# By the field of a `LayerCall`: what it means if it is set, and the remedy if layers differ in it.
+_DIFFERENCES = {
+    "is_cached": (
+        "uses its cache",
+        "Set `decode=True` on every layer. Call one that works on other tokens with mode='full'.",
+    ),
+    "has_lengths": (
+        "is given `lengths`",
+        "Give them to every layer, or to none and use `with_lengths`.",
+    ),
+    "has_segments": (
+        "is given `segment_ids`",
+        "Give them to every layer. `Recurrent.parallel` and a layer with `static_kv` take none, so "
+        "with those, `reset` the rows between calls.",
+    ),
+}
 
 
 class _Leader(NamedTuple):
@@ -65,20 +81,14 @@ def check_arguments(around: Surroundings, call: LayerCall) -> None:
     if layer == around.layer:
         around.whole.first_calls[call.shape] = layer, call
         return
-    differences = {
-        "is_cached": ("uses its cache", "Set `decode` on every layer, as `nnx.view` does."),
-        "has_lengths": (
-            "is given `lengths`",
-            "Give them to every layer, or to none and use `with_lengths`.",
-        ),
-        "has_segments": (
-            "is given `segment_ids`",
-            "Give them to every layer. `Recurrent.parallel` takes none: `reset` between calls.",
-        ),
-    }
-    for field, (difference, remedy) in differences.items():
-        if getattr(first, field) != getattr(call, field):
-            one, other = (first, call) if getattr(first, field) else (call, first)
+    check_alike(first, call)
+
+
+def check_alike(first: LayerCall, second: LayerCall) -> None:
+    for field, (difference, remedy) in _DIFFERENCES.items():
+        values = getattr(first, field), getattr(second, field)
+        if {*values} == {True, False} and (first.is_cached or second.is_cached):
+            one, other = (first, second) if values[0] else (second, first)
             raise ModelContractError(
                 f"{_named(one)} {difference}, unlike {_named(other)}, so they would disagree on "
                 f"how many tokens a row holds. {remedy}"

@@ -72,9 +72,9 @@ class AttentionCall:
         self.entry = options.read(cache, self.batch, self.time) if self.cached else None
         if self.shared is not None:
             self._check_shared()
-        elif self.causal or (own_keys and not self.cached):
+        elif self.cached or self.causal or own_keys:
             given = arguments.mode, arguments.lengths, arguments.segment_ids
-            self.entry = cache.begin(self.entry, shape, self.cached, *given)
+            self.entry = cache.begin(self.entry, shape, self.cached, *given, options.static_kv)
         self.stands_in = self.cached and cache.flags.stand_ins
         self.stands_in |= isinstance(self.shared, stand_ins.Shared)
         self._reads_cache = self.cached or (

@@ -125,6 +125,7 @@ class LayerCache(abc.ABC):
         mode: Mode,
         lengths: Any = None,
         segment_ids: Any = None,
+        is_cross: bool = False,
     ) -> AnyEntry | None:
         """Checks a call on the model's tokens against the rest of the pass. Returns the entry.
 
@@ -135,20 +136,22 @@ class LayerCache(abc.ABC):
             mode: The call's, like the next two.
             lengths: Only whether there are any matters.
             segment_ids: Likewise.
+            is_cross: Whether the layer has `static_kv`.
         """
         if self.peeks or not (cached or mode is None):
             return entry
-        given = lengths is not None, segment_ids is not None
+        given = None if is_cross else lengths is not None, segment_ids is not None
         call = LayerCall(self.layer_name, self.path, shape, cached, *given)
         if self.flags.log is not None:
             self.flags.log.calls.append(call)
         if self.flags.audit and not cached and shape[-1] == 1:
             raise keeps_no_cache(call)
-        if self.is_direct and (cached or self.has_entry()):
+        # Several tokens with no cache may be an encoder's, but one token is that of a step.
+        if self.is_direct and (cached or shape[-1] == 1 or self.has_entry()):
             around = self.surroundings()
             has_segments = call.has_segments and shape[-1] != 1
             agreement.check_arguments(around, call._replace(has_segments=has_segments))
-            return agreement.checked(around, call, entry) if cached else entry
+            return agreement.checked(around, call, entry) if cached and not is_cross else entry
         return entry
 
     @property
@@ -171,7 +174,8 @@ class LayerCache(abc.ABC):
                 f"{self.layer_name}{self.place} sees {time} tokens when the model is given one. "
                 "Tokens that the model adds would be added at every step: put them in the prompt "
                 "with `prompt_kwargs`, or prefill them once and pass that `cache`. An encoder's "
-                "layers need `decode=False` or mode='full'."
+                "layers need `decode=False` or mode='full'. Inputs and queries must start with "
+                "`[batch, time]`. For several tokens at each position, call `apply` yourself."
             )
 
 

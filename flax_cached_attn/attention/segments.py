@@ -15,6 +15,11 @@ def checked(
     """A caller's `segment_ids` for tokens of this `[*batch, time]` shape."""
     if segment_ids is None:
         return None
+    if cached and as_array(segment_ids).dtype == jnp.bool_:
+        raise TypeError(
+            "`segment_ids` number the segments, and are not flags. From flags at the first token "
+            "of each, make them with `starts.cumsum(-1)`."
+        )
     ids = jnp.asarray(per_token("segment_ids", segment_ids, shape))
     # One token can only continue its row, which is an ordinary step.
     return None if cached and shape[-1] == 1 else ids

@@ -221,7 +221,10 @@ def raise_fault(entry: Entry, path: str) -> None:
             else f"was rewound past its start or too far: {entry.why_not_rewound()}"
         ),
         SPLIT_BLOCK: "was not given a whole prefix (`prefix_lengths`) or block in one call",
-        NO_SOURCE: "was not given the source of a `static_kv` layer with its first token",
+        NO_SOURCE: (
+            "was not given the source of a `static_kv` layer with its first token, which `step` "
+            "never reads"
+        ),
         BAD_ARGUMENT: (
             "was given a length, count, row number or token id that is out of range (`sample` "
             "gives -1 for logits that are NaN), or a mask whose real tokens are not one run"

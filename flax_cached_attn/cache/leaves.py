@@ -125,7 +125,8 @@ def check_not_donated(cache: Any) -> None:
         raise CacheError(
             "This cache's memory has been reused, by `step` or by a `jit` that it was donated to. "
             "Go on with the cache that the call returned. To keep the old one too, step on a copy: "
-            "`jax.tree.map(jnp.copy, cache)`. What `rewind` or `reset` returns shares its memory."
+            "`jax.tree.map(jnp.copy, cache)`. Caches that come from one another, as by `rewind` or "
+            "`apply`, may share memory."
         )
 
 

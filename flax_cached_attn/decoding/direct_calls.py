@@ -8,7 +8,7 @@ So a finding counts only if neither could explain it, and a model that cannot be
 import contextlib
 import functools
 import inspect
-import numbers
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,11 +28,10 @@ from flax_cached_attn.proof.findings import WAY_OUT
 from flax_cached_attn.proof.traces import types_of
 
 # Arguments of these names tell a model nothing about earlier calls. The proof supplies `positions`.
-_HARMLESS = {
-    *("decode", "deterministic", "train", "training", "mode", "rng", "rngs", "dropout_rng"),
-    *("lengths", "segment_ids", "block_ids", "prefix_lengths", "logits_at", "positions"),
-    *("mask", "targets", "labels"),
-}
+_HARMLESS = re.compile(
+    "decode|deterministic|train(ing)?|mode|.*rngs?|.*masks?|targets|labels|cond.*|encode[rd].*"
+    "|source|lengths|segment_ids|block_ids|prefix_lengths|logits_at|positions"
+)
 # The cost of checking a mask grows with the square of its length.
 _LONGEST_CHECK = 4096
 
@@ -143,12 +142,11 @@ def _excused(example: Example, place: int) -> Breach:
     rows = len(jax.tree.leaves(args[place])[0])
     excused = Breach(0)
     for value in _other_values(example.model.parameters, args, kwargs, place):
-        if isinstance(value, bool) or getattr(value, "dtype", None) == np.bool_:
-            continue
-        if value is None or isinstance(value, numbers.Number) or hasattr(value, "shape"):
-            excused |= Breach.MIXING  # It may hold earlier tokens.
-            if getattr(value, "size", 1) <= rows:  # It may be an offset.
-                excused |= Breach.POSITIONS
+        is_array = getattr(value, "dtype", np.bool_) != np.bool_
+        if value is None or (is_array and value.ndim):  # It may hold earlier tokens.
+            excused |= Breach.MIXING
+        if value is None or type(value) is int or (is_array and value.size <= rows):
+            excused |= Breach.POSITIONS  # It may be an offset.
     return excused
 
 
@@ -162,7 +160,7 @@ def _other_values(
     values = {x.name: x.default for x in named} | given | kwargs
     del values[list(given)[place]]
     for name, value in values.items():
-        if name not in _HARMLESS:
+        if not _HARMLESS.fullmatch(str(name)):
             yield from jax.tree.leaves(value, is_leaf=lambda leaf: leaf is None)
 
 

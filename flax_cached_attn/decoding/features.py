@@ -74,8 +74,9 @@ def padded_with_last(prompts: Prompts) -> Prompts:
     if FEATURES not in prompts.kwargs:
         return prompts
     xp, width = numpy_for(prompts), jax.tree.leaves(prompts.kwargs[FEATURES])[0].shape[1]
-    columns = xp.minimum(np.arange(width)[None], (prompts.lengths[:, None] - 1).clip(0))
-    rows = np.arange(len(prompts))[:, None]
+    # An empty row takes those of the longest.
+    rows = xp.where(prompts.lengths > 0, np.arange(len(prompts)), prompts.lengths.argmax())[:, None]
+    columns = xp.minimum(np.arange(width)[None], (xp.asarray(prompts.lengths)[rows] - 1).clip(0))
     features = jax.tree.map(lambda x: xp.asarray(x)[rows, columns], prompts.kwargs[FEATURES])
     return prompts.replace(kwargs={**prompts.kwargs, FEATURES: features})
 
@@ -128,4 +129,6 @@ def _leading_shape(tree: Any, rank: int, form: str) -> tuple[int, ...]:
             f"`inputs` must be an array of {form}, or a pytree of such arrays that agree in those "
             f"axes, none of which is empty; got the shapes {jax.tree.map(np.shape, tree)!s:.200}."
         )
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        raise TypeError("`prefill` and `step` need fixed shapes. For symbolic ones, call `apply`.")
     return shape

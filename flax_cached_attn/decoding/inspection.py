@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from flax_cached_attn.attention import agreement
 from flax_cached_attn.cache import allocation, counters, stacks
 from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import entries, map_entries
@@ -195,7 +196,8 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
         if entry.batch != (batch,):
             raise ModelContractError(
                 f"The layer at '{path}' sees batch shape {entry.batch} when the model is given "
-                f"{batch} rows. Generation needs one row of cache for each row of tokens."
+                f"{batch} rows. Generation needs one row of cache for each row of tokens. Fold "
+                "further axes into the batch outside the model, or call `apply` yourself."
             )
     segmented = [call for call in calls.calls if call.has_segments]
     if segmented and not runner.in_own_loop:
@@ -204,6 +206,8 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
             "row again only within a call, and generation feeds one token at a time. Leave them "
             "out, or use `prefill` and `step` with `reset`."
         )
+    for call in (call for call in calls.calls if segmented and call.is_cached):
+        agreement.check_alike(segmented[0]._replace(has_lengths=None), call)
     # Between steps a caller holds the cache, so unstacking it would copy it at every step.
     may_unstack &= not runner.in_own_loop
     unstack = may_unstack and any(entry.marker.ndim for entry in found.values())

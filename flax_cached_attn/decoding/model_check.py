@@ -43,6 +43,8 @@ def checked(runner: Runner, batch: int, proves: bool) -> tuple[Runner, ModelInfo
 def check_cache_fits(info: ModelInfo, cache: Cache, batch: int) -> int | None:
     """Raises unless the model can continue this cache with so many rows. Returns its capacity."""
     found = entries(cache)
+    if found.keys() == {f"cache/{path}" for path in info.entries}:
+        raise CacheError('This is the whole state that `apply` returned; pass `state["cache"]`.')
     operations.check_same_layers(info.entries, found, "`cache` does not fit the model")
     if (shape := next(iter(found.values())).batch) != (batch,):
         raise CacheError(

@@ -19,6 +19,7 @@ from flax_cached_attn.decoding.inspection import ModelInfo
 from flax_cached_attn.decoding.prefill import in_chunks
 from flax_cached_attn.decoding.prompts import Prompts, checked_kwargs
 from flax_cached_attn.decoding.runner import Outputs, Runner
+from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.model.programs import program
 from flax_cached_attn.model.protocol import Model
 
@@ -47,8 +48,10 @@ def feed(
 
 
 @program(donate_argnums=0)
-def with_bad_rows(packed: PackedCache, rows: Bool[Array, " batch"]) -> PackedCache:
-    return packed.changed(operations.with_fault, rows, BAD_ARGUMENT)
+def with_bad_rows(
+    packed: PackedCache, outputs: Outputs, rows: Bool[Array, " batch"]
+) -> tuple[PackedCache, Outputs]:
+    return packed.changed(operations.with_fault, rows, BAD_ARGUMENT), outputs.with_nan(rows)
 
 
 @program()
@@ -89,8 +92,7 @@ def step(
     try:
         runner, info, proof = model_check.checked(runner, batch, proves)
     except Exception as error:
-        if all(leaf.shape[1:2] == (1,) for leaf in jax.tree.leaves(inputs)):
-            error.add_note("`step` takes inputs with no axis of time. Is the second axis one?")
+        _ask_about_time(error, inputs)
         raise
     cache = model.import_cache(given)
     capacity = model_check.check_cache_fits(info, cache, batch)
@@ -107,6 +109,24 @@ def step(
         cache, prompts.tokens, lengths, in_prompt=jnp.zeros(batch, jnp.int32), continues=True
     )
     return outputs.map(lambda x: x[:, 0]).aux, in_form_of(given, cache)
+
+
+def _ask_about_time(error: Exception, inputs: Any) -> None:
+    """Adds to an error that may come from inputs with an axis of time, as `apply` takes them."""
+    may_have_time = all(
+        leaf.ndim > 1 and (leaf.shape[1] == 1 or jnp.issubdtype(leaf.dtype, jnp.integer))
+        for leaf in jax.tree.leaves(inputs)
+    )
+    if not may_have_time or getattr(error, "breach", None):
+        return
+    question = (
+        "`step` takes one position of each row, with no axis of time. If that is the second axis "
+        f"of {jax.tree.map(jnp.shape, inputs)}, drop it, or feed several with `prefill(cache=)`."
+    )
+    if isinstance(error, ModelContractError):
+        error.args = (f"{question} Otherwise: {error}",)
+    else:
+        error.add_note(question)
 
 
 def _lengths_of_step(cache: Cache, batch: int) -> Int[Array, " batch"]:

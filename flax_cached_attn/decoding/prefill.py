@@ -87,8 +87,12 @@ def _feed_chunk(
 def unknown_outputs(info: ModelInfo, batch: int, xp: Any = jnp) -> Outputs:
     zeros = info.outputs.map(lambda x: xp.zeros((batch, *x.shape), x.dtype))
     if zeros.logits is None:
-        return zeros
+        return zeros.map(lambda x: xp.full_like(x, xp.nan) if _is_float(x) else x)
     return zeros._replace(logits=xp.full_like(zeros.logits, xp.nan))
+
+
+def _is_float(array: Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)
 
 
 def with_valid_ids(last: Outputs, tokens: Int[Array, "batch width"]) -> Outputs:

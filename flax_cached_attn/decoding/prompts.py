@@ -46,11 +46,14 @@ class Prompts:
         kwargs: Mapping[str, Any] | None = None,
         prefix_lengths: Any = None,
         block_ids: Any = None,
+        may_be_empty: bool = False,
     ) -> "Prompts":
+        """Checks a caller's arguments. With `may_be_empty`, only some row needs to have a token."""
         if prompt_lengths is not None and attention_mask is not None:
             raise ValueError("Pass `prompt_lengths` or `attention_mask`, not both.")
         given = cls._of_array(prompts) if hasattr(prompts, "shape") else cls._of_lists(prompts)
         batch, width = shape = len(given), given.longest
+        _checked_lengths(given.lengths, width, may_be_empty)
         extras = checked_kwargs(kwargs or {}, shape), _checked_blocks(block_ids, shape)
         tokens, lengths = given.tokens, given.lengths
         if prompt_lengths is not None or attention_mask is not None:
@@ -62,7 +65,7 @@ class Prompts:
                 lengths = per_row("prompt_lengths", lengths, (batch,))
             else:
                 (tokens, extras), lengths = _moved_left((tokens, extras), attention_mask)
-            lengths = _checked_lengths(lengths, width)
+            lengths = _checked_lengths(lengths, width, may_be_empty)
             tokens = first_columns(tokens, lengths)
         kwargs, block_ids = jax.tree.map(lambda x: first_columns(x, lengths), extras)
         return cls(tokens, lengths, kwargs, _prefix_lengths(prefix_lengths, lengths), block_ids)
@@ -88,7 +91,7 @@ class Prompts:
             raise ValueError(
                 "`prompts` must be a non-empty list of token lists, such as [[5, 0, 6]]."
             )
-        lengths = _checked_lengths(np.array([len(row) for row in rows], np.int32), 2**31)
+        lengths = np.array([len(row) for row in rows], np.int32)
         return cls(stack_padded(rows, 0) if is_traced(rows) else np.fromiter(rows, object), lengths)
 
     def __len__(self) -> int:
@@ -117,18 +120,16 @@ class Prompts:
         """Each without its padding."""
         return [row[:length] for row, length in zip(self.tokens, self.lengths, strict=True)]
 
-    def check_ids(self, vocabulary: int | None, name: str = "Prompt") -> None:
-        """Raises for an id outside the vocabulary. If its size is unknown, for a negative one."""
+    def check_ids(self, vocabulary: int, name: str = "Prompt") -> None:
         if is_traced(self.tokens):
             return
-        size, vocabulary = f" of {vocabulary}" if vocabulary else "", vocabulary or 2**31
         ids = self.tokens if self.tokens.ndim == 2 else np.concatenate(self.tokens)
         if ids.size and (ids.min() < 0 or ids.max() >= vocabulary):
             outside = (row[(row < 0) | (row >= vocabulary)] for row in self.tokens)
             number, found = next((i, row[0]) for i, row in enumerate(outside) if len(row))
             raise ValueError(
-                f"{name} {number} holds the id {found}, outside the model's vocabulary{size}. "
-                "If it is padding, say so with `prompt_lengths` or "
+                f"{name} {number} holds the id {found}, outside the model's vocabulary of "
+                f"{vocabulary}. If it is padding, say so with `prompt_lengths` or "
                 "`attention_mask`; if not, check the tokenizer."
             )
 
@@ -179,10 +180,10 @@ class Prompts:
         return longer.replace(tokens=tokens, lengths=total, kwargs=kwargs)
 
 
-def _checked_lengths(lengths: Any, width: int) -> Any:
+def _checked_lengths(lengths: Any, width: int, may_be_empty: bool) -> Any:
     if is_traced(lengths):
         return jnp.where((lengths > 0) & (lengths <= width), lengths, 0)
-    if (lengths < 1).any():
+    if (lengths < (0 if may_be_empty and lengths.any() else 1)).any():
         raise ValueError(
             f"Prompt {lengths.argmin()} is empty. Give it at least one token, such as the BOS."
         )
@@ -223,14 +224,22 @@ def _prefix_lengths(given: Any, lengths: Any) -> Any:
 
 
 def _moved_left(arrays: tuple[Any, Any], mask: Any) -> tuple[Any, Any]:
-    """The tokens and their arguments, with each row's real ones first; and how many those are."""
+    """The tokens and their arguments, with each row's real ones first; and how many those are.
+
+    That is -1 for a row of a traced mask that holds anything but 0 and 1.
+    """
     tokens, mask = arrays[0], as_array(mask)
-    if mask.shape != tokens.shape or not (is_traced(mask) or np.isin(mask, (0, 1)).all()):
+    if mask.shape != tokens.shape:
         raise ValueError(
-            f"`attention_mask` must be 1 for each real token and 0 for padding, in the prompts' "
-            f"shape, {tokens.shape}; its shape is {mask.shape}."
+            f"`attention_mask` must have the prompts' shape, {tokens.shape}; it has {mask.shape}."
+        )
+    is_binary = ((mask == 0) | (mask == 1)).all(1)
+    if not is_traced(mask) and not is_binary.all():
+        raise ValueError(
+            "`attention_mask` must be 1 for each real token and 0 for padding, and is not added to "
+            f"the scores; it holds {mask[(mask != 0) & (mask != 1)][0]}."
         )
     order = numpy_for(mask).argsort(mask == 0, axis=1, stable=True)
     rows = np.arange(len(mask))[:, None]
     moved = jax.tree.map(lambda x: (jnp.asarray(x) if is_traced(order) else x)[rows, order], arrays)
-    return moved, (mask != 0).sum(1).astype(np.int32)
+    return moved, numpy_for(mask).where(is_binary, (mask != 0).sum(1), -1).astype(np.int32)

@@ -291,7 +291,8 @@ class Runner:
         if not (is_right and starts <= {expected, given}):
             raise ModelContractError(
                 f"For tokens of shape {given}, {self.model.name} must return {wanted}; it "
-                f"returned {jax.tree.map(jnp.shape, result)}. Pass {remedy}a `method` that does."
+                f"returned {jax.tree.map(jnp.shape, result)}. Pass {remedy}a `method` that does. "
+                "To compute only the last token's outputs, take a parameter named `logits_at`."
             )
         return outputs
 

@@ -164,9 +164,9 @@ def with_batch(
         placed = own.cache, own.key, own.model_kwargs, own.row_kwargs, models[1:]
         placement = Placement.of(models[0], given, placed)
         with placement.active():
-            batch = _parsed(models, explicit, given, max_new_tokens, own, placement, traced)
-            if in_own_loop:
-                batch = batch.replace(runner=batch.runner.replace(in_own_loop=True))
+            batch = _parsed(
+                models, explicit, given, max_new_tokens, own, placement, traced, in_own_loop
+            )
             if is_queued or own.prefix_cache is not None:
                 batch = batch.replace(versions=_versions(batch))
             return function(_adopted(batch, traced and not differentiable), *others)
@@ -198,10 +198,12 @@ def _parsed(
     options: GenerateOptions,
     placement: Placement,
     traced: bool,
+    in_own_loop: bool,
 ) -> Batch:
     padding = options.prompt_lengths, options.attention_mask
     groups = options.prefix_lengths, options.block_ids
-    prompts = Prompts.of(given, *padding, options.prompt_kwargs, *groups)
+    may_be_empty = in_own_loop and options.cache is not None
+    prompts = Prompts.of(given, *padding, options.prompt_kwargs, *groups, may_be_empty)
     size, draft, drafter = len(prompts), options.draft, None
     copies = copies_of_each("num_samples", options.num_samples, size)
     pad_id = 0 if options.pad_id is None else options.pad_id
@@ -209,7 +211,9 @@ def _parsed(
     if options.pad_id is not None and all(x is None for x in padding):
         prompts.check_not_padded(sampler.pad_id)
     runner = Runner.of(models[0], size, options.model_kwargs, options.row_kwargs, prompts.kwargs)
-    runner = runner.replace(has_aux=bool(options.has_aux), explicit=explicit[0])
+    runner = runner.replace(
+        has_aux=bool(options.has_aux), explicit=explicit[0], in_own_loop=in_own_loop
+    )
     if (positions := prompts.kwargs.get("positions")) is not None:
         held = 0 if options.cache is None else as_array(cache_lengths(options.cache))
         default = (held + prompts.lengths - 1).reshape((size,) + (1,) * (positions.ndim - 1))

@@ -177,8 +177,9 @@ def with_options(kind: Any) -> Callable[[Function], Function]:
         @functools.wraps(function)
         def call(*args: Any, **options: Any) -> Any:
             for name in options.keys() - known:
+                hint = ". The model's own go in `model_kwargs`." if "model_kwargs" in known else ""
                 raise TypeError(
-                    f"{function.__name__}() got an unexpected keyword argument {name!r}"
+                    f"{function.__name__}() got an unexpected keyword argument {name!r}{hint}"
                 )
             if "variables" in known and "variables" not in options:
                 args, options = _with_no_variables(args, options, "inputs" in known)

@@ -1,19 +1,17 @@
 """`prefill` and `step`: the parts of `generate`, for a loop of the caller's own."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
-from flax_cached_attn.cache import counters
-from flax_cached_attn.cache.entry import Cache, Entry
-from flax_cached_attn.cache.leaves import check_not_donated, entries, in_form_of
+from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.cache.leaves import entries, in_form_of
 from flax_cached_attn.cache.packed import PackedCache
-from flax_cached_attn.core.checks import as_array, is_traced, numpy_for, to_host
+from flax_cached_attn.core.checks import as_array, is_traced, numpy_for
 from flax_cached_attn.core.columns import read_columns
 from flax_cached_attn.core.explicit_axes import ExplicitAxes
 from flax_cached_attn.core.sharding import Placement, Split, keeping_layout, under_automatic_axes
@@ -22,7 +20,7 @@ from flax_cached_attn.decoding import features, model_check, own_loop, sizes
 from flax_cached_attn.decoding.prefill import unknown_outputs
 from flax_cached_attn.decoding.prompts import FEATURES, Prompts
 from flax_cached_attn.decoding.runner import Outputs
-from flax_cached_attn.errors import CacheError, ModelContractError
+from flax_cached_attn.errors import CacheError, CacheOverflowError, ModelContractError
 from flax_cached_attn.generation.batch import Batch, at_top_level, under_jit, with_batch
 from flax_cached_attn.generation.options import (
     GenerateOptions,
@@ -31,6 +29,7 @@ from flax_cached_attn.generation.options import (
     with_options,
 )
 from flax_cached_attn.generation.prefiller import Prefiller, finish
+from flax_cached_attn.generation.step_checks import check_before_step
 from flax_cached_attn.model.protocol import Model, Variables, adapt
 
 # The model's outputs, and its cache.
@@ -88,6 +87,8 @@ def _prefill(batch: Batch, all_outputs: bool, width: int | None) -> Fed:
         cache, outputs, *_ = finish(model.prefill(runner, prompts, slots))
     if all_outputs:
         outputs = own_loop.in_columns(outputs, _real_columns(batch, width))
+    if is_traced(prompts.lengths):
+        cache, outputs = own_loop.with_bad_rows(cache, outputs, _bad_padding(batch))
     plain, given = model.returned(cache, slots, longest=0), batch.options.cache
     cache = runner.model.export_cache(plain) if given is None else in_form_of(given, plain)
     return _handed_back(batch.placement, outputs.aux, cache)
@@ -111,10 +112,9 @@ def _checked_capacity(model: Prefiller, batch: Batch, prompts: Prompts) -> int |
                 "`prefill` needs `max_length`: the most tokens that a row is to hold, with those "
                 "of later steps. Pass it, or a `cache` to continue."
             )
-    ids = Prompts(features.ids_in(prompts, info).reshape(len(prompts), -1), prompts.lengths)
-    ids.check_ids(info.vocabulary if runner.model.is_bundled else None)
+    _check_ids(features.ids_in(prompts, info), info.vocabulary if runner.model.is_bundled else None)
     if not info.has_segments:  # A row that starts again may be fed more than it has room for.
-        model.check_fits(prompts, np.zeros(len(prompts), np.int32))
+        _check_room(model, prompts, capacity)
     elif "positions" in runner.row_keywords(prompts.tokens).keys() - prompts.kwargs.keys():
         raise ModelContractError(
             f"{runner.model.name} gives its layers `segment_ids`, and the `positions` that "
@@ -122,6 +122,30 @@ def _checked_capacity(model: Prefiller, batch: Batch, prompts: Prompts) -> int |
         )
     model.check_loop(runner, prompts, model_check.horizon(info, capacity))
     return capacity
+
+
+def _check_ids(ids: Int[Any, "batch time *codebooks"], vocabulary: int | None) -> None:
+    if not is_traced(ids) and ids.min() < 0:
+        raise ValueError(
+            f"Prompt {np.argwhere(ids < 0)[0, 0]} holds the id {ids.min()}. If it is padding, say "
+            "so with `prompt_lengths` or `attention_mask`. If the model gives negative numbers a "
+            "meaning, pass its inputs in a dict, whose integers are not taken for ids."
+        )
+    if vocabulary is not None:
+        Prompts(ids, np.zeros(len(ids), np.int32)).check_ids(vocabulary)
+
+
+def _check_room(model: Prefiller, prompts: Prompts, capacity: int | None) -> None:
+    try:
+        model.check_fits(prompts, np.zeros(len(prompts), np.int32))
+    except CacheOverflowError as error:
+        remedy = f"Pass `max_length={error.needed}`, and more for the steps that follow."
+        limit = f"the capacity is {capacity}. {remedy}"
+        if error.needed > (positions := model.info.limit(resizable=False) or error.needed):
+            limit = f"the model has {positions} positions. Use a shorter input."
+        raise CacheOverflowError(
+            f"With these prompts a row would hold {error.needed} tokens, but {limit}", error.needed
+        ) from None
 
 
 def _in_stretches(
@@ -135,8 +159,6 @@ def _in_stretches(
     (start, _), _ = model.start(runner, prompts, slots)
     start = model.with_groups(start, prompts)
     chunk = model.chunk_width(longest, len(prompts), all_outputs)
-    if batch.traced and is_traced(prompts.lengths):
-        start = own_loop.with_bad_rows(start, prompts.lengths == 0)
     is_int8 = any(x.scale is not None for entry in info.entries.values() for x in entry.stored)
     # Integers carry no gradient from one chunk to the next.
     if info.sees_ahead or info.has_segments or (batch.traced and is_int8):
@@ -170,6 +192,15 @@ def _stretch(prompts: Prompts, first: int, size: int) -> Prompts:
     return Prompts(tokens, (prompts.lengths - first).clip(0, size), kwargs, None, blocks)
 
 
+def _bad_padding(batch: Batch) -> Bool[Any, " batch"]:
+    """The rows whose traced length or mask would have raised. They have been fed nothing."""
+    if batch.options.cache is None:
+        return batch.prompts.lengths == 0
+    if (mask := batch.options.attention_mask) is not None:
+        return (as_array(mask) != 0).sum(1) != batch.prompts.lengths
+    return as_array(batch.options.prompt_lengths) != batch.prompts.lengths
+
+
 def _real_columns(batch: Batch, width: int) -> Bool[Any, "batch width"]:
     if (mask := batch.options.attention_mask) is not None:
         return as_array(mask) != 0
@@ -201,7 +232,7 @@ def step(
     inputs = features.checked_position(inputs)
     keywords = PackedTree.pack(_keywords(own))
     arguments, explicit = (adapted, cache, inputs, keywords), ExplicitAxes.of(adapted, inputs)
-    _check_before_step(cache)
+    check_before_step(cache)
     if not at_top_level():
 
         def traced(arguments: tuple[Model, Cache, Any, PackedTree]) -> Fed:
@@ -237,37 +268,3 @@ def _layout(cache: Cache | None) -> tuple[PartitionSpec, Any]:
     """Of a traced call's results. A given cache keeps its own, as the carry of a loop must."""
     specs = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, cache)
     return PartitionSpec(), PartitionSpec() if cache is None else specs
-
-
-class _Tightest(NamedTuple):
-    """The entry of a cache that fills first, with the numbers of its counters among the leaves."""
-
-    path: str
-    entry: Entry
-    counters: dict[str, int]
-
-
-def _check_before_step(cache: Cache) -> None:
-    """Raises for a row that is full while the caller still has the cache, and so can resize it."""
-    leaves, structure = jax.tree.flatten(cache)
-    check_not_donated(leaves)
-    if is_traced(leaves) or not isinstance(cache, Mapping):  # The program names a wrong type.
-        return
-    tightest = _tightest(structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
-    if tightest is None or to_host(leaves[tightest.counters["index"]]).max() < tightest.entry.limit:
-        return
-    entry = tightest.entry.replace(**{name: leaves[i] for name, i in tightest.counters.items()})
-    lengths, _ = counters.real_run(entry, None, entry.index.shape, 1)
-    counters.check_room(entry.replace(prefix=None), lengths, tightest.path)
-
-
-@functools.lru_cache(maxsize=64)
-def _tightest(structure: Any, types: tuple[Any, ...]) -> _Tightest | None:
-    leaves = [jax.ShapeDtypeStruct(*kind) for kind in types]
-    numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
-    limited = [item for item in entries(structure.unflatten(leaves)).items() if item[1].limit]
-    if not limited:
-        return None
-    path, entry = min(limited, key=lambda item: item[1].limit)
-    found = entry.fields(("index", "fault", "pending"))
-    return _Tightest(path, entry, {name: numbers[id(leaf)] for name, leaf in found.items()})

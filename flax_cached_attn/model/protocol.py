@@ -25,13 +25,14 @@ class LayerCall(NamedTuple):
     Attributes:
         shape: The `[*batch, time]` of its tokens.
         is_cached: Whether it stores them.
+        has_lengths: `None` for cross-attention, which may count padding and still be right.
     """
 
     name: str
     path: str
     shape: tuple[int, ...]
     is_cached: bool
-    has_lengths: bool
+    has_lengths: bool | None
     has_segments: bool
 
 

@@ -14,7 +14,12 @@ from jaxtyping import Array
 from flax_cached_attn.attention.agreement import Surroundings
 from flax_cached_attn.attention.layer_cache import LayerCache, Mode
 from flax_cached_attn.cache.entry import Entry
-from flax_cached_attn.cache.leaves import attention_nodes, is_entry_leaf, leaves_of
+from flax_cached_attn.cache.leaves import (
+    attention_nodes,
+    check_not_donated,
+    is_entry_leaf,
+    leaves_of,
+)
 from flax_cached_attn.core.checks import count
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.model.protocol import PassFlags
@@ -154,7 +159,8 @@ class NNXCache(LayerCache):
     def read_leaves(self) -> Mapping[str, Any]:
         if self._layer._output is not None:
             return self._layer._output.get_value()
-        return {name: variable[...] for name, variable in self._layer._cache_variables().items()}
+        check_not_donated(variables := self._layer._cache_variables())
+        return {name: variable[...] for name, variable in variables.items()}
 
     def has_entry(self) -> bool:
         return bool(self.read_leaves())

@@ -29,7 +29,7 @@ class Slip(nn.Module):
     slip: str
 
     @nn.compact
-    def __call__(self, tokens, targets=None, train=False):
+    def __call__(self, tokens, targets=None, attention_mask=None, rate=0.1, train=False):
         positions = fca.Positions(self.slip != "positions at the default")(tokens)
         x = embedded(tokens, steps(tokens) if self.slip == "arange" else positions)
         if self.slip == "a layer at the default":

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import flax_cached_attn as fca
 from tests.agents import PARAMS, Kind, agree, alone, history, part
+from tests.cache import hybrid
 from tests.toys import (
     VOCABULARY,
     close,
@@ -216,6 +217,53 @@ def test_a_full_cache_raises_and_is_not_lost():
     close(logits, [uncached(model, variables, row)[-1] for row in ([1, 2, 3, 6], [4, 5, 6])])
 
 
+@pytest.mark.parametrize("under", [lambda f: f, jax.jit], ids=["host", "jit"])
+def test_a_row_with_nothing_new_is_left_as_it_is(under):
+    model, variables = toy()
+    _, cache = fca.prefill(model, variables, [[1, 2], [3]], max_length=8)
+    more = under(
+        lambda n: fca.prefill(model, variables, np.full((2, 2), 4), prompt_lengths=n, cache=cache)
+    )
+    logits, cache = more(np.array([0, 2]))
+    assert np.isnan(logits).all(-1).tolist() == [True, False]
+    logits, _ = fca.step(model, variables, [5, 5], cache=cache)
+    close(logits, [uncached(model, variables, row)[-1] for row in ([1, 2, 5], [3, 4, 4, 5])])
+
+
+@pytest.mark.parametrize("continues", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value"), [("attention_mask", [[0, -1e9], [1, 1]]), ("prompt_lengths", [3, 2])]
+)
+def test_bad_padding_raises_or_is_flagged(name, value, continues):
+    model, variables = toy()
+    cache = fca.init_cache(model, variables, ids(2, 1), max_length=8) if continues else None
+
+    def prefill(value):
+        return fca.prefill(model, variables, ids(2, 2), cache=cache, max_length=8, **{name: value})
+
+    with pytest.raises(ValueError, match=name):
+        prefill(np.array(value))
+    logits, flagged = jax.jit(prefill)(np.array(value))
+    assert jax.jit(fca.sample)(logits)[0] == -1 and np.isfinite(logits[1]).all()
+    with pytest.raises(fca.CacheError, match="Row 0"):
+        fca.check_cache(flagged)
+
+
+def test_segments_must_reach_every_layer():
+    model = Custom(lambda x, tokens: attend(attend(x, segment_ids=tokens // 5)))
+    with pytest.raises(fca.ModelContractError, match="is given `segment_ids`, unlike"):
+        fca.prefill(model, random_variables(model, ids(1, 2)), [[1, 7]], max_length=8)
+
+
+def test_a_row_takes_its_source_in_a_prefill():
+    model, source = hybrid.Hybrid(), {"row_kwargs": {"source": hybrid.sources(0)}}
+    with pytest.raises(fca.CacheError, match="Start the row with `prefill`"):
+        fca.step(model, hybrid.VARIABLES, [1], cache=hybrid.empty(model, 1), **source)
+    _, cache = fca.prefill(model, hybrid.VARIABLES, [[1, 2]], max_length=8, **source)
+    logits, _ = fca.step(model, hybrid.VARIABLES, [3], cache=cache, **source)
+    close(logits[0], hybrid.oracle(model, [1, 2, 3], hybrid.sources(0)[0])[-1], 1e-4)
+
+
 def test_a_failed_draw_is_flagged():
     model, variables = toy()
     logits, cache = fca.prefill(model, variables, [[1, 2, 3], [4]], max_length=8)
@@ -406,7 +454,7 @@ def test_a_pair_with_none_needs_no_option_and_beams_take_aux():
     ("inputs", "options", "error", "words"),
     [
         ([[1, 2]], {"max_length": None}, fca.CacheError, "needs `max_length`"),
-        ([[1, 2, 3]], {"max_length": 2}, fca.CacheOverflowError, "need 3"),
+        ([[1, 2, 3]], {"max_length": 2}, fca.CacheOverflowError, "`max_length=3`"),
         ([[1], []], {}, ValueError, "Prompt 1 is empty"),
         ([[1, -100]], {}, ValueError, "id -100"),
         ([1, 2], {}, ValueError, "list of token lists"),

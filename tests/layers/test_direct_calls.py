@@ -279,6 +279,14 @@ def test_an_argument_that_only_some_layers_get_is_refused(api, name):
         jax.jit(call)(noise(1, 3, 1, 2), np.array([2] if name == "lengths" else [[0, 0, 1]]))
 
 
+def test_a_step_through_a_layer_with_no_cache_is_refused():
+    layers = [lambda x: x + fca.Positions()(x)[..., None], fca.SelfAttention(1, decode=True)]
+    model = nn.Sequential(layers)
+    variables = model.init(jax.random.key(0), noise(1, 4, 2))
+    with pytest.raises(fca.ModelContractError, match="uses its cache, unlike Positions"):
+        model.apply(variables, noise(1, 1, 2), mutable=["cache"])
+
+
 def test_a_loop_within_one_call_is_no_disagreement():
     def several_calls(agent, rows):
         first = agent(part(rows, slice(None), slice(2)))
