@@ -31,9 +31,9 @@ def callers(layer: nnx.Module) -> tuple[Caller, Caller]:
     is_same_trace = True
     while frame is not None:
         is_same_trace &= not frame.f_globals.get("__name__", "").startswith("jax.")
-        if frame.f_code.co_name == "__call__":
+        if frame.f_code.co_name == "__call__" and frame.f_code.co_argcount:
             variables = frame.f_locals
-            if isinstance(module := variables.get("self"), nnx.Module):
+            if isinstance(module := variables.get(frame.f_code.co_varnames[0]), nnx.Module):
                 outermost = Caller(module, variables.setdefault(_RECORD, Record()))
                 nearest = outermost if is_same_trace else nearest
         frame = frame.f_back

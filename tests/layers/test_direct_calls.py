@@ -271,8 +271,8 @@ def test_an_argument_that_only_some_layers_get_is_refused(api, name):
             self.positions = fca.nnx.Positions(True)
             self.attention = fca.nnx.CachedAttention(decode=True, max_length=8)
 
-        def __call__(self, *args):
-            return body(self.positions, self.attention, *args)
+        def __call__(model, *args):  # The first parameter may have any name.
+            return body(model.positions, model.attention, *args)
 
     call = lambda *x: Linen().apply({}, *x, mutable=["cache"]) if api == "linen" else NNX()(*x)  # noqa: E731
     with pytest.raises(fca.ModelContractError, match=f"is given `{name}`, unlike Positions"):
