@@ -384,6 +384,7 @@ class AttentionCall:
         )
         if cache.only_allocates:
             return entry
+        entry = cache.checked_against_others(entry)
         may_mean_to_allocate = self.arguments.mode is None and cache.flax_allocates_in_a_call
         if options.max_length is None and (may_mean_to_allocate or not options.reach):
             raise CacheError(
@@ -391,7 +392,7 @@ class AttentionCall:
                 "one with. To prefill this input, use `prefill(model, variables, inputs, "
                 "max_length=...)`, or set that field. To allocate an empty cache, use `init_cache`."
             )
-        return cache.checked_against_others(entry)
+        return entry
 
     def _over_kept_keys(
         self,

@@ -230,7 +230,9 @@ def test_a_cache_that_lacks_a_layer_is_refused():
     deeper, variables = toy(windows=(None, None))
     with pytest.raises(fca.CacheError, match="nothing for this layer"):
         deeper.apply(variables | {"cache": cache}, tokens, mutable=["cache"])
-    logits, cache = feed(deeper, variables, cache, tokens)
+    with pytest.raises(fca.CacheError, match=r"Block_1.* needs a cache"):
+        feed(deeper, variables, cache, tokens)
+    logits, cache = feed(deeper.clone(max_length=8), variables, cache, tokens)
     assert np.isnan(logits).all()
     with pytest.raises(fca.CacheError, match="nothing for one of"):
         fca.check_cache(cache)
