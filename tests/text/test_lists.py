@@ -13,6 +13,7 @@ import pytest
 
 import flax_cached_attn as fca
 from flax_cached_attn.generation.scheduler import Scheduler
+from flax_cached_attn.model import waiting
 from tests.text.conftest import user
 from tests.toys import close, rows
 
@@ -104,6 +105,7 @@ def test_an_answer_is_a_string(text):
 
 
 def test_progress_shows_only_for_a_list_on_a_terminal(text, monkeypatch):
+    monkeypatch.setattr(waiting, "PATIENCE", 3600)  # On a busy machine, compiling is announced too.
     for prompts, is_terminal, shown in [
         (PROMPTS, True, True),
         (PROMPTS, False, False),
