@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Shaped
 
 from flax_cached_attn.attention.rotary import Rotary
+from flax_cached_attn.attention.runs import Run
 from flax_cached_attn.attention.step import Tokens
 from flax_cached_attn.kernels import reference
 from flax_cached_attn.kernels.call import Call
@@ -91,10 +92,6 @@ def with_softcap(attention: Attention, cap: float, precision: Any) -> Attention:
     return capped
 
 
-def real_tokens(lengths: Any, time: int) -> Bool[Array, "*batch time"]:
-    return jnp.arange(time).reshape((1,) * lengths.ndim + (-1,)) < jnp.asarray(lengths)[..., None]
-
-
 def bidirectional(
     attention: Attention,
     tokens: Tokens,
@@ -106,7 +103,7 @@ def bidirectional(
     query, key, value, mask = tokens.query, tokens.key, tokens.value, tokens.mask
     *batch, time, _, _ = query.shape
     if tokens.lengths is not None:
-        real = real_tokens(tokens.lengths, time)
+        real = Run(tokens.lengths, None, time).is_real
         query, key, value = (jnp.where(real[..., None, None], x, 0) for x in (query, key, value))
         keys = real[..., None, None, :]
         mask = keys if mask is None else keys & with_rank(mask, keys.ndim)
