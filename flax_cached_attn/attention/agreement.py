@@ -65,9 +65,9 @@ class Surroundings(NamedTuple):
     """The records that a layer can see.
 
     Attributes:
-        layer: Stands for the layer in them.
-        whole: That of the whole model. Its arrays may belong to another trace.
-        readable: Those whose arrays the layer may read, from the innermost outward.
+        layer: The key that stands for the layer in a record.
+        whole: The whole model's record, whose arrays may belong to another trace.
+        readable: The records whose arrays the layer may read, from the innermost outward.
     """
 
     layer: Hashable
@@ -76,7 +76,7 @@ class Surroundings(NamedTuple):
 
 
 def check_arguments(around: Surroundings, call: LayerCall) -> None:
-    """Raises if another layer was told something about these tokens that this one is not."""
+    """Raises if another layer was told something about these tokens that this layer is not."""
     layer, first = around.whole.first_calls.setdefault(call.shape, (around.layer, call))
     if layer == around.layer:
         around.whole.first_calls[call.shape] = layer, call
@@ -96,7 +96,7 @@ def check_alike(first: LayerCall, second: LayerCall) -> None:
 
 
 def checked(around: Surroundings, call: LayerCall, entry: Entry | None) -> Any:
-    """The entry, with a fault in each row of which the round's first layer holds more or less."""
+    """The entry, with a fault in each row whose length is another in the round's first layer."""
     empty = np.int32(0)
     index, fault = (empty, empty) if entry is None else (entry.index, entry.fault)
     leader = next((x.leaders[call.shape] for x in around.readable if call.shape in x.leaders), None)

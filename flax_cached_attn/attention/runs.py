@@ -19,7 +19,7 @@ class Run(NamedTuple):
     """Each row's real tokens, which are next to one another.
 
     Attributes:
-        starts: The column of each row's first. `None` if all padding is on the right.
+        starts: The column of each row's first real token. `None` if all padding is on the right.
         time: The number of columns.
     """
 

@@ -105,7 +105,10 @@ def with_attention_mask(cache: Cache, mask: Any) -> Any:
 
 
 def without_pending(cache: Cache) -> Any:
-    """For a caller that is told of padding in its own way, and would pass over what is pending."""
+    """Refuses a cache that has lengths or a mask pending, or flags its rows under `jit`.
+
+    Generation takes padding from its own arguments, and would ignore what the cache was told.
+    """
 
     def change(path: str, entry: Entry) -> Entry:
         if is_traced(entry.pending) and not entry.has_pending_mask:

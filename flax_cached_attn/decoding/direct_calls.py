@@ -41,7 +41,7 @@ class Example(NamedTuple):
 
     Attributes:
         arguments: Its positional arguments and its keywords.
-        calls: Those of its layers.
+        calls: The calls that the model made of its layers.
         has_own_leaves: Whether its cache holds anything but this package's entries.
     """
 
@@ -99,7 +99,7 @@ def _find_problem(example: Example, capacity: int | None) -> str | None:
 def _find_tokens(example: Example) -> tuple[int, list[LayerCall]] | None:
     """Which positional argument holds the tokens, and the uncached layers that follow them.
 
-    It is the one whose length, if it alone is changed, is that of every cached layer's call.
+    The tokens are the argument whose length, when changed alone, every cached layer's call takes.
     """
     shapes = {call.shape for call in example.calls if call.is_cached}
     if len(shapes) != 1 or len(shape := shapes.pop()) != 2:
@@ -120,7 +120,7 @@ def _find_tokens(example: Example) -> tuple[int, list[LayerCall]] | None:
 
 
 def _calls_with(example: Example, place: int, time: int) -> list[LayerCall]:
-    """Those that the layers get if one positional argument has this length."""
+    """The calls that the layers get if the positional argument at `place` has length `time`."""
     log, (args, kwargs) = CallLog(), example.arguments.unpack()
     changed = jax.tree.map(lambda leaf: resized(leaf, 1, time), args[place])
     flags = PassFlags(allocate=True, unsized=True, keeps_initial_state=True, log=log)

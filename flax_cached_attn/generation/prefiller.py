@@ -148,7 +148,7 @@ class Prefiller:
             model_check.check_request(prepared, self.info, prompts, new, longest)
 
     def check_loop(self, runner: Runner, prompts: Prompts, length: int) -> None:
-        """Likewise for these prompts, and then for any steps until a row holds `length` tokens."""
+        """Checks the model for these prompts, and for steps until a row holds `length` tokens."""
         if self._proof is None:
             return
         prepared, room = functools.partial(self.prepared, runner), max(length - prompts.longest, 0)
