@@ -1,6 +1,8 @@
 """A check to run on your own model."""
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ from flax_cached_attn.attention.spans import Groups
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.cache.operations import check_cache, with_lengths
+from flax_cached_attn.core.jaxprs import draws_in
 from flax_cached_attn.core.trees import PackedTree
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.model.empty_cache import empty_cache
@@ -24,9 +27,9 @@ from flax_cached_attn.model.protocol import (
     adapt,
     framework_of,
 )
-from flax_cached_attn.proof.masks import Request, TooLong
-from flax_cached_attn.proof.traces import Inputs, Subject, types_of
-from flax_cached_attn.proof.verdict import Proof
+from flax_cached_attn.proof.masks import Request
+from flax_cached_attn.proof.traces import Inputs, Subject, Trial, types_of
+from flax_cached_attn.proof.verdict import Proof, TooLong
 
 __all__ = ["assert_cache_consistent"]
 
@@ -92,14 +95,15 @@ def assert_cache_consistent(
             PassFlags(allocate=True, audit=True, unsized=True),
             jnp.zeros((batch, 1), jnp.int32),
         )
-        _, unsized = jax.eval_shape(
-            lambda m, x: m.apply({}, (x,), keywords(start), audit), adapted, inputs[:, :1]
-        )
+        jaxpr, (_, unsized) = jax.make_jaxpr(
+            lambda m, x: m.apply({}, (x,), keywords(start), audit), return_shape=True
+        )(adapted, inputs[:, :1])
         empty = empty_cache(adapted, (inputs,), keywords(start.repeat(time, 1)), time)
         shared = {name: value for name, value in kwargs.items() if name not in rows}
         has_its_rows = all(entry.batch == (batch,) for entry in entries(empty).values())
         if has_its_rows:
-            _prove(adapted, shared, rows, takes_positions, has_aux, inputs, unsized)
+            trial = Trial(adapted.name, unsized, draws_in(jaxpr), takes_any_batch=True)
+            _prove(adapted, shared, rows, takes_positions, has_aux, inputs, trial)
     except (CacheError, ModelContractError) as error:
         raise AssertionError(str(error)) from error
 
@@ -179,9 +183,9 @@ def _prove(
     takes_positions: bool,
     has_aux: bool,
     inputs: Any,
-    cache: Any,
+    trial: Trial,
 ) -> None:
-    def call(given: Inputs, flags: PassFlags, log: AttentionLog) -> Any:
+    def call(flags: PassFlags, given: Inputs, log: AttentionLog | None) -> Any:
         model, shared = given.shared
         keywords = shared.unpack() | given.rows
         keywords |= {"positions": given.positions} if takes_positions else {}
@@ -192,17 +196,21 @@ def _prove(
         return _per_token(result, shapes, has_aux), cache
 
     given, time = Inputs((model, PackedTree.pack(shared)), rows, inputs, {}), inputs.shape[1]
-    limit = min(filter(None, (entry.limit for entry in entries(cache).values())), default=None)
-    types = types_of(given._replace(cache=cache))
-    subject = Subject(model.name, call, types, limit, "logits_at" in model.parameters)
-    proof = Proof(subject)
-    proof.lengths.check(lambda: subject, time)
-    lengths = [min(n, limit or n) for n in _LONG] if proof.builds_masks else []
-    for length in [n for n in lengths if n > time] + [time] * proof.builds_masks:
+    subject = functools.partial(Subject, call, types_of(given))
+    try:
+        subject().trace(trial, (len(inputs) + 1, 1), None)
+    except Exception:  # such as where an argument that all rows share has a batch axis
+        trial = dataclasses.replace(trial, takes_any_batch=False)
+    proof = Proof(trial, subject, time)
+    proof.admit_shape(subject, (len(inputs), 1))
+    proof.admit_shape(subject, inputs.shape[:2], "logits_at" in model.parameters)
+    lengths = [min(n, trial.limit() or n) for n in _LONG] if proof.masks(subject, time) else []
+    for length in [n for n in lengths if n > time] + [time] * bool(lengths):
         repeated = given._replace(tokens=np.asarray(inputs)[:, np.arange(length) % time])
         request = Request(repeated, np.full(len(inputs), length, np.int32), Groups())
         with contextlib.suppress(*[TooLong] * (length > time)):
-            return proof.masks.check(lambda: subject, lambda: request, 0, length, 0, False)  # noqa: B023
+            if masks := proof.masks(subject, length):
+                return masks.check(lambda: request, 0, length, 0, False)  # noqa: B023
 
 
 def _joined(

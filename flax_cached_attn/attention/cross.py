@@ -160,12 +160,12 @@ def attend(
         sees_nothing = ~mask.any(-1, keepdims=True)
         query, mask = jnp.where(sees_nothing, 0, query), mask | sees_nothing
     arrays = jax.tree.map(with_one_batch_axis, (query, *entry.stored, mask))
-    output = _compiled(options, *arrays, sinks)
+    output = attend_in_source(options, *arrays, sinks)
     return output.reshape(*batch, *output.shape[1:])
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _compiled(
+def attend_in_source(
     options: StepOptions, query: Array, key: Stored, value: Stored, mask: Any, sinks: Any
 ) -> Array:
     rows, _, kv_heads, _ = key.data.shape

@@ -32,6 +32,12 @@ Queries = Float[Array, "*batch time heads key_dim"]
 Output = Float[Array, "*batch time heads value_dim"]
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Surveyed:
+    """What `return_kv` gives in a pass that only looks for the layers that need a cache."""
+
+
 class AttentionCall:
     """One call of a layer. It is made before the projections, and `attend` follows them.
 
@@ -75,18 +81,17 @@ class AttentionCall:
         elif self.cached or self.causal or own_keys:
             given = arguments.mode, arguments.lengths, arguments.segment_ids
             self.entry = cache.begin(self.entry, shape, self.cached, *given, options.static_kv)
-        self.stands_in = self.cached and cache.flags.stand_ins
-        self.stands_in |= isinstance(self.shared, stand_ins.Shared)
         self._reads_cache = self.cached or (
             isinstance(self.shared, KV) and not self.shared.call.uncached
         )
-        self._given_mask = arguments.mask
-        if self._reads_cache and cache.flags.drops_masks and not options.static_kv:
+        self._is_marked = self._reads_cache and cache.flags.marks
+        self.given_mask, kept = arguments.mask, cache.flags.slot_masks
+        is_proved = self._reads_cache and kept is not None and cache.path not in kept
+        if is_proved and not options.static_kv and arguments.mask is not None:
             self.arguments = dataclasses.replace(arguments, mask=None)
         self._find_real_tokens()
-        groups = arguments.groups(shape, self._reads_cache or self.stands_in)
-        # A row starts again where its caller says so, which is no concern of the proof's.
-        self.segment_ids = None if self.stands_in else self.run.to_left(groups.segment_ids)
+        groups = arguments.groups(shape, self._reads_cache)
+        self.segment_ids = self.run.to_left(groups.segment_ids)
         self.groups = Groups(
             groups.prefix_lengths, self.run.to_left(groups.block_ids), self.segment_ids
         )
@@ -106,9 +111,8 @@ class AttentionCall:
     def _find_real_tokens(self) -> None:
         """Sets `run` and `lengths`, and takes any pending mask out of the entry."""
         shape, given = (*self.batch, self.time), self.arguments.lengths
-        self.run = Run.of(None, None, shape) if self.stands_in else Run.of(self.entry, given, shape)
-        is_known = (self.cached or given is not None) and not self.stands_in
-        self.lengths: Any = self.run.lengths if is_known else None
+        self.run = Run.of(self.entry, given, shape)
+        self.lengths: Any = self.run.lengths if self.cached or given is not None else None
         if self.entry is not None and self.entry.has_pending_mask:
             self.entry = self.entry.with_nothing_pending()
         if isinstance(self.shared, KV) and self.shared.starts is not None:
@@ -130,6 +134,7 @@ class AttentionCall:
         if self.lengths is None:
             return [query, *others]
         real = self.run.is_real[..., None]
+        real = stand_ins.all_real(real) if self._is_marked else real
         own = not self.options.static_kv
         padded = [
             jnp.where(real, x, 0) if own and jnp.shape(x)[-2:-1] == (self.time,) else x
@@ -139,7 +144,8 @@ class AttentionCall:
 
     def positions(self) -> Int[Array, "*batch time"]:
         """Each query's position in its row, or in its segment."""
-        return self.run.back(self._positions_on_the_left())
+        positions = self.run.back(self._positions_on_the_left())
+        return stand_ins.positions(positions) if self._is_marked else positions
 
     def _positions_on_the_left(self) -> Int[Array, "*batch time"]:
         if isinstance(self.shared, KV):
@@ -148,8 +154,7 @@ class AttentionCall:
         if self.segment_ids is not None:
             return segments.positions(self.segment_ids, held)
         steps = jnp.broadcast_to(jnp.arange(self.time, dtype=jnp.int32), (*self.batch, self.time))
-        positions = steps if held is None else held[..., None] + steps
-        return stand_ins.POSITIONS.bind(positions) if self.stands_in else positions
+        return steps if held is None else held[..., None] + steps
 
     def attend(
         self,
@@ -175,14 +180,23 @@ class AttentionCall:
         """
         if self.shared is not None and project is not None:
             raise ValueError("A layer that is given `shared_kv` takes only a query.")
-        if self.stands_in:
-            if not self.options.static_kv and project is not None:
-                self.kv = stand_ins.Shared(*project(), self.groups, stand_ins.held_by(self))
-            custom = attention if needs_weights else None
-            return stand_ins.attention(self, query, project, positions, custom)
+        attend = functools.partial(self._attend, query, precision, needs_weights, positions)
+        if not self._is_marked:
+            return attend(project, attention)
+        return stand_ins.attention(
+            self, attend, query, project, attention, needs_weights, positions
+        )
+
+    def _attend(
+        self,
+        query: Queries,
+        precision: Any,
+        needs_weights: bool,
+        positions: Int[Array, "*batch time"] | None,
+        project: cross.Projection | None,
+        attention: masked.Attention,
+    ) -> Output:
         options = self.options
-        if self.cache.flags.audit:
-            stand_ins.fields(options)
         scale = query.shape[-1] ** -0.5 if options.scale is None else options.scale
         if is_traced(scale):  # as `1 / jnp.sqrt(head_dim)` is, under `jit`
             query, scale = (query * scale).astype(query.dtype), 1.0
@@ -253,7 +267,7 @@ class AttentionCall:
             held, groups = self._entry_to_read(tokens.key, tokens.value, groups)
             source, slots = None if self.cache.only_allocates else held, held.capacity
         elif source is not None:
-            groups = self._groups_of_reader(groups)
+            groups = self.with_shared_groups(groups)
             slots = None if source.call.uncached else source.call.capacity
         if groups.prefix_lengths is not None:
             groups = dataclasses.replace(groups, prefix_lengths=jnp.asarray(groups.prefix_lengths))
@@ -266,7 +280,7 @@ class AttentionCall:
         )
         note = None
         if self.cached and source is not None and self.cache.flags.watches_masks:
-            given = self._on_the_left(self._given_mask, query.shape, slots_in_order, True)
+            given = self._on_the_left(self.given_mask, query.shape, slots_in_order, True)
             source, groups, note = hidden.before_call(self.cache, source, groups, self.run, *given)
         if self.cached and source is not None:
             self._check_room(source)
@@ -345,7 +359,7 @@ class AttentionCall:
 
     def _check_shared(self) -> None:
         kv, options = self.shared, self.options
-        if not isinstance(kv, KV | stand_ins.Shared):
+        if not isinstance(kv, KV | Surveyed):
             raise TypeError(f"`shared_kv` must be what `return_kv=True` gave, got {kv!r:.80}.")
         if self.cache.has_entry():
             raise self.cache.misfit("a layer that is given `shared_kv` stores nothing")
@@ -358,7 +372,7 @@ class AttentionCall:
                 f"rows and tokens, of the call that returned it: {theirs}. It has {ours}."
             )
 
-    def _groups_of_reader(self, own: Groups) -> Groups:
+    def with_shared_groups(self, own: Groups) -> Groups:
         """Those of the layer that shares its keys, but for any that this call names."""
         theirs, index = jax.tree.map(
             lambda x: x.reshape(self.batch + x.shape[1:]), (self.shared.groups, self.shared.index)

@@ -157,7 +157,7 @@ class LayerCache(abc.ABC):
     @property
     def is_direct(self) -> bool:
         """Whether the user feeds the model, with nothing of ours around the call."""
-        return self.flags.is_direct and not (self.only_allocates or self.flags.stand_ins)
+        return self.flags.is_direct and not self.only_allocates
 
     def _audit(self, entry: Entry | None, time: int) -> None:
         """In generation's trial pass of one token, raises on a breach of the model contract."""

@@ -40,8 +40,6 @@ def positions_of(
     before = Counter.empty(batch, size=limit) if entry is None else entry
 
     steps = jnp.arange(time, dtype=jnp.int32).reshape((1,) * len(batch) + (-1,))
-    if cached and cache.flags.stand_ins:
-        return stand_ins.POSITIONS.bind(before.index[..., None] + steps)
     if segment_ids is None:
         positions, start, counts = before.index[..., None] + steps, before, run.lengths
         # A new entry is traced under `jit`, but it is known to be empty.
@@ -55,15 +53,15 @@ def positions_of(
     after = counters.advance(start, jnp.asarray(counts), time)
     if cached:
         cache.write(before if cache.only_allocates else after)
-    if limit is None:
-        return run.back(positions)
-
-    failed = after.fault != 0
-    if cached and cache.is_direct and not cache.peeks:
-        _flag_attention(cache, failed)
-    # Padding may run past the table, and must still look something up.
-    is_lost = failed[..., None] & run.is_real_on_the_left
-    return run.back(jnp.where(is_lost, limit, jnp.minimum(positions, limit - 1)))
+    if limit is not None:
+        failed = after.fault != 0
+        if cached and cache.is_direct and not cache.peeks:
+            _flag_attention(cache, failed)
+        # Padding may run past the table, and must still look something up.
+        is_lost = failed[..., None] & run.is_real_on_the_left
+        positions = jnp.where(is_lost, limit, jnp.minimum(positions, limit - 1))
+    positions = run.back(positions)
+    return stand_ins.positions(positions) if cached and cache.flags.marks else positions
 
 
 def _flag_attention(cache: LayerCache, rows: Bool[Array, "*batch"]) -> None:

@@ -87,8 +87,10 @@ def _kept(
     entry = cache.read(OwnState, (batch,), time) if cached else None
     entry = cache.begin(entry, shape, cached, mode, lengths, segment_ids)
     segment_ids = segments.checked(segment_ids, shape, cached)
-    if stands_in := cached and cache.flags.stand_ins:
-        entry, segment_ids = jax.tree.map(stand_ins.ENTER.bind, entry), None
+    is_marked = cached and cache.flags.marks
+    if is_marked and segment_ids is not None:
+        # A row starts again where its caller says so, which is no concern of the proof's.
+        segment_ids = stand_ins.stood_in(segment_ids, jnp.zeros_like)
     run = Run.of(entry, lengths, shape)
 
     # NNX's `init_cache` does not know the shapes, and leaves an entry with no arrays.
@@ -117,7 +119,7 @@ def _kept(
         cache.write(before if cache.only_allocates else after)
     failed = (after.fault != 0)[:, None] & real
     y = run.back(jax.tree.map(lambda leaf: _nan_where(failed, leaf), y))
-    return stand_ins.recurrent(x, y, shape) if stands_in else y
+    return stand_ins.recurrent(y, x) if is_marked else y
 
 
 def over_tokens(

@@ -1,208 +1,335 @@
-"""What the cached layers do in the trace from which a model is proved.
+"""Marks the cached layers in a trace, so that one trace serves both a program and its proof.
 
-A layer is trusted to mix tokens. Its stand-in makes each token's output from that token's inputs
-alone, so whatever else mixes tokens in the trace, or follows their index, is the model's doing.
+A layer is trusted to mix tokens. Its result passes through the primitive `stand_in`, which a
+program takes for the identity. The proof reads a stand-in there: a function that makes each token's
+output from that token's inputs alone. Whatever still mixes tokens, or follows their index in the
+call, is then the model's doing.
 """
 
+import dataclasses
 import functools
 import zlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
-from jaxtyping import Array, Bool, Float, Int
+from jax.extend.core import ClosedJaxpr, Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from flax_cached_attn.attention import masked
-from flax_cached_attn.attention.options import Heads, Options
 from flax_cached_attn.attention.spans import Groups
-from flax_cached_attn.core.checks import is_traced
+from flax_cached_attn.core.jaxprs import STAND_IN
 
-# Up to this `max_length`, generation gives a layer no other capacity, so a model may rely on it.
-_ONE_CAPACITY = 256
-# Otherwise an `attention_fn` gets at least so many slots, which hold any two of the proof's calls.
-_FEWEST_SLOTS = 61
+Tree = TypeVar("Tree")
+DIGEST = 32
 
 
-def _marker(name: str) -> Primitive:
-    """A primitive that returns its operand. Its axes are counted from the last."""
-    marker = Primitive(name)
-    marker.def_impl(lambda x, **params: x)
-    marker.def_abstract_eval(lambda x, **params: x)
-    mlir.register_lowering(marker, lambda context, x, **params: [x])
+@dataclasses.dataclass(frozen=True)
+class _StandIn:
+    """`function(real, *operands, **settings)` on flat arrays, under `depth` levels of `vmap`."""
+
+    function: Callable[..., Any]
+    structure: Any
+    settings: tuple[tuple[str, Any], ...]
+    depth: int = 0
+
+    def __call__(self, *leaves: Array) -> list[Array]:
+        if self.depth:
+            return jax.vmap(dataclasses.replace(self, depth=self.depth - 1))(*leaves)
+        arguments = self.structure.unflatten(leaves)
+        return jax.tree.leaves(self.function(*arguments, **dict(self.settings)))
+
+
+def stood_in(real: Tree, function: Callable[..., Tree], *operands: Any, **settings: Any) -> Tree:
+    """`real`, in whose place the proof reads `function(real, *operands, **settings)`.
+
+    The function is traced only if the proof asks for it. Its settings must be hashable.
+    """
+    leaves, structure = jax.tree.flatten((real, *operands))
+    result = jax.tree.structure(real)
+    stand_in = _StandIn(function, structure, tuple(settings.items()))
+    return result.unflatten(_PRIMITIVE.bind(*leaves, stand_in=stand_in, results=result.num_leaves))
+
+
+@functools.lru_cache(maxsize=256)
+def traced(stand_in: _StandIn, operands: tuple[Any, ...]) -> ClosedJaxpr:
+    return jax.make_jaxpr(stand_in)(*operands)
+
+
+def _batched(axis: Any, operands: Any, axes: Any, stand_in: _StandIn, results: int) -> Any:
+    operands = [
+        jnp.broadcast_to(x, (axis.size, *jnp.shape(x))) if at is None else jnp.moveaxis(x, at, 0)
+        for x, at in zip(operands, axes, strict=True)
+    ]
+    deeper = dataclasses.replace(stand_in, depth=stand_in.depth + 1)
+    return _PRIMITIVE.bind(*operands, stand_in=deeper, results=results), [0] * results
+
+
+_PRIMITIVE = Primitive(STAND_IN)
+_PRIMITIVE.multiple_results = True
+_PRIMITIVE.def_impl(lambda *x, stand_in, results: x[:results])
+_PRIMITIVE.def_abstract_eval(lambda *x, stand_in, results: x[:results])
+mlir.register_lowering(_PRIMITIVE, lambda context, *x, stand_in, results: x[:results])
+batching.fancy_primitive_batchers[_PRIMITIVE] = _batched
+ad.primitive_jvps[_PRIMITIVE] = lambda primals, tangents, **params: (
+    _PRIMITIVE.bind(*primals, **params),
+    tangents[: params["results"]],
+)
+
+
+def _signal(name: str) -> Primitive:
+    """A primitive of the stand-ins, which only the proof interprets. It has its operand's type."""
+    signal = Primitive(name)
+    signal.def_abstract_eval(lambda x, **params: x)
 
     def batched(_: Any, operands: Any, axes: Any, **params: Any) -> tuple[Array, int | None]:
         (x,), (axis,) = operands, axes
         moved = x if axis is None else jnp.moveaxis(x, axis, 0)
-        return marker.bind(moved, **params), axis and 0
+        return signal.bind(moved, **params), axis and 0
 
-    batching.fancy_primitive_batchers[marker] = batched
-    return marker
+    batching.fancy_primitive_batchers[signal] = batched
+    return signal
 
 
-# `[batch, time]` values, each of which belongs to its own token.
-POSITIONS = _marker("positions")
+# These ask the proof for values: each token's position, `[batch, time]`; the greatest of those
+# positions; and some distances between a query and a key.
+POSITIONS, LAST, DISTANCES = _signal("positions"), _signal("last"), _signal("distances")
+# These show it digests, `[batch, time, DIGEST]`: of what a layer is given, and of what a recurrence
+# computes. That of the source of a layer with `static_kv` has one column.
+INPUTS, RECURRENCE, SOURCE = _signal("inputs"), _signal("recurrence"), _signal("source")
 # A mask over the call's own tokens on top of the layer's rule: `[2, batch, heads, time, time]`.
-MASK = _marker("mask")
+MASK = _signal("mask")
 # A mask over the slots of the cache, which a step can honour.
-SLOT_MASK = _marker("slot_mask")
+SLOT_MASK = _signal("slot_mask")
 # The output of an `attention_fn`, which numbers must judge.
-CUSTOM = _marker("custom_attention")
-# Between these two lies the function of a `Recurrent`. The second has a digest of its outputs,
-# `[batch, time, DIGEST]`, which numbers must judge.
-ENTER, LEAVE = _marker("enter_recurrent"), _marker("leave_recurrent")
-DIGEST = 32
-# The name under which a stand-in computes with numbers that are not the model's.
-SCOPE = "fca_stand_in"
+CUSTOM = _signal("custom_attention")
+SIGNALS = {POSITIONS, LAST, DISTANCES, INPUTS, RECURRENCE, SOURCE, MASK, SLOT_MASK, CUSTOM}
 
 
-class Shared(NamedTuple):
-    """Stands in for `step.KV`."""
+def positions(real: Int[Array, "*batch time"]) -> Int[Array, "*batch time"]:
+    return stood_in(real, POSITIONS.bind)
 
-    key: Float[Array, "*batch time kv_heads key_dim"]
-    value: Float[Array, "*batch time kv_heads value_dim"]
-    groups: Groups
-    held: Any  # each row's tokens before the call
+
+def all_real(is_real: Bool[Array, "..."]) -> Bool[Array, "..."]:
+    """Which tokens are real. The proof takes them all to be, and so holds padding to its rule."""
+    return stood_in(is_real, jnp.ones_like)
 
 
 def attention(
     call: Any,
+    attend: Callable[..., Array],
     query: Float[Array, "*batch time heads key_dim"],
     project: Callable[[], tuple[Array, Array]] | None,
-    positions: Int[Array, "*batch time"] | None,
-    custom: masked.Attention | None,
+    function: masked.Attention,
+    is_custom: bool,
+    rotated_by: Int[Array, "*batch time"] | None,
 ) -> Float[Array, "*batch time heads value_dim"]:
-    """Stands in for `AttentionCall.attend`. `custom` is what would run in a kernel's place."""
-    arguments, rank = call.arguments, query.ndim
-    if call.kv is not None:
-        key, value, _, held = call.kv
-    else:
-        key, value = (x.data for x in call.entry.stored) if project is None else project()
-        held = held_by(call)
-    with jax.named_scope(SCOPE):
-        own = POSITIONS.bind(
-            held[..., None] + jax.lax.broadcasted_iota(held.dtype, query.shape[:-2], rank - 3)
-        )
-    output = jnp.zeros_like(query, shape=(*query.shape[:-1], value.shape[-1]))
-    terms = [_mean(query, -1), fields(call.options)]
-    if project is not None or call.kv is not None:
-        axes = (-3, -2) if call.options.static_kv else (-2,)
-        terms += [_mean(value, axes), _mean(key, (*axes, -1))]
-    for per_token in (own, positions, call.groups.block_ids):
-        if per_token is not None:
-            terms.append(jnp.sin(per_token)[..., None, None])
-    for per_row in (arguments.lengths, arguments.prefix_lengths):
-        if per_row is not None:
-            terms.append(jnp.sin(jnp.asarray(per_row))[..., None, None, None])
-    if arguments.sinks is not None:
-        terms.append(_mean(arguments.sinks[...]).reshape(()))
-    if arguments.bias is not None:
-        table = jnp.tanh(arguments.bias_table(query.shape[-2], own.ravel()))
-        terms.append(_mean(table, 0).reshape(*own.shape, 1, 1))
-    if custom is not None:
-        seen, key, value = arguments.mask, key.astype(query.dtype), value.astype(query.dtype)
-        if not call.options.static_kv:
-            key, value, seen = _slots(call.options, key, value, own, held)
-        terms.append(CUSTOM.bind(custom(query, key, value, seen, None)))
-    if arguments.mask is not None:
-        mask = masked.with_rank(arguments.mask, rank)
-        if call.options.static_kv:
-            terms.append(_mean(mask, -1).swapaxes(-2, -3))
-        elif mask.shape[-1] not in (1, call.time):
-            mask = SLOT_MASK.bind(mask, path=call.cache.path)
-            terms.append(_mean(mask, -1).swapaxes(-2, -3))
-        else:
-            _show_mask(call, mask)
-    return functools.reduce(_plus, terms, output)
+    """Marks `attend(project, function)`, which does the work of an `AttentionCall`.
 
-
-def held_by(call: Any) -> Int[Array, "*batch"]:
-    return jnp.zeros(call.batch, jnp.int32) if call.entry is None else call.entry.index
-
-
-def fields(options: Options) -> Float[Array, "..."]:
-    """A number for a layer's fields, by which a trace shows whether they follow the length."""
-    numbers = [x for x in (options.scale, options.logit_softcap) if x is not None]
-    fixed = options.rope, options.chunk_size, *(float(x) for x in numbers if not is_traced(x))
-    # Python's `hash` of `None` or of a string is another number in each process.
-    code = jax.lax.sin(np.float32(zlib.crc32(repr(fixed).encode()) % 2**24))
-    return sum((_mean(x).reshape(()) for x in numbers if is_traced(x)), code)
-
-
-@jax.named_scope(SCOPE)
-def _slots(
-    options: Options,
-    key: Heads,
-    value: Heads,
-    positions: Int[Array, "*batch time"],
-    held: Int[Array, "*batch"],
-) -> tuple[Heads, Heads, Bool[Array, "*batch 1 time slots"]]:
-    """Keys, values and a mask as a cache gives them, but which follow from positions alone.
-
-    What a query may see is then the same in any call. The other slots, and a ring's order, are not.
+    The model's own functions are called once, by `attend`, and what they give is collected here.
     """
-    time, most = positions.shape[-1], options.max_length
-    size = most if most and most <= _ONE_CAPACITY else max(2 * time + 3, _FEWEST_SLOTS)
-    held = held[..., None]
-    places = jax.lax.broadcasted_iota(held.dtype, (*held.shape[:-1], size), held.ndim - 1)
-    places = (places + held) % size if options.reach else places
-    contents = jnp.where(places < held + time, places + 1, 0)[..., None, None]
+    options, arguments = call.options, call.arguments
+    held = call.shared.index.reshape(call.batch) if call.entry is None else call.entry.index
+    per_token, shared = [query, call.groups.block_ids], [arguments.sink_logits(query.shape[-2])]
+    customs: list[Array] = []
+    biases: list[Array] = []
 
-    def like(x: Heads) -> Heads:
-        shape = (*places.shape, *x.shape[-2:])
-        features = jax.lax.broadcasted_iota(jnp.float32, shape, len(shape) - 1)
-        return jnp.sin(contents * (1 + features)).astype(x.dtype)
+    def marked_project() -> tuple[Array, Array]:
+        assert project is not None
+        if options.static_kv:
+            return stood_in(project(), _source)
+        per_token.append(key_and_value := project())
+        return key_and_value
 
-    return like(key), like(value), places[..., None, None, :] <= positions[..., None, :, None]
+    def marked_function(*given: Any) -> Array:
+        given = stood_in(given, _slots, query, held, reach=options.reach, is_own=call.causal)
+        customs.append(function(*given))
+        return customs[-1]
 
+    def marked_bias(distances: Int[Array, " n"]) -> Float[Array, "heads n"]:
+        biases.append(arguments.bias_table(query.shape[-2], stood_in(distances, DISTANCES.bind)))
+        return biases[-1]
 
-def _show_mask(call: Any, mask: Bool[Array, "*#batch #heads #time #time"]) -> None:
-    options, time = call.options, call.time
-    keys = jnp.arange(time).reshape((1,) * (mask.ndim - 1) + (time,))
-    queries = keys.swapaxes(-1, -2)
-    groups, start = call.groups.over(call.kv.groups), jnp.zeros(call.batch, jnp.int32)
-    ahead, behind = groups.spans(start, time, options.chunk_size)
-    rule = keys <= (queries if ahead is None else queries + ahead[..., None, :, None])
-    if behind is not None:
-        rule &= queries - keys <= behind[..., None, :, None]
-    if options.window:
-        rule &= queries - keys < options.window
-    shape = (*call.batch, mask.shape[-3], time, time)
-    MASK.bind(
-        jnp.stack([jnp.broadcast_to(x, shape) for x in (mask, rule)], -5),
-        path=call.cache.path,
-        is_causal=bool(options.causal or options.reach),
+    if arguments.bias is not None:
+        call.arguments = dataclasses.replace(arguments, bias=marked_bias)
+    output = attend(project and marked_project, marked_function if is_custom else function)
+
+    mask, slot_masks, kind = call.given_mask, call.cache.flags.slot_masks, None
+    if mask is not None:
+        is_square = jnp.shape(mask)[-1:] in ((), (1,), (call.time,))
+        is_over_slots = not is_square if slot_masks is None else call.cache.path in slot_masks
+        kind = "source" if options.static_kv else "slots" if is_over_slots else "tokens"
+        mask = mask if is_square or kind != "tokens" else None
+    numbers = [x for x in (options.scale, options.logit_softcap) if x is not None]
+    fields = options.rope, options.reach, options.chunk_size
+    groups = Groups(call.groups.prefix_lengths, call.groups.block_ids)
+    if call.shared is not None:
+        groups = call.with_shared_groups(groups)
+    return stood_in(
+        output,
+        _attention,
+        held,
+        [*per_token, rotated_by],
+        [x if x is None else jnp.asarray(x) for x in (arguments.lengths, arguments.prefix_lengths)],
+        [*shared, *numbers],
+        customs,
+        biases,
+        mask,
+        dataclasses.replace(groups, segment_ids=None, hidden=None),
+        # Python's `hash` of `None` or of a string is another number in each process.
+        code=zlib.crc32(repr(fields).encode()) % 2**24,
+        mask_of=mask is not None
+        and _MaskOf(kind, call.cache.path, options.window, options.chunk_size, options.causal),
     )
 
 
-def recurrent(x: Any, y: Any, shape: tuple[int, ...]) -> Any:
-    """Stands in for the outputs of a recurrence over `[batch, time]` tokens, begun with `ENTER`.
+@dataclasses.dataclass(frozen=True)
+class _MaskOf:
+    """What a mask's last axis is (`"tokens"`, `"slots"` or `"source"`), and its layer's fields."""
 
-    Its real outputs reach no later layer, which would magnify their rounding.
+    kind: str | None
+    path: str
+    window: int | None
+    chunk_size: int | None
+    causal: bool
+
+
+def _attention(
+    real: Float[Array, "*batch time heads value_dim"],
+    held: Int[Array, "*batch"],
+    per_token: Any,
+    per_row: Any,
+    shared: Any,
+    customs: Sequence[Float[Array, "*batch time heads value_dim"]],
+    biases: Sequence[Float[Array, "heads n"]],
+    mask: Shaped[Array, "..."] | None,
+    groups: Groups,
+    code: int,
+    mask_of: _MaskOf,
+) -> Float[Array, "*batch time heads value_dim"]:
+    own = POSITIONS.bind(jnp.broadcast_to(held[..., None], real.shape[:-2]))
+    rank, per_token = own.ndim, [own, per_token, [CUSTOM.bind(x) for x in customs]]
+    if mask is not None:
+        mask = masked.with_rank(mask, real.ndim)
+        if mask_of.kind == "slots":
+            slots = jax.lax.broadcasted_iota(own.dtype, mask.shape, mask.ndim - 1)
+            mask = SLOT_MASK.bind(mask, path=mask_of.path) & (slots <= own[..., None, :, None])
+        if mask_of.kind == "tokens":
+            _show_mask(mask, own.shape, groups, mask_of)
+        else:
+            keys = jax.lax.broadcasted_iota(jnp.float32, mask.shape, mask.ndim - 1)
+            per_token.append(jnp.where(mask, jnp.cos(keys), 0).sum(-1).swapaxes(-1, -2))
+    shared = [shared, np.int32(code), [jnp.tanh(table[:, -2:]).mean(1) for table in biases]]
+    total = (
+        _summary(per_token, rank) + _summary(per_row, rank - 1, rank) + _summary(shared, 0, rank)
+    )
+    return _spread(total, real)
+
+
+def _summary(tree: Any, leading: int, rank: int | None = None) -> Float[Array, "..."]:
+    """One number for each index of the arrays' `leading` axes, which depends on all the rest."""
+    total = jnp.zeros((1,) * (rank or leading), jnp.float32)
+    for number, leaf in enumerate(jax.tree.leaves(tree)):
+        is_float = jnp.issubdtype(leaf.dtype, jnp.inexact)
+        flat = leaf.reshape(*leaf.shape[:leading], -1).real.astype(jnp.float32)
+        weights = np.cos(np.arange(flat.shape[-1], dtype=np.float32) + number)
+        part = (jnp.arcsinh(flat) if is_float else jnp.sin(flat)) @ (weights / len(weights) ** 0.5)
+        missing = (1,) * (leading - part.ndim), (1,) * (total.ndim - leading)
+        total += part.reshape(missing[0] + part.shape + missing[1])
+    return total
+
+
+def _waves(total: Float[Array, "*leading"], shape: tuple[int, ...]) -> Float[Array, "..."]:
+    """An array of `[*leading, *shape]` whose elements all differ, and depend on `total`."""
+    phases = np.arange(np.prod(shape, dtype=int), dtype=np.float32)
+    phases = phases.reshape((1,) * total.ndim + shape)
+    return jnp.sin(total.reshape(total.shape + (1,) * len(shape)) + phases) / 2
+
+
+def _spread(total: Float[Array, "*batch time"], real: Tree) -> Tree:
+    """Shows the proof a layer's inputs, and makes outputs of the types of `real` from them."""
+    total = INPUTS.bind(_waves(total, (DIGEST,)))[..., 0]
+    return jax.tree.map(
+        lambda x: jnp.broadcast_to(_waves(total, x.shape[total.ndim :]), x.shape).astype(x.dtype),
+        real,
+    )
+
+
+def marks_a_source(equation: Any) -> bool:
+    return equation.primitive is _PRIMITIVE and equation.params["stand_in"].function is _source
+
+
+def _source(real: tuple[Array, Array]) -> tuple[Array, Array]:
+    SOURCE.bind(_waves(_summary(real, real[0].ndim - 3), (1, DIGEST)))
+    return real
+
+
+def _slots(
+    real: tuple[Any, ...],
+    query: Float[Array, "*batch time heads key_dim"],
+    held: Int[Array, "*batch"],
+    reach: int | None,
+    is_own: bool,
+) -> tuple[Any, ...]:
+    """The arguments of an `attention_fn` as a cache gives them, but made from positions alone.
+
+    What a query may see is then the same in any call. The other slots, and a ring's order, are not.
     """
+    key, value, mask, bias = real[1:]
+    own = POSITIONS.bind(jnp.broadcast_to(held[..., None], query.shape[:-2]))
+    places = (jnp.arange(key.shape[-3], dtype=own.dtype) + bool(reach)) % key.shape[-3]
+    contents = places + 1
+    if is_own:
+        contents = jnp.where(places <= LAST.bind(jnp.zeros((), own.dtype)), contents, 0)
+        ends = (own % reach if reach else own)[..., None, :, None]
+        mask = jnp.broadcast_to(places.reshape((1,) * own.ndim + (1, -1)) <= ends, mask.shape)
+    elif mask is not None:
+        mask = jnp.ones(mask.shape, mask.dtype)
+
+    def like(x: Array) -> Array:
+        rates = np.arange(1, x.shape[-1] + 1, dtype=np.float32)
+        return jnp.broadcast_to(jnp.sin(contents[:, None, None] * rates[None, None]), x.shape)
+
+    key, value = (like(x).astype(x.dtype) for x in (key, value))
+    bias = None if bias is None else jnp.zeros(bias.shape, bias.dtype)
+    return query.astype(real[0].dtype), key, value, mask, bias
+
+
+def _show_mask(
+    mask: Bool[Array, "*#batch #heads #time #time"],
+    shape: tuple[int, ...],
+    groups: Groups,
+    layer: _MaskOf,
+) -> None:
+    *batch, time = shape
+    keys = jnp.arange(time).reshape((1,) * (mask.ndim - 1) + (time,))
+    queries = keys.swapaxes(-1, -2)
+    ahead, behind = groups.spans(jnp.zeros(batch, jnp.int32), time, layer.chunk_size)
+    rule = keys <= (queries if ahead is None else queries + ahead[..., None, :, None])
+    if behind is not None:
+        rule &= queries - keys <= behind[..., None, :, None]
+    if layer.window:
+        rule &= queries - keys < layer.window
+    both = [jnp.broadcast_to(x, (*batch, mask.shape[-3], time, time)) for x in (mask, rule)]
+    is_causal = bool(layer.causal or layer.window or layer.chunk_size)
+    MASK.bind(jnp.stack(both, -5), is_causal=is_causal)
+
+
+def recurrent(y: Tree, x: Any) -> Tree:
+    """Marks the `[batch, time, ...]` outputs `y` that a recurrence has computed from `x`."""
+    return stood_in(y, _recurrent, x)
+
+
+def _recurrent(y: Tree, x: Any) -> Tree:
+    """The real outputs reach no later layer, which would magnify their rounding."""
 
     def digest(leaf: Array) -> Float[Array, "batch time digest"]:
-        flat = leaf.reshape(*shape, -1).real.astype(jnp.float32)
+        flat = leaf.reshape(*leaf.shape[:2], -1).real.astype(jnp.float32)
         flat = jnp.pad(flat, ((0, 0), (0, 0), (0, -flat.shape[-1] % DIGEST)))
-        return flat.reshape(*shape, -1, DIGEST).sum(-2)
+        return flat.reshape(*flat.shape[:2], -1, DIGEST).sum(-2)
 
-    read = LEAVE.bind(sum(map(digest, jax.tree.leaves(y))))
-    inputs = sum(_mean(leaf.reshape(*shape, -1), -1)[..., 0] for leaf in jax.tree.leaves(x))
-    inputs += jnp.where(False, read[0, 0, 0], 0)  # keeps what the function closes over in the trace
-
-    def like(leaf: Array) -> Array:
-        return _plus(jnp.zeros_like(leaf), inputs.reshape(shape + (1,) * (leaf.ndim - 2)))
-
-    return jax.tree.map(like, y)
-
-
-@jax.named_scope(SCOPE)
-def _mean(x: Any, axes: Any = None) -> Array:
-    return jnp.mean(x, axes, keepdims=True)
-
-
-def _plus(output: Array, term: Array) -> Array:
-    return output + term.reshape((1,) * (output.ndim - term.ndim) + term.shape).astype(output.dtype)
+    RECURRENCE.bind(sum(map(digest, jax.tree.leaves(y))))
+    return _spread(_summary(x, 2), y)

@@ -121,15 +121,18 @@ def step(
     rows = (math.prod(batch),)
     tokens, source = reshaped(source, batch, rows, tokens)
     if kernel is None:
-        output, entry, kv = _compiled(options, source, tokens, terms)
+        output, entry, kv = attend_in_cache(options, source, tokens, terms)
     else:
         output, entry, kv = _step(options, kernel, source, tokens, terms)
     return *reshaped(entry, rows, batch, output), kv
 
 
-# The layers of a model mostly look alike, and `jit` lets them share one trace.
+# The layers of a model mostly look alike, and `jit` lets them share one trace. The proof knows
+# this function by its name, and does not look inside.
 @functools.partial(jax.jit, static_argnums=0)
-def _compiled(options: StepOptions, source: Source, tokens: Tokens, terms: ScoreTerms) -> Stepped:
+def attend_in_cache(
+    options: StepOptions, source: Source, tokens: Tokens, terms: ScoreTerms
+) -> Stepped:
     kernel = functools.partial(dispatch.attend, backend=options.backend)
     local = functools.partial(_step, options, kernel)
     key = source.call.key.data if isinstance(source, KV) else tokens.key

@@ -1,5 +1,6 @@
 """Makes an empty cache from its shapes, and lays a cache out on a mesh."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,21 @@ def require_cache(name: str, cache: Cache) -> None:
             f"{name} made no cache. Import its attention layers from "
             "flax_cached_attn and build them with `decode=True`."
         )
+
+
+def resized(leaf: Any, axis: int, size: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*leaf.shape[:axis], size, *leaf.shape[axis + 1 :]), leaf.dtype)
+
+
+def resized_types(shapes: Cache, batch: int, capacity: int) -> Cache:
+    """The types of a cache like this one, with so many rows and, but for its rings, slots."""
+
+    def sized(path: str, entry: Any) -> Entry:
+        entry = entry.map_rows(lambda leaf: resized(leaf, entry.marker.ndim, batch))
+        slots = functools.partial(resized, axis=entry.index.ndim, size=capacity)
+        return entry.map_slots(slots) if entry.resizable else entry
+
+    return map_entries(sized, shapes)
 
 
 def zeros(shapes: Cache, split: Split | None) -> Any:

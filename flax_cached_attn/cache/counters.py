@@ -15,6 +15,7 @@ from flax_cached_attn.cache.entry import (
     OPTIONAL,
     OUT_OF_RANGE,
     OUT_OF_STEP,
+    PAST_A_TABLE,
     REWOUND_TOO_FAR,
     SAW_HIDDEN,
     SPLIT_BLOCK,
@@ -233,6 +234,7 @@ def raise_fault(entry: Entry, path: str) -> None:
             "holds tokens that a `mask` hid. A mask lasts one call, so later tokens would see "
             "them; keep padding out of the cache with `with_attention_mask`"
         ),
+        PAST_A_TABLE: "has more tokens than the table that the model's positions index",
         OUT_OF_STEP: "has different lengths in different layers",
         LEFT_BEHIND: "came in a cache that had nothing for one of the model's layers",
     }

@@ -26,6 +26,7 @@ SPLIT_BLOCK = -5
 NO_SOURCE = -6
 OUT_OF_STEP = -7
 SAW_HIDDEN = -8
+PAST_A_TABLE = -9
 # This and every number below it is a `HiddenNote`.
 HIDDEN = -16
 

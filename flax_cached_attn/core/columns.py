@@ -15,9 +15,9 @@ def read_columns(
     """Columns past the end repeat the last. NumPy arrays give a NumPy array."""
     xp = np if isinstance(array, np.ndarray) and isinstance(first, np.ndarray) else jnp
     columns = first[:, None] + xp.arange(count, dtype=np.int32)[None]
-    columns = columns.reshape(columns.shape + (1,) * (array.ndim - 2))
     if xp is np:
-        return np.take_along_axis(array, columns.clip(0, array.shape[1] - 1), axis=1)
+        return array[np.arange(len(array))[:, None], columns.clip(0, array.shape[1] - 1)]
+    columns = columns.reshape(columns.shape + (1,) * (array.ndim - 2))
     return jnp.take_along_axis(array, columns, axis=1, mode="clip")
 
 
@@ -35,9 +35,14 @@ def with_width(array: Shaped[Any, "batch old *rest"], width: int, padding: Any =
     """Cuts the second axis, or pads it."""
     if array.shape[1] >= width:
         return array if array.shape[1] == width else array[:, :width]
+    if isinstance(array, np.ndarray) and not is_traced(
+        padding
+    ):  # `np.pad` takes ten times as long.
+        wider = np.full((len(array), width, *array.shape[2:]), padding, array.dtype)
+        wider[:, : array.shape[1]] = array
+        return wider
     widths = [(0, 0), (0, width - array.shape[1]), *[(0, 0)] * (array.ndim - 2)]
-    xp = np if isinstance(array, np.ndarray) and not is_traced(padding) else jnp
-    return xp.pad(array, widths, constant_values=padding)
+    return jnp.pad(array, widths, constant_values=padding)
 
 
 def first_columns(

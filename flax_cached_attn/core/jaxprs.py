@@ -1,17 +1,14 @@
 """What the package's interpreters of jaxprs share."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Literal
-
-from flax_cached_attn.core.checks import is_traced
 
 Values = Sequence[Any]
 _CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "on_a_cpu"}
+# The operation with which a cached layer marks its results for the proof.
+STAND_IN = "stand_in"
 # The operations that draw random numbers, which are their last result.
 DRAWS = ("random_bits", "rng_bit_generator")
 
@@ -50,6 +47,11 @@ def called(equation: Any) -> Any:
     return equation.params.get("jaxpr", equation.params.get("call_jaxpr")) if is_call else None
 
 
+def passed_through(equation: Any, inputs: list[Any]) -> list[Any] | None:
+    """The results of an operation that is only there for the proof, and otherwise `None`."""
+    return inputs[: len(equation.outvars)] if equation.primitive.name == STAND_IN else None
+
+
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Every operation of a jaxpr, those of inner functions and loops included."""
     pending, seen = [jaxpr], set()
@@ -62,29 +64,10 @@ def equations(jaxpr: Any) -> Iterator[Any]:
                     pending.append(inner)
 
 
-def draws_in(jaxpr: Any) -> set[tuple[int, ...]]:
+def draws_in(jaxpr: Any) -> frozenset[tuple[int, ...]]:
     """The shapes of the arrays of random numbers that it draws."""
-    return {e.outvars[-1].aval.shape for e in equations(jaxpr) if e.primitive.name in DRAWS}
-
-
-def numbers_in(closed: Any) -> frozenset[float]:
-    """Those that Python has put into a jaxpr, as `extremes` gives them."""
-    found = list(equations(closed))
-    values = {id(v.val): v.val for e in found for v in e.invars if type(v) is Literal}
-    for jaxpr in (closed, *(inner for e in found for inner in inner_jaxprs(e))):
-        values |= {id(value): value for value in getattr(jaxpr, "consts", ())}
-    return frozenset().union(*map(extremes, values.values()))
-
-
-def extremes(constant: Any) -> set[float]:
-    """Its least and greatest finite numbers, unless it is so large that it must be a weight."""
-    if np.size(constant) > 2**12 or is_traced(constant):
-        return set()
-    kind = getattr(constant, "dtype", type(constant))
-    if not (jnp.issubdtype(kind, jnp.floating) or jnp.issubdtype(kind, jnp.integer)):
-        return set()
-    numbers = [x for x in np.asarray(constant, float).ravel().tolist() if math.isfinite(x)]
-    return {min(numbers), max(numbers)} if numbers else set()
+    draws = (e for e in equations(jaxpr) if e.primitive.name in DRAWS)
+    return frozenset(e.outvars[-1].aval.shape for e in draws)
 
 
 def inner_jaxprs(equation: Any) -> Iterator[Any]:

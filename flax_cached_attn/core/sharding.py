@@ -146,7 +146,15 @@ class Placement:
         """A result as JAX arrays, on the caller's mesh or device."""
         if (mesh := self.mesh) is not None:
             return jax.tree.map(lambda leaf: _viewed_on(mesh, leaf), tree)
-        return tree if is_traced(tree) else jax.device_put(tree, self.device)
+        if is_traced(tree):
+            return tree
+        leaves, structure = jax.tree.flatten(tree)
+        away = [i for i, leaf in enumerate(leaves) if self.device or not is_concrete(type(leaf))]
+        for i, moved in zip(
+            away, jax.device_put([leaves[i] for i in away], self.device), strict=True
+        ):
+            leaves[i] = moved
+        return structure.unflatten(leaves)
 
 
 def committed_device(tree: Any) -> Any:

@@ -66,6 +66,11 @@ def inserted(packed: Any, rows: Int[Array, " n"], other: Any) -> Any:
 
 
 @program()
+def take_rows(tree: Any, rows: Int[Array, " n"]) -> Any:
+    return jax.tree.map(lambda x: x[rows], tree)
+
+
+@program()
 def set_rows(tree: Any, rows: Int[Array, " n"], new: Any) -> Any:
     return jax.tree.map(lambda x, y: jnp.asarray(x).at[rows].set(y, mode="drop"), tree, new)
 

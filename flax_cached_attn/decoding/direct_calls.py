@@ -17,9 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_cached_attn.attention.layer_cache import keeps_no_cache
+from flax_cached_attn.cache.allocation import resized
 from flax_cached_attn.core.trees import PackedTree, absorb_changes
 from flax_cached_attn.decoding import features, model_check
-from flax_cached_attn.decoding.inspection import resized
+from flax_cached_attn.decoding.inspection import inspected
 from flax_cached_attn.decoding.prompts import Prompts
 from flax_cached_attn.decoding.runner import OTHER_ARGUMENTS, Runner
 from flax_cached_attn.errors import Breach, ModelContractError
@@ -181,7 +182,10 @@ def _prove(example: Example, place: int, capacity: int | None) -> None:
     batch, per_token = len(position.tokens), position.among(None)
     shared = {**kwargs, OTHER_ARGUMENTS: (args[:place], args[place + 1 :])}
     runner = Runner.of(example.model, batch, shared, None, per_token).replace(in_own_loop=True)
-    runner, info, _ = model_check.checked(runner, batch, proves=True)
-    length = model_check.horizon(info, capacity or info.limit(resizable=True))
-    prompts = Prompts(position.tokens, np.ones(batch, np.int32), per_token)
-    model_check.check_steps(runner, info, prompts, min(length, _LONGEST_CHECK))
+    runner, info = inspected(runner, batch)
+    length = min(model_check.horizon(info, capacity or info.limit(resizable=True)), _LONGEST_CHECK)
+    runner = model_check.proved(runner, info, length)
+    if runner.proof is not None:
+        prompts = Prompts(position.tokens, np.ones(batch, np.int32), per_token)
+        model_check.check_steps(runner, prompts, length)
+        runner.proof.admit_shape(runner.subject, (2 if info.takes_any_batch else batch, 1))

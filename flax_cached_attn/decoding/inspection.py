@@ -11,10 +11,11 @@ import jax.numpy as jnp
 
 from flax_cached_attn.attention import agreement
 from flax_cached_attn.cache import allocation, counters, stacks
-from flax_cached_attn.cache.entry import Cache, Entry
-from flax_cached_attn.cache.leaves import entries, map_entries
+from flax_cached_attn.cache.allocation import resized
+from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.core.explicit_axes import Specs
-from flax_cached_attn.core.jaxprs import DRAWS, equations, numbers_in
+from flax_cached_attn.core.jaxprs import draws_in, equations
 from flax_cached_attn.core.sharding import Split
 from flax_cached_attn.core.trees import absorb_changes
 from flax_cached_attn.decoding import runner as running
@@ -23,6 +24,7 @@ from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.kernels.dispatch import Automatic
 from flax_cached_attn.model import waiting
 from flax_cached_attn.model.protocol import AttentionLog, CallLog, PassFlags
+from flax_cached_attn.proof.verdict import Proof
 from flax_cached_attn.rewriting.interpreter import chooser_of
 
 # A model that takes one of these batch sizes, and not only the caller's, is taken to take any.
@@ -43,8 +45,7 @@ class ModelInfo:
         step_backend: That backend, or `"xla"` if a GPU would run some layer's `"auto"` on it.
         takes_any_batch: Not so if, say, an argument that all rows share has a batch axis.
         has_segments: Whether it gives its layers `segment_ids`.
-        is_random: Whether it draws random numbers.
-        numbers: Those that its code puts into a pass of one token.
+        draws: The shapes of the random numbers that it draws for one token.
         cache_specs: If it names explicit mesh axes, the layout of each leaf of its cache.
         finds_blocks: Whether it gives its layers `block_ids` itself.
         sees_ahead: Whether it gives them those or `prefix_lengths`.
@@ -61,11 +62,10 @@ class ModelInfo:
     takes_logits_at: bool
     takes_any_batch: bool
     has_segments: bool
-    is_random: bool
     is_small: bool
-    numbers: frozenset[float]
+    draws: frozenset[tuple[int, ...]]
     cache_specs: Specs = ()
-    proof: Any = None
+    proof: Proof | None = None
     refused_chunks: set[int] = dataclasses.field(default_factory=set)
     loops: set[Hashable] = dataclasses.field(default_factory=set)
 
@@ -73,6 +73,7 @@ class ModelInfo:
         leaves, structure = jax.tree.flatten((self.held_shapes, self.outputs))
         self.types = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         self._hash, self.entries = hash(self.types), entries(self.shapes)
+        self.is_random = bool(self.draws)
         self.finds_blocks = any(entry.block_id is not None for entry in self.entries.values())
         self.sees_ahead = any(entry.prefix is not None for entry in self.entries.values())
         self.is_recurrent = any(x.rewind_limit == 0 and not x.stored for x in self.entries.values())
@@ -94,13 +95,7 @@ class ModelInfo:
 
     def cache_types(self, batch: int, capacity: int) -> Cache:
         """Of its cache as generation holds it."""
-
-        def sized(path: str, entry: Any) -> Entry:
-            entry = entry.map_rows(lambda leaf: resized(leaf, entry.marker.ndim, batch))
-            slots = functools.partial(resized, axis=entry.index.ndim, size=capacity)
-            return entry.map_slots(slots) if entry.resizable else entry
-
-        return map_entries(sized, self.held_shapes)
+        return allocation.resized_types(self.held_shapes, batch, capacity)
 
     def bytes_of_a_row(self, capacity: int) -> int:
         fixed, each = self._bytes
@@ -116,10 +111,6 @@ class ModelInfo:
     def _limits(self) -> list[int | None]:
         limits = [[e.limit for e in self.entries.values() if e.resizable == r] for r in (0, 1)]
         return [min(filter(None, found), default=None) for found in limits]
-
-
-def resized(leaf: Any, axis: int, size: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((*leaf.shape[:axis], size, *leaf.shape[axis + 1 :]), leaf.dtype)
 
 
 def inspected(runner: Runner, batch: int) -> tuple[Runner, ModelInfo]:
@@ -142,9 +133,7 @@ def inspected(runner: Runner, batch: int) -> tuple[Runner, ModelInfo]:
 def inspect_model(runner: Runner, batch: int) -> ModelInfo:
     """Checks the form of a model's cache and outputs. One trace serves all batch sizes."""
     no_rows = jax.tree.map(lambda leaf: resized(leaf, 0, 0), runner.per_row)
-    leaves, structure = jax.tree.flatten(
-        runner.replace(**no_rows, drops_masks=False, renews_keys=False, watches_masks=False)
-    )
+    leaves, structure = jax.tree.flatten(runner.replace(**no_rows, proof=None, watches_masks=False))
     types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
     # A trace's types follow `jax_enable_x64`, which sets the default float, and the current mesh.
     surroundings = jax.dtypes.canonicalize_dtype(float), jax.sharding.get_abstract_mesh()
@@ -175,11 +164,11 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
     def trial(runner: Runner, max_length: int | None = None) -> tuple[Outputs, Any]:
         flags = PassFlags(allocate=True, audit=True, unsized=True, max_length=max_length, log=calls)
         tokens = jnp.zeros((batch, 1), jnp.int32)
-        return runner.apply(flags, {}, tokens, runner.row_keywords(tokens), log)
+        return runner.apply(flags, runner.inputs(tokens, {}), log)
 
     def first_write(runner: Runner) -> None:
         tokens = jnp.zeros((batch, 1), jnp.int32)
-        runner.apply(PassFlags(), trial(runner, 2)[1], tokens, runner.row_keywords(tokens))
+        runner.apply(PassFlags(), runner.inputs(tokens, trial(runner, 2)[1]))
 
     runner = structure.unflatten([jax.ShapeDtypeStruct(*of) for of in types])
     runner = runner.replace(**jax.tree.map(lambda leaf: resized(leaf, 0, batch), runner.per_row))
@@ -223,9 +212,8 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
         takes_logits_at=runner.takes_logits_at,
         takes_any_batch=takes_any_batch,
         has_segments=bool(segmented),
-        is_random=any(e.primitive.name in DRAWS for e in operations),
         is_small=sum(math.prod(x.shape) for x in runner.model.weights.arrays) < _SMALL_MODEL,
-        numbers=numbers_in(jaxpr),
+        draws=draws_in(jaxpr),
         cache_specs=tuple(runner.explicit.last_cache) if runner.explicit else (),
     )
 

@@ -16,7 +16,7 @@ from flax_cached_attn.decoding import proposals, speculative
 from flax_cached_attn.decoding.caches import inserted, set_rows
 from flax_cached_attn.decoding.proposals import Proposal
 from flax_cached_attn.decoding.runner import Outputs
-from flax_cached_attn.decoding.state import RUNNING, LoopInputs, LoopState, plain_step, sample
+from flax_cached_attn.decoding.state import LoopInputs, LoopState, feed_last, plain_step, sample
 from flax_cached_attn.model.programs import Program, program
 from flax_cached_attn.sampling.sampler import Sampler
 
@@ -50,24 +50,9 @@ def begin(
     rows: Int[Array, " batch"],
 ) -> LoopState:
     """The state after the first token, but for its caches. Row `i` follows prompt `rows[i]`."""
-    tokens, lengths, zeros = prompts[rows], lengths[rows], jnp.zeros_like(rows)
-    last, top = last.map(lambda x: x[rows, None]), (*tokens.shape, sampler.top_logprobs)
-    state = LoopState(
-        tokens=tokens,
-        logprobs=jnp.zeros(tokens.shape, jnp.float32),
-        top_tokens=jnp.zeros(top, jnp.int32) if sampler.top_logprobs else None,
-        top_logprobs=jnp.zeros(top, jnp.float32) if sampler.top_logprobs else None,
-        aux=jax.tree.map(lambda x: jnp.zeros(tokens.shape + x.shape[2:], x.dtype), last.aux),
-        start=lengths,
-        total=lengths,
-        fed=lengths,
-        draft_fed=lengths,
-        finish=zeros + RUNNING,
-        drafted=zeros,
-        accepted=zeros,
-        steps=zeros,
-    )
-    return sample(sampler, state, last)
+    last = last.map(lambda x: x[rows])
+    state = LoopState.of_prompts(prompts[rows], lengths[rows], last.aux, sampler.top_logprobs)
+    return sample(sampler, state, last.map(lambda x: x[:, None]))
 
 
 @_on_state
@@ -103,6 +88,19 @@ def decode(
         carry = repeat(plain_step, lambda state: ~has_match(state), carry)
         return repeat(speculative.speculative_step, has_match, carry)
 
+    def from_prompts(carry: tuple[Array, LoopState, Outputs]) -> tuple[Array, LoopState, Outputs]:
+        """A plain step, of which the first has nothing to feed. So one sampler serves all."""
+        made, *fed = carry
+        lags = (fed[0].fed < fed[0].total).any()
+        # A loop of one round or none, in place of a branch, at which XLA may copy the cache.
+        _, state, outputs = while_loop(
+            lambda x: x[0], lambda x: (jnp.bool_(False), *feed_last(inputs, x[1])), (lags, *fed)
+        )
+        return made + 1, sample(inputs.sampler, state, outputs), outputs
+
+    if inputs.prefilled is not None:
+        first = jnp.int32(0), state, inputs.prefilled.map(lambda x: x[:, None])
+        return while_loop(lambda carry: goes_on(*carry[:2]), from_prompts, first)[1], None
     if inputs.num_drafts and inputs.drafter is None:
         run = functools.partial(while_loop, lambda carry: goes_on(*carry), by_turns)
     else:

@@ -15,7 +15,7 @@ from flax_cached_attn.core.explicit_axes import ExplicitAxes
 from flax_cached_attn.core.sharding import Split
 from flax_cached_attn.core.trees import PackedTree
 from flax_cached_attn.decoding import features, model_check
-from flax_cached_attn.decoding.inspection import ModelInfo
+from flax_cached_attn.decoding.inspection import ModelInfo, inspected
 from flax_cached_attn.decoding.prefill import in_chunks
 from flax_cached_attn.decoding.prompts import Prompts, checked_kwargs
 from flax_cached_attn.decoding.runner import Outputs, Runner
@@ -90,15 +90,14 @@ def step(
     )
     runner = runner.replace(in_own_loop=True, split=split, explicit=explicit)
     try:
-        runner, info, proof = model_check.checked(runner, batch, proves)
+        runner, info = inspected(runner, batch)
     except Exception as error:
         _ask_about_time(error, inputs)
         raise
     cache = model.import_cache(given)
-    capacity = model_check.check_cache_fits(info, cache, batch)
-    if proof is not None:
-        length = model_check.horizon(info, capacity)
-        model_check.check_steps(runner, info, prompts, length)
+    length = model_check.horizon(info, model_check.check_cache_fits(info, cache, batch))
+    runner = model_check.proved(runner, info, length) if proves else runner
+    model_check.check_steps(runner, prompts, length)
 
     lengths = _lengths_of_step(cache, batch)
     is_bad = features.has_negative_id(prompts, info) & (lengths > 0)

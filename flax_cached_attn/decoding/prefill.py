@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from flax_cached_attn.cache import allocation
 from flax_cached_attn.cache.entry import Cache, by_rows
 from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.columns import read_columns
@@ -43,6 +44,20 @@ def prefill(
     else:
         cache, _, last = while_loop(lambda carry: (carry[1] < lengths).any(), feed, first)
     return cache, with_valid_ids(last, tokens)
+
+
+@program(static=(3, 4))
+def short_prompts(
+    runner: Runner,
+    tokens: Int[Array, "batch width"],
+    lengths: Int[Array, " batch"],
+    capacity: int,
+    info: ModelInfo,
+) -> tuple[PackedCache, Outputs]:
+    """`prefill` in one pass, into a cache that it makes itself."""
+    empty = allocation.zeros(info.cache_types(len(tokens), capacity), None)
+    start = PackedCache.of_agreeing(empty), tokens, lengths, jnp.zeros_like(lengths)
+    return prefill.__wrapped__(runner, *start, tokens.shape[1], info)  # type: ignore[attr-defined]
 
 
 def in_chunks(

@@ -8,23 +8,27 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from flax_cached_attn.cache import operations, stacks
-from flax_cached_attn.cache.entry import Cache, by_rows
+from flax_cached_attn.cache.entry import PAST_A_TABLE, Cache, by_rows
 from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.checks import is_key
 from flax_cached_attn.core.columns import first_columns, read_columns
 from flax_cached_attn.core.explicit_axes import ExplicitAxes
 from flax_cached_attn.core.sharding import Split
-from flax_cached_attn.core.trees import PackedTree
+from flax_cached_attn.core.trees import PackedTree, absorb_changes
 from flax_cached_attn.decoding.prompts import FEATURES, Prompts
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.model.protocol import AttentionLog, Model, PassFlags
+from flax_cached_attn.proof.traces import Inputs, Subject, Trace, types_of
+from flax_cached_attn.proof.verdict import Proof
 from flax_cached_attn.rewriting.accelerate import rewritten
 
 _STATIC = {"static": True}
+_NO_LIMIT = 2**31
 _PER_ROW = "row_kwargs", "prompt_kwargs", "position_shifts", "block_ids"
 # Among the keywords that all rows share: positional arguments before the tokens, and after them.
 OTHER_ARGUMENTS = "<other arguments>"
@@ -69,8 +73,7 @@ class Runner:
         in_own_loop: Whether `prefill` or `step` calls the model, so its outputs may be anything.
         watches_masks: Whether its layers must flag a token that a mask hides, since the masks read
             tokens which no later check will see.
-        drops_masks: Whether the model's masks are proved to add nothing to its layers' rule.
-        renews_keys: Whether the model draws noise for each token, so each call needs new keys.
+        proof: If there is one, it must admit every trace of the model that a program is made from.
         split: Where the cache goes on a mesh.
         explicit: The layouts that the model expects, if it names explicit mesh axes.
     """
@@ -84,8 +87,7 @@ class Runner:
     has_aux: bool = dataclasses.field(default=False, metadata=_STATIC)
     in_own_loop: bool = dataclasses.field(default=False, metadata=_STATIC)
     watches_masks: bool = dataclasses.field(default=False, metadata=_STATIC)
-    drops_masks: bool = dataclasses.field(default=False, metadata=_STATIC)
-    renews_keys: bool = dataclasses.field(default=False, metadata=_STATIC)
+    proof: Proof | None = dataclasses.field(default=None, metadata=_STATIC)
     split: Split | None = dataclasses.field(default=None, metadata=_STATIC)
     explicit: ExplicitAxes | None = dataclasses.field(default=None, metadata=_STATIC)
 
@@ -161,7 +163,7 @@ class Runner:
             continues: Whether they follow earlier tokens even so, as those outside a prompt do.
             is_scored: Whether they are a part of a continuation that `score` was given.
         """
-        if self.renews_keys:
+        if self.proof and self.proof.renews_keys:
             self = self._with_keys_for(operations.cache_lengths(cache))
         time, last = tokens.shape[1], jnp.maximum(lengths - 1, 0)
         tokens, at = first_columns(tokens, lengths), last if last_only and time > 1 else None
@@ -173,22 +175,19 @@ class Runner:
             parts = self.prompt_kwargs, self.block_ids
             extras, blocks = jax.tree.map(lambda x: read_columns(x, in_prompt, time), parts)
             cache = cache if blocks is None else operations.with_block_ids(cache, blocks)
-        keywords = self.row_keywords(tokens, at, positions, extras)
         flags = PassFlags(
             split=None if self.explicit else self.split,
             continues=continues or in_prompt is None,
             is_scored=is_scored,
-            drops_masks=self.drops_masks,
+            slot_masks=self.proof and self.proof.slot_masks,
             watches_masks=self.watches_masks,
             is_direct=False,
         )
-
-        def call(model: Model) -> tuple[Outputs, Any]:
-            runner = self.replace(model=model)
-            apply = functools.partial(runner.apply, flags, tokens=tokens, keywords=keywords)
-            return stacks.by_layers(apply, cache) if stacks.is_unstacked(cache) else apply(cache)
-
-        outputs, cache = call(self.model) if self.explicit else rewritten(call, self.model)
+        outputs, cache, limit = self._call(flags, self.inputs(tokens, cache, at, positions, extras))
+        if limit is not None and limit < min(x.limit or _NO_LIMIT for x in entries(cache).values()):
+            is_beyond = operations.cache_lengths(cache) > limit
+            cache = operations.with_fault(cache, is_beyond, PAST_A_TABLE)
+            outputs = outputs.with_nan(is_beyond)
         if self.block_ids is not None:
             cache = operations.with_block_ids(cache, None)
         if at is not None:
@@ -200,6 +199,51 @@ class Runner:
             if not entry.holds_keys or self.watches_masks:
                 outputs = outputs.with_nan(entry.fault.reshape(-1, len(tokens)).any(0))
         return outputs, cache
+
+    def _call(self, flags: PassFlags, inputs: Inputs) -> tuple[Outputs, Cache, int | None]:
+        """Calls the model on the fast path, once the proof has admitted its trace.
+
+        Also returns how many positions the model's tables have, if the proof has found any.
+        """
+        proof, limits, is_unstacked = self.proof, [None], stacks.is_unstacked(inputs.cache)
+        # The proof cannot run a trace whose arrays are split by their types, or one that has been
+        # unrolled. It then makes a trace of the same shape for itself.
+        is_split = self.explicit or jax.sharding.get_abstract_mesh().manual_axes
+        if proof and (is_split or is_unstacked):
+            selects = inputs.logits_at is not None
+            limits.append(proof.admit_shape(self.subject, inputs.positions.shape, selects))
+        elif proof:
+            flags = dataclasses.replace(flags, marks=True)
+
+        def call(model: Model, others: Inputs) -> tuple[Outputs, Cache]:
+            def on(cache: Cache) -> tuple[Outputs, Cache]:
+                return self.apply(
+                    flags, others._replace(shared=(model, others.shared), cache=cache)
+                )
+
+            return stacks.by_layers(on, others.cache) if is_unstacked else on(others.cache)
+
+        def admit(jaxpr: ClosedJaxpr, results: tuple[Outputs, Cache]) -> None:
+            if proof and flags.marks:
+                limits.append(proof.admit(Trace(jaxpr, types_of(inputs), results), self.subject))
+
+        arguments = self.model, inputs._replace(shared=self.kwargs)
+        results = call(*arguments) if self.explicit else rewritten(call, *arguments, inspect=admit)
+        return *results, limits[-1]
+
+    def subject(self) -> Subject:
+        """The model as the proof traces it."""
+        abstract = types_of(self)
+
+        def call(flags: PassFlags, inputs: Inputs, log: AttentionLog | None) -> tuple[Any, Cache]:
+            try:
+                return abstract.apply(flags, inputs, log)
+            finally:
+                absorb_changes(abstract)
+
+        tokens = jax.ShapeDtypeStruct((1, 1), jnp.int32)
+        shared = abstract.model, abstract.kwargs
+        return Subject(call, Inputs(shared, abstract.row_kwargs, tokens, abstract.prompt_kwargs))
 
     def _with_keys_for(self, held: Int[Array, " batch"]) -> "Runner":
         """With a row's random keys changed by its length, and shared keys by all the lengths."""
@@ -218,59 +262,66 @@ class Runner:
         outputs, cache = self.feed(packed.cache, *args, **options)
         return outputs, PackedCache.of(cache)
 
-    def row_keywords(
+    def inputs(
         self,
         tokens: Int[Array, "batch time"],
+        cache: Cache,
         at: Int[Array, " batch"] | None = None,
         positions: Int[Array, "batch time"] | None = None,
         extras: PackedTree | None = None,
-    ) -> dict[str, Any]:
-        """The arguments of one call that have a batch axis.
+    ) -> Inputs:
+        """All the arrays of one call.
 
         Args:
             tokens: The call's.
+            cache: The one that it goes on from.
             at: For `logits_at`.
             positions: By default, those of a first call.
             extras: These tokens' `prompt_kwargs`; by default, those of generated tokens.
         """
         if positions is None:
             positions = jax.lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
-        keywords = self.row_kwargs.unpack()
-        if extras is not None:
-            keywords |= extras.unpack()
-        else:
-            zeros = (
-                jnp.zeros(tokens.shape + x.shape[2:], x.dtype) for x in self.prompt_kwargs.arrays
-            )
-            keywords |= dataclasses.replace(self.prompt_kwargs, arrays=list(zeros)).unpack()
+        if extras is None:
+            types = self.prompt_kwargs
+            zeros = [jnp.zeros(tokens.shape + x.shape[2:], x.dtype) for x in types.arrays]
+            extras = dataclasses.replace(types, arrays=zeros)
             if (shifts := self.position_shifts) is not None:
                 steps = positions.reshape(positions.shape + (1,) * (shifts.ndim - 2))
-                keywords["positions"] = shifts + steps.astype(shifts.dtype)
+                given = extras.unpack() | {"positions": shifts + steps.astype(shifts.dtype)}
+                extras = dataclasses.replace(types, arrays=jax.tree.leaves(given))
+        shared, at = (self.model, self.kwargs), at if self.takes_logits_at else None
+        return Inputs(shared, self.row_kwargs, tokens, extras, positions, cache, at)
+
+    def row_keywords(self, inputs: Inputs) -> dict[str, Any]:
+        """The keywords of one call that have a batch axis."""
+        keywords = inputs.rows.unpack() | inputs.extras.unpack()
         if self.takes_logits_at:
-            keywords["logits_at"] = at
-        if "positions" in self.model.parameters and "positions" not in self.kwargs.unpack():
-            keywords.setdefault("positions", positions)
+            keywords["logits_at"] = inputs.logits_at
+        if self.gives_positions:
+            keywords["positions"] = inputs.positions
         return keywords
 
+    @property
+    def gives_positions(self) -> bool:
+        """Whether the model has a parameter named `positions` that the caller leaves to us."""
+        given = self.kwargs, self.row_kwargs, self.prompt_kwargs
+        wanted = "positions" in self.model.parameters
+        return wanted and not any("positions" in keywords.unpack() for keywords in given)
+
     def apply(
-        self,
-        flags: PassFlags,
-        cache: Cache,
-        tokens: Int[Array, "batch time"],
-        keywords: dict[str, Any],
-        log: AttentionLog | None = None,
+        self, flags: PassFlags, inputs: Inputs, log: AttentionLog | None = None
     ) -> tuple[Outputs, Any]:
-        """One call of the model, with what `row_keywords` gave. Returns its outputs and cache."""
+        """One call of the model, on no arrays but `inputs`. Returns its outputs and its cache."""
 
         def call(model: Model, shared: PackedTree, cache: Cache, rows: Any) -> tuple[Any, Cache]:
             tokens, keywords = rows
             return model.apply(cache, *arguments_of(tokens, shared.unpack() | keywords), flags, log)
 
         run = call if self.explicit is None else functools.partial(self.explicit.run, call)
-        result, cache = run(self.model, self.kwargs, cache, (tokens, keywords))
-        is_last_only = self.takes_logits_at and keywords["logits_at"] is not None
-        expected = (len(tokens), 1 if is_last_only else tokens.shape[1])
-        return self._outputs(result, tokens.shape, expected), cache
+        rows, shape = (inputs.tokens, self.row_keywords(inputs)), inputs.tokens.shape
+        result, cache = run(*inputs.shared, inputs.cache, rows)
+        expected = shape if inputs.logits_at is None else (shape[0], 1)
+        return self._outputs(result, shape, expected), cache
 
     def _outputs(self, result: Any, given: tuple[int, ...], expected: tuple[int, int]) -> Outputs:
         """Checks a result. `given` is the call's `[batch, time]`, and `expected` the logits'."""

@@ -23,6 +23,8 @@ _PASS_LOGITS = 2**26
 
 # The most that idle rows may add to a cache.
 MAX_IDLE_BYTES = 2**30
+# A small model on a CPU has a program of its own for prompts of up to so many tokens.
+SHORT_PROMPT = 8
 MAX_BEAMS = 4096
 MAX_FORKED_ROWS = 2**18
 

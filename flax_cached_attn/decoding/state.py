@@ -35,6 +35,7 @@ class LoopInputs:
         flush: Whether a row that has ended still feeds its last token, for a returned cache.
         drafter: The draft model. `num_drafts` without one means prompt lookup.
         min_confidence: The draft model stops after a token to which it gave less probability.
+        prefilled: The outputs for the prompts' last tokens, if the loop draws the first tokens.
         info: The target's, and `draft_info` the draft model's.
     """
 
@@ -43,6 +44,7 @@ class LoopInputs:
     flush: Bool[ArrayLike, ""]
     drafter: Runner | None = None
     min_confidence: Float[ArrayLike, ""] | None = None
+    prefilled: Outputs | None = None
     num_drafts: int = dataclasses.field(default=0, metadata={"static": True})
     info: ModelInfo = dataclasses.field(metadata={"static": True})
     draft_info: ModelInfo | None = dataclasses.field(default=None, metadata={"static": True})
@@ -91,6 +93,32 @@ class LoopState:
     drafted: Int[Array, " batch"]
     accepted: Int[Array, " batch"]
     steps: Int[Array, " batch"]
+
+    @classmethod
+    def of_prompts(
+        cls, tokens: Int[Any, "batch width"], lengths: Int[Any, " batch"], aux: Any, top: int
+    ) -> "LoopState":
+        """Before the first token, for `[batch, ...]` arrays like `aux` and `top` likeliest tokens.
+
+        It is on the host if the prompts are.
+        """
+        xp = np if isinstance(tokens, np.ndarray) and isinstance(lengths, np.ndarray) else jnp
+        zeros, likeliest = xp.zeros_like(lengths), (*tokens.shape, top)
+        return cls(
+            tokens=tokens,
+            logprobs=xp.zeros(tokens.shape, np.float32),
+            top_tokens=xp.zeros(likeliest, np.int32) if top else None,
+            top_logprobs=xp.zeros(likeliest, np.float32) if top else None,
+            aux=jax.tree.map(lambda x: xp.zeros(tokens.shape + x.shape[1:], x.dtype), aux),
+            start=lengths,
+            total=lengths,
+            fed=lengths,
+            draft_fed=lengths,
+            finish=zeros + RUNNING,
+            drafted=zeros,
+            accepted=zeros,
+            steps=zeros,
+        )
 
     def replace(self, **changes: Any) -> "LoopState":
         return dataclasses.replace(self, **changes)
@@ -160,10 +188,15 @@ _feed = program(inline=True)(Runner.feed_packed)
 
 
 def plain_step(inputs: LoopInputs, state: LoopState) -> LoopState:
+    return sample(inputs.sampler, *feed_last(inputs, state))
+
+
+def feed_last(inputs: LoopInputs, state: LoopState) -> tuple[LoopState, Outputs]:
+    """Feeds the last token of each busy row."""
     lengths = state.busy(inputs.flush).astype(jnp.int32)
     last = read_columns(state.tokens, state.fed, 1)
     outputs, cache = _feed(inputs.runner, state.cache, last, lengths)
-    return sample(inputs.sampler, state.replace(cache=cache, fed=state.fed + lengths), outputs)
+    return state.replace(cache=cache, fed=state.fed + lengths), outputs
 
 
 def sample(sampler: Sampler, state: LoopState, outputs: Outputs) -> LoopState:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from flax_cached_attn.core.jaxprs import as_written, called
+from flax_cached_attn.core.jaxprs import as_written, called, passed_through
 from flax_cached_attn.fusion.rules import Kind, kind_of
 from flax_cached_attn.kernels.lowering import Target
 
@@ -121,6 +121,8 @@ class Graph:
             if (kernel := self._known.get(key)) is None:
                 kernel = self._known[key] = jax.make_jaxpr(key[0](self._target))(*key[1:])
             return self._add(kernel, inputs)
+        if (marked := passed_through(equation, inputs)) is not None:
+            return marked
         if (inner := called(equation)) is not None:
             return self._add(inner, inputs)
         key = primitive, equation.ctx, *params.items(), *inputs

@@ -115,7 +115,7 @@ def _checked_capacity(model: Prefiller, batch: Batch, prompts: Prompts) -> int |
     _check_ids(features.ids_in(prompts, info), info.vocabulary if runner.model.is_bundled else None)
     if not info.has_segments:  # A row that starts again may be fed more than it has room for.
         _check_room(model, prompts, capacity)
-    elif "positions" in runner.row_keywords(prompts.tokens).keys() - prompts.kwargs.keys():
+    elif runner.gives_positions:
         raise ModelContractError(
             f"{runner.model.name} gives its layers `segment_ids`, and the `positions` that "
             "`prefill` gives it would not start again with them. Take them from `Positions`."

@@ -14,10 +14,11 @@ from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.checks import as_array, count, is_traced, warn
 from flax_cached_attn.core.sharding import keeping_layout
 from flax_cached_attn.decoding import caches, model_check, prefill, sizes
+from flax_cached_attn.decoding.inspection import inspected
 from flax_cached_attn.decoding.prompt_arguments import check_zeros_continue
 from flax_cached_attn.decoding.prompts import Prompts
 from flax_cached_attn.decoding.runner import Outputs, Runner
-from flax_cached_attn.errors import CacheOverflowError
+from flax_cached_attn.errors import CacheOverflowError, ModelContractError
 from flax_cached_attn.generation.batch import Batch, without_gradients
 from flax_cached_attn.generation.pacing import SliceSizer
 from flax_cached_attn.prefix.store import Context, PrefixCache
@@ -28,8 +29,6 @@ Result = TypeVar("Result")
 Paused = Generator[None, None, Result]
 # A cache that holds the start of each prompt, and how many tokens that is.
 Start = tuple[PackedCache, Int[np.ndarray, " batch"]]
-# The fields of a `Runner` that checking its model settles.
-_SETTLED = "explicit", "split", "drops_masks", "renews_keys", "watches_masks"
 
 
 class Prefilled(NamedTuple):
@@ -68,11 +67,9 @@ class Prefiller:
             options.prefix_cache,
         )
         self.is_proved = options.check_model
-        runner, self.info, self._proof = model_check.checked(
-            runner, rows or len(batch.prompts), self.is_proved
-        )
+        runner, self.info = inspected(runner, rows or len(batch.prompts))
         self.split = runner.split
-        self._settings = {name: getattr(runner, name) for name in _SETTLED}
+        self._settings: dict[str, Any] = {"explicit": runner.explicit, "split": runner.split}
 
         self._max_length = options.max_length
         self._cache: Any = None
@@ -89,8 +86,19 @@ class Prefiller:
         slots = self.info.limit(resizable=True) if self._cache is None else None
         if self._max_length and any(entry.resizable for entry in self.info.entries.values()):
             slots = self._max_length
+        self._proof, tables = None, None
+        if self.is_proved:
+            length = (
+                self._longest_held + batch.prompts.longest + max(int(batch.limits.max()) - 1, 0)
+            )
+            if runner.in_own_loop:
+                length = model_check.horizon(self.info, self._max_length or most or slots)
+            runner = model_check.proved(runner, self.info, min(length, slots or length))
+            self._settings |= {"proof": runner.proof, "watches_masks": runner.watches_masks}
+            self._proof, tables = runner.proof, runner.proof and runner.proof.limit
         self._limits = {
             "positions": self.info.limit(resizable=False),
+            "positions in the table that they index": tables,
             "cache slots (its `max_length`)": slots,
         }
         self.limit = min(filter(None, self._limits.values()), default=None)
@@ -143,9 +151,13 @@ class Prefiller:
         if self.is_proved and new:
             check_zeros_continue(prompts)
         if self._proof is not None:
-            longest = self.held if is_traced(self._lengths) else int(np.max(self._lengths))
             prepared = functools.partial(self.prepared, runner)
-            model_check.check_request(prepared, self.info, prompts, new, longest)
+            model_check.check_request(self._proof, prepared, prompts, new, self._longest_held)
+
+    @property
+    def _longest_held(self) -> int:
+        """The most tokens that a row of a continued cache has been fed, as far as is known."""
+        return self.held if is_traced(self._lengths) else int(np.max(self._lengths))
 
     def check_loop(self, runner: Runner, prompts: Prompts, length: int) -> None:
         """Checks the model for these prompts, and for steps until a row holds `length` tokens."""
@@ -154,15 +166,15 @@ class Prefiller:
         prepared, room = functools.partial(self.prepared, runner), max(length - prompts.longest, 0)
         held = min(self.held, room)
         if self._settings["watches_masks"]:  # Tokens that are yet unknown would pass for padding.
-            model_check.check_request(prepared, self.info, prompts, 0, held)
-            model_check.check_steps(prepared(), self.info, prompts, length)
+            model_check.check_request(self._proof, prepared, prompts, 0, held)
+            model_check.check_steps(prepared(), prompts, length)
         else:
-            model_check.check_request(prepared, self.info, prompts, room - held, held)
+            model_check.check_request(self._proof, prepared, prompts, room - held, held)
 
     @property
     def checks_answers(self) -> bool:
         """Whether the masks depend on the tokens, and so are known only once those are."""
-        return self._proof is not None and self._proof.masks.read_tokens
+        return self._proof is not None and self._proof.masks_read_tokens
 
     def capacity(self, width: int) -> int:
         """Of the cache for rows of up to `width` tokens."""
@@ -208,6 +220,8 @@ class Prefiller:
             chunk: The tokens of a row in one pass, if that should not depend on the prompts.
             sizer: Of the runs, between which it pauses.
         """
+        if shared is None and chunk is None and self._is_short(prompts):
+            return self._short_prefill(runner, prompts, self.capacity(width))
         runner, given, prompts = self.prepared(runner), prompts, prompts.padded(width)
         (cache, reused), contexts = self.start(runner, prompts, width, version, shared)
         cache, sizer = self.with_groups(cache, prompts), sizer or SliceSizer.for_model(self.info)
@@ -304,11 +318,31 @@ class Prefiller:
         )
         return restored or shared or (self.empty(batch, width), none), found
 
+    def _is_short(self, prompts: Prompts) -> bool:
+        """Whether launching a program, or feeding padding, would take longer than these prompts."""
+        starts = self._cache, self._store, prompts.prefix_lengths, prompts.block_ids
+        if self._traced or self._placement.mesh or any(x is not None for x in starts):
+            return False
+        is_short = self.info.is_small and prompts.longest <= sizes.SHORT_PROMPT
+        return is_short and not sizes.on_accelerator()
+
+    def _short_prefill(self, runner: Runner, prompts: Prompts, capacity: int) -> Prefilled:
+        def feed(width: int) -> tuple[PackedCache, Outputs]:
+            padded = prompts.padded(width)
+            own = self.prepared(runner.with_prompts(padded))
+            return prefill.short_prompts(own, padded.tokens, padded.lengths, capacity, self.info)
+
+        done = self.in_width(feed, min(sizes.SHORT_PROMPT, capacity), prompts.longest)
+        return Prefilled(*done, np.zeros(len(prompts), np.int32), [None] * len(prompts))
+
     def _shape_of_a_pass(self, prompts: Prompts, longest: int) -> tuple[int, int]:
         """Its rows and its tokens. A few rows at a time may save much padding."""
         batch, info = len(prompts), self.info
         whole = batch, self.chunk_width(longest, batch)
-        if self._traced or self._placement.mesh or info.is_random or not info.takes_any_batch:
+        is_fixed = (
+            self._traced or self._placement.mesh or info.is_random or not info.takes_any_batch
+        )
+        if is_fixed or batch == 1:
             return whole
         lengths = prompts.lengths[prompts.lengths > 0]
         rows, chunk = sizes.group_shape(batch, float(np.median(lengths)))
@@ -365,6 +399,8 @@ class Prefiller:
         if chunk > longest and chunk not in self.info.refused_chunks:
             try:
                 return feed(chunk)
+            except ModelContractError:
+                raise
             except (AssertionError, IndexError, TypeError, ValueError):
                 done = feed(longest)
                 self.info.refused_chunks.add(chunk)

@@ -120,7 +120,14 @@ class Rows:
             return done._replace(cache=cache)
 
         done = yield from prefill(self.target, batch.runner, prompts, shared)
-        state, draft_cache = loop.begin(sampler, tokens, prompts.lengths, done.last, parents), None
+        if rows is None and self._loop_draws_first:
+            last = done.last if batch.copies == 1 else caches.take_rows(done.last, parents)
+            new, given = new.replace(prefilled=last), (tokens[parents], prompts.lengths[parents])
+            state = LoopState.of_prompts(*given, last.aux, sampler.top_logprobs)
+            state = self.placement.adopt(state) if self.placement.device else state
+        else:
+            state = loop.begin(sampler, tokens, prompts.lengths, done.last, parents)
+        draft_cache = None
         if self.draft:
             own = prompts.for_draft(self.draft.info.vocabulary)
             draft_cache = (yield from prefill(self.draft, batch.drafter, own, None)).cache
@@ -175,6 +182,7 @@ class Rows:
         # A step emits at least one token, or feeds the last to a returned cache.
         left = int(self.inputs.sampler.rows.max_new_tokens.max()) - 1 + int(self.inputs.flush)
         left = max(left, int(self.inputs.flush)) + self.num_drafts * self.target.info.is_recurrent
+        left += self.inputs.prefilled is not None
         while left > 0:
             if self._traced:
                 self.advance()
@@ -209,9 +217,11 @@ class Rows:
             columns = seen.answers(int(batch.limits.max()), batch.sampler.pad_id)
             if self.inputs.flush:
                 cache = self.target.returned(self.caches[0], self.widths[0], self._longest)
-        counts = {"reused": self.reused[:count], "drafted": seen.drafted, "accepted": seen.accepted}
+        # What is already on the device as it is returned need not be copied there again.
+        own = self.state if count == self.size and not self.placement.mesh else seen
+        counts = {"reused": self.reused[:count], "drafted": own.drafted, "accepted": own.accepted}
         result = Generation(
-            lengths=seen.total - seen.start, finish_reason=seen.finish, **counts, **columns
+            lengths=seen.total - seen.start, finish_reason=own.finish, **counts, **columns
         )  # type: ignore[arg-type]
         result, cache = self.placement.hand_back((result, cache))
         return dataclasses.replace(result, cache=cache and batch.runner.model.export_cache(cache))
@@ -223,6 +233,16 @@ class Rows:
             fed = (seen.total - seen.start - 1 + int(batch.options.return_cache)).clip(0)
             texts = rows.prompts.extended(read_columns(seen.tokens, seen.start, max(new, 1)), fed)
             self.target.check_request(rows.runner, texts, 0)
+
+    @property
+    def _loop_draws_first(self) -> bool:
+        """Whether the loop draws a batch's first tokens too, so that its sampler compiles once.
+
+        That takes a branch in each step, for which an accelerator would wait on its host.
+        """
+        return not (
+            self._traced or self.num_drafts or self.placement.mesh or sizes.on_accelerator()
+        )
 
     @property
     def _room(self) -> int:
@@ -278,8 +298,16 @@ class Rows:
             return
         info.loops.add(kind)
         last = info.outputs.map(lambda x: x.update(shape=(len(prompts), *x.shape)))
-        loop.begin.compile_ahead(sampler, tokens, prompts.lengths, last, parents)
-        state = jax.eval_shape(loop.begin, sampler, tokens, prompts.lengths, last, parents)
+        if self._loop_draws_first:
+            last = last.map(lambda x: x.update(shape=(self.size, *x.shape[1:])))
+            inputs, given = (
+                inputs.replace(prefilled=last),
+                (tokens[parents], prompts.lengths[parents]),
+            )
+            state = LoopState.of_prompts(*given, last.aux, sampler.top_logprobs)
+        else:
+            loop.begin.compile_ahead(sampler, tokens, prompts.lengths, last, parents)
+            state = jax.eval_shape(loop.begin, sampler, tokens, prompts.lengths, last, parents)
         empty = tuple(
             x and PackedCache.of_agreeing(x.info.cache_types(self.size, x.capacity(self.widths[0])))
             for x in (self.target, self.draft)

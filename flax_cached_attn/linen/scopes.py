@@ -15,6 +15,8 @@ from typing import Any
 
 import flax.core
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.model.protocol import Method, PassFlags, adapter_of
@@ -69,9 +71,16 @@ def _handing_on(flags: PassFlags, root: type | None = None) -> Iterator[None]:
             scope.flags = flax.core.freeze({**scope.flags, _FLAG: own})
         if scope is not None and flags.keeps_initial_state:
             scope.put_variable = functools.partial(_put_once, scope)
-        if scope is None or context.method_name != "__call__" or not _is_to_linen(context.module):
-            return call(*args, **kwargs)
-        with _reaching_nnx(context.module):
+        with contextlib.ExitStack() as during_call:
+            if scope is not None and "param" not in vars(scope):
+                scope.param = functools.partial(_quick_param, scope)
+                during_call.callback(delattr, scope, "param")
+            if (
+                scope is not None
+                and context.method_name == "__call__"
+                and _is_to_linen(context.module)
+            ):
+                during_call.enter_context(_reaching_nnx(context.module))
             return call(*args, **kwargs)
 
     try:
@@ -86,6 +95,19 @@ def _handing_on(flags: PassFlags, root: type | None = None) -> Iterator[None]:
                 "must be stacked on axis 0: use `variable_axes={'cache': 0, ...}`."
             ) from error
         raise
+
+
+def _quick_param(
+    scope: Any, name: str, init_fn: Any, *args: Any, unbox: bool = True, **kwargs: Any
+) -> Any:
+    """A scope's `param`, which does not trace an initialiser that is given the parameter's shape.
+
+    Flax traces one at every use of a parameter, which is a third of the time to trace a model.
+    """
+    shapes = [jnp.shape(x) for x in jax.tree.leaves(scope.get_variable("params", name))]
+    if args and type(args[0]) is tuple and shapes == [args[0]]:
+        return scope.variable("params", name, unbox=unbox).value
+    return type(scope).param(scope, name, init_fn, *args, unbox=unbox, **kwargs)
 
 
 def _put_once(scope: Any, collection: str, name: str, value: Any) -> None:

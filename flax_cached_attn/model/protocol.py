@@ -57,8 +57,10 @@ class PassFlags:
             `static_kv` then ignore their source, so the compiler drops all that computes it.
         is_scored: With `continues`, the tokens are given and not drawn, so none is taken back.
         split: Where the cache goes on a mesh.
-        stand_ins: The model is being proved, and cached layers give way to `attention.stand_ins`.
-        drops_masks: The masks of cached self-attention are proved to add nothing to its own rule.
+        marks: The proof will read this trace, so cached layers mark it. See `attention.stand_ins`.
+        slot_masks: The paths of the layers whose masks are over the slots of the cache. Any other
+            mask of cached self-attention is proved to add nothing to the layer's own rule, and is
+            dropped. `None` if the model's masks are not proved.
         watches_masks: A layer flags a row if a mask hides one of its real tokens from every query.
         is_direct: The user calls the model, so nothing else sees to it that its layers agree.
         keeps_initial_state: The model may write state of its own. In the cache, that keeps the
@@ -73,8 +75,8 @@ class PassFlags:
     continues: bool = False
     is_scored: bool = False
     split: Split | None = None
-    stand_ins: bool = False
-    drops_masks: bool = False
+    marks: bool = False
+    slot_masks: frozenset[str] | None = None
     watches_masks: bool = True
     is_direct: bool = True
     keeps_initial_state: bool = False

@@ -12,12 +12,10 @@ from jaxtyping import Array, Float, Int, Shaped
 from flax_cached_attn.attention import inputs, masked
 from flax_cached_attn.attention.arguments import Arguments, Bias
 from flax_cached_attn.attention.cross import Projection
-from flax_cached_attn.attention.layer import AttentionCall
+from flax_cached_attn.attention.layer import AttentionCall, Surveyed
 from flax_cached_attn.attention.layer_cache import Mode
 from flax_cached_attn.attention.options import Options
 from flax_cached_attn.attention.rotary import Rotary
-from flax_cached_attn.attention.spans import Groups
-from flax_cached_attn.attention.stand_ins import Shared
 from flax_cached_attn.attention.step import KV
 from flax_cached_attn.core.checks import count
 from flax_cached_attn.nnx.layer_cache import CachedLayer, NNXCache
@@ -97,14 +95,14 @@ class AttentionBase(CachedLayer):
 
     def _surveyed(
         self, cache: NNXCache, query: Array, project: Projection | None
-    ) -> tuple[Array, Shared]:
+    ) -> tuple[Array, Surveyed]:
         """Reports the inputs of a call, and gives an output of its shape that depends on them."""
         key, value = (query, query) if project is None else project()
         followed = (query,) if self.static_kv else (query, key)
         marks = cache.report([x.shape[-3] for x in followed], *followed)
         output = jnp.zeros_like(query, shape=(*query.shape[:-1], value.shape[-1]))
         output += (sum(marks) + jnp.any(key + value[..., :1] != 0)).astype(query.dtype)
-        return output, Shared(key, value, Groups(), None)
+        return output, Surveyed()
 
 
 class CachedAttention(AttentionBase):

@@ -1,15 +1,16 @@
-"""Arrays that are computed only at the indices that are read, so that no whole mask is held.
+"""Arrays that are computed only at the indices that are read.
 
-A mask for 32,000 tokens has a billion elements in each row of the batch. Nearly always it is built
-from a few vectors, by broadcasting and by elementwise operations, and any part of it can then be
-computed alone. XLA cannot be relied on to do that.
+A mask for 32,000 tokens has a billion elements in each row, and their logits have more. Nearly always
+any part of such an array can be computed alone. XLA cannot be relied on to do that.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
@@ -52,16 +53,13 @@ def whole(array: Deferred | Array) -> Array:
     return jnp.broadcast_to(read(array, indices(array.shape)), array.shape)
 
 
-def deferring(equation: Any, inputs: Values, time: int) -> Values:
-    """The results of one operation. One with two axes of size `time` is deferred if it can be."""
-
-    def is_square(array: Any) -> bool:
-        return getattr(array, "shape", ()).count(time) >= 2
-
-    # If an operand is held whole, as activations that happen to be `time` wide are, so is this.
-    is_held = any(is_square(x) and not isinstance(x, Deferred) for x in inputs)
+def deferring(equation: Any, inputs: Values, is_large: bool) -> Values:
+    """The results of one operation. A large one is deferred if it can be."""
     aval = equation.outvars[0].aval
-    if is_square(aval) and not is_held and (compute := _by_index(equation, inputs)):
+    # If an operand of its size is held whole, as activations are, so is this.
+    is_held = any(not isinstance(x, Deferred) and np.size(x) >= aval.size for x in inputs)
+    is_product = equation.primitive.name == "dot_general"
+    if is_large and (is_product or not is_held) and (compute := _by_index(equation, inputs)):
         return [Deferred(aval.shape, compute)]
     return as_written(equation, [*map(whole, inputs)])
 
@@ -86,6 +84,16 @@ def _by_index(equation: Any, inputs: Values) -> Callable[[Index], Array] | None:
         which, *parts = jnp.broadcast_arrays(index[axis], *(read(x, others) for x in inputs))
         return lax.select_n(which, *parts)
 
+    def some_columns(axis: int, index: Index) -> Array:
+        """Of a product whose last axis is this one of its second operand."""
+        columns, (x, weights) = index[-1], map(whole, inputs)
+        (product,) = as_written(equation, [x, jnp.take(weights, columns.ravel(), axis)])
+        return read(product, (*index[:-1], jnp.arange(columns.size).reshape(columns.shape)))
+
+    if name == "dot_general":
+        (_, summed), (_, batch) = params["dimension_numbers"]
+        free = [a for a in range(equation.invars[1].aval.ndim) if a not in (*summed, *batch)]
+        return functools.partial(some_columns, free[-1]) if free else None
     if name in ("sharding_constraint", "layout_constraint", "reshard"):
         return lambda index: read(inputs[0], index)
     if name in ELEMENTWISE:
@@ -96,7 +104,7 @@ def _by_index(equation: Any, inputs: Values) -> Callable[[Index], Array] | None:
         sizes = equation.invars[0].aval.shape
         return lambda index: read(inputs[0], tuple(map(jnp.remainder, index, sizes)))
     if name == "iota":
-        return lambda index: index[params["dimension"]].astype(aval.dtype)
+        return lambda index: index[params["dimension"]].astype(params["dtype"])
     if name == "broadcast_in_dim":
         pairs = zip(params["broadcast_dimensions"], equation.invars[0].aval.shape, strict=True)
         return moved([axis if size > 1 else None for axis, size in pairs])

@@ -6,18 +6,16 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from flax_cached_attn.errors import Breach
+from flax_cached_attn.errors import Breach, ModelContractError
 
 # An equation of a jaxpr, after those of the functions and loops that it is within.
 Site = tuple[Any, ...]
 WAY_OUT = "Pass `check_model=False` to skip this check."
-# Outputs that differ between two calls do not show which of these is the cause.
-EITHER = Breach.POSITIONS | Breach.MIXING
 _FRAMEWORKS = {"jax", "flax", "flax_cached_attn"}
 
 
 class Cause(enum.Enum):
-    """The first five are breaches of the contract. The trace cannot judge the others."""
+    """What can be found, and what to tell the user if the model is refused for it."""
 
     POSITION = (
         "{name} uses values that follow a token's index within the call, as `jnp.arange(time)` "
@@ -30,9 +28,25 @@ class Cause(enum.Enum):
         "shift, pooling or a recurrence in `Recurrent`, attend with this package's layers and "
         "`decode=True`, and count tokens with `Positions`."
     )
-    LENGTH = (
-        "{name} computes with the number of tokens in the call, at {place}. With a cache that is "
-        "not the length of the sequence. Take positions from `Positions`."
+    STEERING = (
+        "{name} lets the ids or positions of other tokens decide what a token gives, at {place}. "
+        "With a cache, a call holds only some of a row's tokens, and other requests in its other "
+        "rows. Decide for each token by its own id and position, as with `jnp.where`, or by a "
+        "fixed setting. Give each token of an image its features in `prompt_kwargs`, and count "
+        "tokens with `Positions` or `Recurrent`."
+    )
+    ROW = (
+        "{name} uses values that follow a row's index in the batch, at {place}. Generation adds, "
+        "moves and regroups rows. Pass what belongs to each row in `row_kwargs`."
+    )
+    FLAX = (
+        "The attention layer{layer} is Flax's own and keeps no cache, so at {place} it sees only "
+        "the tokens of one call. Import it from flax_cached_attn, and build it with `decode=True`."
+    )
+    CACHE = (
+        "The outputs of {name} depend on what its cache holds, other than through this package's "
+        "layers. A model may read only `cache_lengths`, and only before it calls the layer. Share "
+        "keys with `return_kv`, and take positions from `Positions`."
     )
     NOISE = (
         "{name} draws random numbers for each token at {place}, from a key that generation cannot "
@@ -50,9 +64,10 @@ class Cause(enum.Enum):
         "Let it go by its `mask` alone, and give positions to the layer, as `rope` or `bias`."
     )
     BRANCH = (
-        "{name} gives a token other results in a call of {first} than in one of {second}; the two "
-        "part at or just before {place}. With a cache, a call's length is not the sequence's. Let "
-        "every branch on it compute the same, or choose by `Positions` or by a fixed setting."
+        "{name} gives a token other results in a call of {first} than in one of {second} (rows × "
+        "tokens); the two part at or just before {place}. With a cache, a call's length is not the "
+        "sequence's, and generation chooses the batch size. Compute nothing from either number, "
+        "and let every branch on them give the same. Take positions from `Positions`."
     )
     RECURRENCE = (
         "The function that {name} gives to `Recurrent` at {place} has other outputs when "
@@ -65,13 +80,54 @@ class Cause(enum.Enum):
         "at {place}. Prompts are padded, so `x[:, -1:]` is not the last token. After the last "
         "cached layer, take `jnp.take_along_axis(x, logits_at[:, None, None], axis=1)`."
     )
+    UNKNOWN = (
+        "{name} rearranges or counts the call's tokens at {place}, and a token's output then "
+        "depends on its index in the call or on the other tokens there. Give experts no capacity "
+        "that drops tokens, take positions from `Positions`, and put what else looks across tokens "
+        "in `Recurrent`."
+    )
+    NOT_FINITE = (
+        "What {name} does at {place} can only be checked by running it, and no weights that were "
+        "tried give finite outputs."
+    )
+    LARGE = (
+        "{name} takes another branch for {first} tokens than for {second}, near {place}, and that "
+        "is too long to check. With a cache, a call's length is not the sequence's, so let nothing "
+        "depend on it."
+    )
     CUT = "Some of the call's tokens are cut out, or joined to others."
-    UNKNOWN = "The trace does not show where tokens go."
+    TABLE = "Positions index a table."
+
+
+# The analysis refuses a model for the first kind of finding, and leaves the second to numbers.
+BREACHES = {
+    Cause.POSITION, Cause.MIXING, Cause.STEERING, Cause.ROW, Cause.CACHE, Cause.NOISE, Cause.SELECTION
+}  # fmt: skip
+DOUBTS = {Cause.UNKNOWN, Cause.CUT, Cause.CUSTOM}
+# What `init_cache` holds against a model. In a loop of the user's own, each call can have another
+# key and each row keeps its place. Outputs that differ between calls do not show which is at fault.
+_CERTAIN = {Cause.POSITION: Breach.POSITIONS}
+_CERTAIN |= dict.fromkeys([Cause.MIXING, Cause.STEERING, Cause.FLAX], Breach.MIXING)
+_CERTAIN |= dict.fromkeys(
+    [Cause.UNKNOWN, Cause.CUSTOM, Cause.BRANCH, Cause.RECURRENCE], Breach.POSITIONS | Breach.MIXING
+)
 
 
 class Finding(NamedTuple):
+    """`number` is the size of a `TABLE`."""
+
     cause: Cause
     site: Site
+    number: int = 0
+
+
+def refusal(cause: Cause, name: str, sites: Iterable[Site], **more: Any) -> ModelContractError:
+    message = cause.value.format(name=name, place=places(sites), **more)
+    return ModelContractError(f"{message} {WAY_OUT}", _CERTAIN.get(cause))
+
+
+def key_of(site: Site) -> tuple[int, ...]:
+    return tuple(map(id, site))
 
 
 def places(sites: Iterable[Site]) -> str:

@@ -1,55 +1,72 @@
-"""What is known of each value in a trace: on which of the call's tokens its elements depend."""
+"""What is known of each value in a trace: on which of the call's tokens its elements depend.
+
+This is a taint analysis. Each token has a label, and an element has the union of the labels of the
+tokens that reach it. A label is a token's row and column in binary, followed by the complement of
+those bits. So the bitwise union of two different labels has some bit in both halves.
+"""
 
 import dataclasses
 import functools
+import math
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Int
 
-from flax_cached_attn.attention import stand_ins
-from flax_cached_attn.core.checks import is_key
-from flax_cached_attn.core.jaxprs import extremes
-from flax_cached_attn.proof.findings import Cause, Finding, Site
+from flax_cached_attn.core.checks import is_key, is_traced
+from flax_cached_attn.proof.findings import BREACHES, DOUBTS, Cause, Finding, Site
+from flax_cached_attn.proof.indices import Known
 
 # For each axis of an operand, the axis of the result that it becomes; `None` if it is summed over.
 Axes = Sequence[int | None]
+Labels = Int[np.ndarray, "..."]
+_HALF = 32
+_MIXED = np.int64(-1)
+# A JAX array above this size in the model's code is a weight, whose values are not read.
+_WEIGHT = 2**16
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Flow:
     """One value.
 
     Attributes:
-        tokens: Broadcasts to the value, and has a bit for each token that an element depends on.
-            `None` for a constant, which is whatever does not come from the tokens.
-        varies: The axes along which a constant is not known to repeat.
-        origin: Where a constant first had an axis as long as the call.
+        tokens: Labels that broadcast to the value. `None` for a constant, which is whatever does
+            not come from the tokens, and for a value that is lost.
+        varies: The axes along which it may differ for another reason than its tokens.
+        code: A hash of how an element is computed from its token, whatever the call's shape.
+        notes: A bit for each finding on its way.
+        value: How to compute it, if it follows from positions and `logits_at` alone.
+        origin: Where a constant first had an axis as long as one of the call's.
         is_lost: The trace does not show which of its elements belong to which token.
-        is_choice: It comes from discrete choices among floats, as a router of experts makes. To
-            count or sort those across tokens is often harmless.
+        is_activation: Weights have entered it, so it is more than a function of ids and positions.
+        is_choice: It comes from discrete choices among activations, as a router of experts makes.
+            To count or sort those across tokens is often harmless.
         is_keyed: It is a constant that comes from a random key among the model's arguments.
-        breaches: A bit for each finding on its way that breaks the contract.
-        doubts: Likewise for those that only numbers can judge.
     """
 
-    tokens: np.ndarray | None = None
+    tokens: Labels | None = None
     varies: frozenset[int] = frozenset()
+    code: int = 0
+    notes: int = 0
+    value: Known | None = None
     origin: Site | None = None
     is_lost: bool = False
+    is_activation: bool = False
     is_choice: bool = False
     is_keyed: bool = False
-    breaches: int = 0
-    doubts: int = 0
 
     def replace(self, **changes: Any) -> "Flow":
         return dataclasses.replace(self, **changes)
 
     def key(self) -> Any:
         tokens = None if self.tokens is None else (self.tokens.shape, self.tokens.tobytes())
-        marks = self.is_lost, self.is_choice, self.is_keyed
-        return tokens, self.varies, marks, self.breaches, self.doubts
+        marks = self.is_lost, self.is_activation, self.is_choice, self.is_keyed
+        return tokens, self.varies, marks, self.notes
 
     def differs_along(self, axes: Iterable[int]) -> bool:
         """Whether different tokens lie along any of these axes."""
@@ -60,72 +77,74 @@ class Tracker:
     """Derives flows from one another, and keeps what it finds on the way.
 
     Attributes:
-        own: `[batch, time]`, each token's bit. Rows share theirs with the next but one.
+        rows: `[batch]` labels, of what belongs to a row and not to one of its tokens.
+        own: `[batch, time]`, each token's label.
+        selected: `[batch]` labels, of the tokens that `logits_at` names.
         site: Of the operation at hand.
-        trusted: Whether that is within the function of a `Recurrent`.
-        step_draws: The shapes of the random numbers that the model draws in a call of one token.
-        fresh_draws: Random draws that give each of a call's tokens a number of its own, so that
-            every call needs a new key.
-        fixed_draws: The other draws from the model's keys, which every call must repeat.
+        operation: What that computes, for the codes of its results. `None` if it only moves data.
+        breaches: The bits of the findings that break the contract.
+        doubts: The bits of those that only numbers can judge.
+        unread: The bit of the cache's contents, and of the work that our layers do on those.
     """
 
-    def __init__(self, shape: tuple[int, int], known: frozenset[float]) -> None:
-        """For tokens of this shape, and a model whose `known` numbers do not follow it."""
-        (batch, time), self._known = shape, known
-        self.time, self.site, self.trusted = time, (), False  # type: int, Site, bool
-        self.own = 1 << (np.arange(batch)[:, None] % 2 * time + np.arange(time, dtype=np.int64))
-        self.step_draws: set[tuple[int, ...]] = set()
-        self.fresh_draws: list[Site] = []
-        self.fixed_draws: list[Site] = []
+    def __init__(self, shape: tuple[int, int], rows_may_differ: bool) -> None:
+        self.batch, self.time = shape
+        self._rows_may_differ, self._shift = rows_may_differ, self.time.bit_length()
+        rows = np.arange(self.batch, dtype=np.int64) << self._shift
+        self.rows = _labels(rows, (1 << self.batch.bit_length()) - 1 << self._shift)
+        columns = _labels(np.arange(self.time + 1, dtype=np.int64), (1 << self._shift) - 1)
+        self.own, self.selected = self.rows[:, None] | columns[:-1], self.rows | columns[-1]
+        self.site: Site = ()
+        self.operation: Any = None
+        self.breaches = self.doubts = 0
         self._findings: dict[Any, tuple[int, Finding]] = {}
+        self.unread = self.note(Cause.CACHE)
 
-    def note(self, cause: Cause, site: Site | None = None) -> int:
+    def note(self, cause: Cause, site: Site | None = None, number: int = 0) -> int:
         """The bit of this finding."""
-        if self.trusted:
-            return 0
         site = site or self.site
-        new = 1 << len(self._findings), Finding(cause, site)
-        return self._findings.setdefault((cause, *map(id, site)), new)[0]
+        new = 1 << len(self._findings), Finding(cause, site, number)
+        bit = self._findings.setdefault((cause, *map(id, site)), new)[0]
+        self.breaches |= bit * (cause in BREACHES)
+        self.doubts |= bit * (cause in DOUBTS)
+        return bit
 
     def found(self, bits: int) -> list[Finding]:
         """In the order of the trace."""
         return [finding for bit, finding in self._findings.values() if bit & bits]
 
-    def last_cut(self, doubts: int) -> Site | None:
-        cuts = [finding.site for finding in self.found(doubts) if finding.cause is Cause.CUT]
+    def last_cut(self, notes: int) -> Site | None:
+        cuts = [finding.site for finding in self.found(notes) if finding.cause is Cause.CUT]
         return cuts[-1] if cuts else None
 
-    def per_token(self, shape: tuple[int, ...]) -> Flow:
-        """An input of `[batch, time, ...]`."""
-        return Flow(self.own.reshape(self.own.shape + (1,) * (len(shape) - 2)))
+    def row_of(self, labels: Labels) -> Labels:
+        return ((labels & (1 << _HALF) - 1) >> self._shift) % self.batch
 
-    def constant(self, value: Any) -> Flow:
-        """A weight or an argument by its type, or an array or a number in the model's code."""
-        shape, time = np.shape(value), self.time
-        varies = {axis for axis, size in enumerate(shape) if size > 1}
-        if time in shape and isinstance(value, np.ndarray):
-            varies = {axis for axis in varies if (value != value.take([0], axis)).any()}
-        return Flow(varies=frozenset(varies))
+    def given(self, aval: Any, labels: Labels | None, name: Any) -> Flow:
+        """An input whose first axes have these labels. `name` tells it from the others."""
+        labels = None if is_key(aval) else labels  # Any noise is as good as any other.
+        first = 0 if labels is None else labels.ndim
+        varies = frozenset(axis for axis in range(first, len(aval.shape)) if aval.shape[axis] > 1)
+        tokens = None if labels is None else np.expand_dims(labels, (*range(first, aval.ndim),))
+        is_activation = labels is not None and is_float(aval)
+        return Flow(tokens, varies, hash(name), is_activation=is_activation, is_keyed=is_key(aval))
 
-    def argument(self, leaf: Any) -> Flow:
-        """A weight, or an argument that has no time axis."""
-        return self.constant(leaf).replace(is_keyed=is_key(leaf))
-
-    def measured(self, value: Any) -> int:
-        """The breach of a constant that the model's code may have worked out from the length."""
-        if extremes(value) <= self._known:
-            return 0
-        is_ours = any(
-            e.primitive.name == "by_target" or stand_ins.SCOPE in str(e.source_info.name_stack)
-            for e in self.site
-        )
-        return 0 if is_ours else self.note(Cause.LENGTH)
+    def constant(self, value: Any, aval: Any) -> Flow:
+        """An array or a number in the model's code."""
+        if (
+            is_traced(value)
+            or is_key(aval)
+            or (isinstance(value, jax.Array) and aval.size > _WEIGHT)
+        ):
+            return self.given(aval, None, id(value))
+        array = np.asarray(value)
+        distinct = compressed(array) if array.size else array
+        varies = frozenset(axis for axis, size in enumerate(distinct.shape) if size > 1)
+        code = hash((distinct.squeeze().shape, array.dtype, zlib.crc32(distinct.tobytes())))
+        return Flow(None, varies, code, value=Known(lambda _: array))
 
     def combined(
-        self,
-        operands: Sequence[tuple[Flow, Any, Axes]],
-        result: Any,
-        varies: Iterable[int] = (),
+        self, operands: Sequence[tuple[Flow, Any, Axes]], result: Any, varies: Iterable[int] = ()
     ) -> Flow:
         """The flow of a result whose elements each come from the matching ones of the operands.
 
@@ -134,98 +153,158 @@ class Tracker:
             result: Its type.
             varies: Its axes along which the operation itself is not the same everywhere.
         """
-        flows, rank = [flow for flow, _, _ in operands], len(result.shape)
-        with_tokens = [(f, aval, axes) for f, aval, axes in operands if f.tokens is not None]
-        is_routed = any(f.is_choice or (f.is_lost and f.doubts) for f in flows)
-        breaches, doubts, constant_axes = 0, 0, set(varies)
-        for flow, aval, axes in operands:
-            own, doubts = flow.breaches, doubts | flow.doubts
-            if flow.tokens is None:
-                constant_axes.update(axes[axis] for axis in flow.varies if axes[axis] is not None)  # type: ignore[misc]
-                if is_routed and own:  # An expert's capacity may happen to be the call's length.
-                    own &= ~sum(b for b, f in self._findings.values() if f.cause is Cause.LENGTH)
-                elif not is_routed and (None, self.time) in zip(axes, aval.shape, strict=True):
-                    own |= self.note(Cause.LENGTH)
-            breaches |= own
-        if not with_tokens:
-            along = frozenset(axis for axis in constant_axes if result.shape[axis] > 1)
-            origin = next((flow.origin for flow in flows if flow.origin), None)
-            is_long = any(result.shape[axis] == self.time for axis in along)
-            is_lost = any(flow.is_lost for flow in flows)
-            origin = origin or self.site if is_long else None
-            is_keyed = any(flow.is_keyed for flow in flows)
-            return Flow(None, along, origin, is_lost, False, is_keyed, breaches, doubts)
-
-        parts = [_placed(flow.tokens, axes, rank) for flow, _, axes in with_tokens]
-        tokens = functools.reduce(np.bitwise_or, parts)
-        if (tokens & (tokens - 1)).any() and not breaches:
-            if is_routed or self.trusted:
-                return self.lost(operands, result)
-            is_shift = not any((part & (part - 1)).any() for part in parts)
-            breaches |= self.note(Cause.MIXING, self.last_cut(doubts) if is_shift else None)
+        notes, along, shape = 0, set(varies), result.shape
         for flow, _, axes in operands:
-            for axis in (axes[axis] for axis in flow.varies if flow.tokens is None):
-                if axis is None or not self._is_time(tokens, axis):
-                    continue
-                if flow.is_lost or is_routed or result.shape[axis] != self.time:
-                    doubts |= 0 if flow.doubts else self.note(Cause.UNKNOWN, flow.origin)
-                elif not flow.breaches or flow.origin:
-                    breaches |= self.note(Cause.POSITION, flow.origin)
-        is_choice = all(flow.is_choice for flow, _, _ in with_tokens) or (
-            not _is_float(result) and any(_is_float(aval) for _, aval, _ in with_tokens)
+            notes |= flow.notes
+            along.update(axes[axis] for axis in flow.varies)  # type: ignore[misc]
+        along = {axis for axis in along if axis is not None and shape[axis] > 1}
+        flows = [flow for flow, _, _ in operands]
+        with_tokens = [(f, aval, axes) for f, aval, axes in operands if f.tokens is not None]
+        if not with_tokens:
+            is_long = any(shape[axis] in (self.batch, self.time) for axis in along)
+            origin = next((flow.origin for flow in flows if flow.origin), self.site)
+            return Flow(
+                varies=frozenset(along),
+                code=self._code(operands, shape, along, notes),
+                notes=notes,
+                origin=origin if is_long else None,
+                is_lost=any(flow.is_lost for flow in flows),
+                is_keyed=any(flow.is_keyed for flow in flows),
+            )
+
+        is_routed = any(f.is_choice or (f.is_lost and f.notes & self.doubts) for f in flows)
+        is_activation = any(
+            f.is_activation or (f.tokens is None and f.varies and is_float(aval))
+            for f, aval, _ in operands
         )
-        return Flow(tokens, is_choice=is_choice, breaches=breaches, doubts=doubts)
+        parts = [_placed(flow.tokens, axes, len(shape)) for flow, _, axes in with_tokens]
+        tokens = _union(parts)
+        if tokens is not with_tokens[0][0].tokens and _is_mixed(tokens):
+            if is_routed:
+                return self.lost(operands, result)
+            if not any(_is_mixed(flow.tokens) for flow, _, _ in with_tokens):
+                cut = None if any(map(_is_mixed, parts)) else self.last_cut(notes)
+                notes |= self.note(Cause.MIXING if is_activation else Cause.STEERING, cut)
+            tokens = np.full((1,) * len(shape), _MIXED)
+        for axis in [axis for axis in along if _differs(tokens, axis)]:
+            sources = [f for f, _, axes in operands if axis in (axes[a] for a in f.varies)]
+            notes |= self._follows_index(tokens, axis, sources, is_routed)
+            along.remove(axis)
+        is_choice = all(flow.is_choice for flow, _, _ in with_tokens) or (
+            not is_float(result) and any(f.is_activation and is_float(x) for f, x, _ in operands)
+        )
+        code = self._code(operands, shape, along, notes)
+        return Flow(
+            tokens, frozenset(along), code, notes, None, None, False, is_activation, is_choice
+        )
 
     def lost(self, operands: Sequence[tuple[Any, ...]], result: Any) -> Flow:
-        """The flow of a result whose elements may come from anywhere in the operands.
-
-        Indices and predicates may well look across tokens here, and yet leave no mark.
-        """
-        breaches = doubts = 0
-        has_tokens = any(flow.tokens is not None or flow.doubts for flow, *_ in operands)
+        """The flow of a result whose elements may come from anywhere in the operands."""
+        notes, has_tokens = 0, any(flow.tokens is not None for flow, *_ in operands)
+        is_of_tokens = has_tokens or any(flow.notes & self.doubts for flow, *_ in operands)
         for flow, aval, *_ in operands:
-            steers = has_tokens and not _is_float(aval) and not self.trusted
-            breaches |= 0 if steers else flow.breaches
-            doubts |= flow.doubts | (flow.breaches if steers else 0)
-        if any(flow.tokens is not None for flow, *_ in operands):
-            doubts |= self.note(Cause.UNKNOWN)
-        varies = self.constant(result).varies
+            notes |= flow.notes
+            if is_of_tokens and not is_float(aval):  # An index may well count the rows or columns.
+                for bit, (cause, site, _) in list(self._findings.values()):
+                    if bit & flow.notes and cause in (Cause.POSITION, Cause.ROW):
+                        notes = notes & ~bit | self.note(Cause.UNKNOWN, site)
+        notes |= self.note(Cause.UNKNOWN) if has_tokens else 0
+        whole = self.given(result, None, None)
+        summed = [(flow, aval, [None] * len(aval.shape)) for flow, aval, *_ in operands]
+        code = self._code(summed, result.shape, set(whole.varies), notes)
         is_keyed = any(flow.is_keyed for flow, *_ in operands)
-        return Flow(None, varies, None, True, False, is_keyed, breaches, doubts)
+        return whole.replace(code=code, notes=notes, is_lost=True, is_keyed=is_keyed)
 
-    def _is_time(self, tokens: np.ndarray, axis: int) -> bool:
-        """Whether tokens at different places in their rows lie along this axis."""
-        if tokens.shape[axis] == 1:
-            return False
-        places = (tokens | tokens >> self.time) & ((1 << self.time) - 1)
-        places = _placed(places, [0 if other == axis else None for other in range(tokens.ndim)], 1)
-        return len(set(places.tolist()) - {0}) > 1
+    def _follows_index(
+        self, tokens: Labels, axis: int, sources: list[Flow], is_routed: bool
+    ) -> int:
+        """The finding if these flows vary along an axis on which different tokens lie."""
+        line = _placed(tokens, [0 if other == axis else None for other in range(tokens.ndim)], 1)
+        columns = line & ~np.bitwise_or.reduce(self.rows)
+        is_time = len(set(columns.tolist()) - {0}) > 1
+        if self._rows_may_differ and not is_time:
+            return 0
+        origin = next((flow.origin for flow in sources if flow.origin), None)
+        is_whole = len(line) == (self.time if is_time else self.batch)
+        if is_routed or not is_whole or all(flow.is_lost for flow in sources):
+            return self.note(Cause.UNKNOWN, origin)
+        return self.note(Cause.POSITION if is_time else Cause.ROW, origin)
+
+    def _code(
+        self, operands: Sequence[tuple[Flow, Any, Axes]], shape: Any, along: set[int], notes: int
+    ) -> int:
+        """Axes that only hold tokens or copies, and those of size 1, leave no mark on a code.
+
+        After a doubt, numbers must judge the value anyway. Its code then only records which
+        operations led to it, so that it is the same for two long calls that take one path.
+        """
+        if notes & self.doubts:
+            kept = (f.code for f, x, _ in operands if is_float(x) or f.tokens is not None)
+            return hash((self.operation and self.operation[0], *kept))
+        order = {axis: rank for rank, axis in enumerate(sorted(along))}
+        layouts = [
+            tuple(
+                (order.get(target), size)  # type: ignore[arg-type]
+                for axis, (target, size) in enumerate(zip(axes, aval.shape, strict=True))
+                if size > 1 and (target is None or axis in flow.varies)
+            )
+            for flow, aval, axes in operands
+        ]
+        sizes = tuple((rank, shape[axis]) for axis, rank in order.items())
+        if self.operation is None and layouts == [sizes]:
+            return operands[0][0].code
+        return hash((self.operation, sizes, *layouts, *(flow.code for flow, _, _ in operands)))
 
 
-def compressed(tokens: np.ndarray) -> np.ndarray:
-    """With one element on each axis along which they repeat."""
-    for axis, size in enumerate(tokens.shape):
-        if size > 1 and (tokens == (first := tokens.take([0], axis))).all():
-            tokens = first
-    return tokens
+def compressed(array: np.ndarray) -> np.ndarray:
+    """With one element on each axis along which the elements repeat."""
+    for axis, size in enumerate(array.shape):
+        if size > 1 and (array == (first := array.take([0], axis))).all():
+            array = first
+    return array
 
 
-def _differs(tokens: np.ndarray, axis: int) -> bool:
+def is_float(aval: Any) -> bool:
+    return _is_inexact(getattr(aval, "dtype", bool))
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def _labels(numbers: Labels, bits: int) -> Labels:
+    return numbers | (~numbers & bits) << _HALF
+
+
+def _is_mixed(labels: Any) -> bool:
+    return bool((labels & labels >> _HALF).any())
+
+
+def _union(parts: list[Labels]) -> Labels:
+    """Labels along different long axes, as in a mask, are mixed, and are too many to hold."""
+    if all(part is parts[0] for part in parts):
+        return parts[0]
+    size = math.prod(np.broadcast_shapes(*(part.shape for part in parts)))
+    if size > max(2**20, *(part.size for part in parts)):
+        return np.full((1,) * parts[0].ndim, _MIXED)
+    return functools.reduce(np.bitwise_or, parts)
+
+
+def _differs(tokens: Labels, axis: int) -> bool:
     if tokens.shape[axis] == 1:
         return False
     together = np.bitwise_or.reduce(tokens, axis, keepdims=True)
     return bool(((tokens != together) & (tokens != 0)).any())
 
 
-def _placed(tokens: Any, axes: Axes, rank: int) -> np.ndarray:
-    """An operand's tokens on the axes of the result."""
+def _placed(tokens: Any, axes: Axes, rank: int) -> Labels:
+    """An operand's labels on the axes of the result."""
+    if list(axes) == list(range(rank)):
+        return tokens
     summed = tuple(axis for axis, target in enumerate(axes) if target is None)
     kept = [target for target in axes if target is not None]
     tokens = np.asarray(np.bitwise_or.reduce(tokens, summed)) if summed else tokens
     sizes = dict(zip(kept, tokens.shape, strict=True))
     order = sorted(range(len(kept)), key=kept.__getitem__)
     return tokens.transpose(order).reshape([sizes.get(axis, 1) for axis in range(rank)])
-
-
-def _is_float(aval: Any) -> bool:
-    return jnp.issubdtype(getattr(aval, "dtype", bool), jnp.inexact)

@@ -7,7 +7,7 @@ which that matters.
 
 import functools
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,15 +16,17 @@ import numpy as np
 from jax.interpreters import partial_eval
 from jaxtyping import Array, Bool, Int
 
+from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.attention.spans import Groups
 from flax_cached_attn.core.checks import as_array, is_traced
-from flax_cached_attn.core.jaxprs import as_written, inner_jaxprs, interpret
+from flax_cached_attn.core.jaxprs import Values, as_written, inner_jaxprs, interpret
 from flax_cached_attn.errors import Breach, ModelContractError
-from flax_cached_attn.model import waiting
-from flax_cached_attn.proof.deferred import Deferred, indices, read
+from flax_cached_attn.proof.deferred import Deferred, deferring, indices, read
 from flax_cached_attn.proof.findings import WAY_OUT, Site, places
-from flax_cached_attn.proof.traces import LADDER, NO_VERDICT, Inputs, Subject, cache_holding, run
+from flax_cached_attn.proof.running import Notes, Run, cache_holding
+from flax_cached_attn.proof.traces import Inputs, Trace
 
+NO_VERDICT = 2**31 - 1
 _SITES = 256
 # The most pairs of a query and a key that are compared at once, in each row and head.
 _BAND = 2**20
@@ -41,10 +43,6 @@ _SHOWS = (
 )
 
 
-class TooLong(ModelContractError):
-    """The model cannot be traced on so many tokens."""
-
-
 class Request(NamedTuple):
     """Tokens whose masks are to be checked. They are padded on the right."""
 
@@ -53,144 +51,47 @@ class Request(NamedTuple):
     groups: Groups
 
 
-class Masks:
-    """The masks of one model.
+class _Judging(Run):
+    """Gives each row a verdict: a position, a kind of difference and a place, in one number."""
 
-    Attributes:
-        read_tokens: Whether they have turned out to depend on the tokens, so that an answer needs
-            a check of its own.
-    """
-
-    def __init__(self, batch: int, over_slots: Collection[str]) -> None:
-        """The model takes `batch` rows. The layers at `over_slots` can honour their masks."""
-        self._batch, self._over_slots, self.read_tokens = batch, over_slots, False
-        self._programs: dict[int, _Program | str] = {}
-
-    def check(
-        self,
-        subject: Callable[[], Subject],
-        request: Callable[[], Request],
-        held: int,
-        longest: int,
-        new: int,
-        has_groups: bool,
+    def __init__(
+        self, shape: tuple[int, int], held: Array, groups: Groups, known: list[str]
     ) -> None:
-        """Raises if a mask is not the rule. Most checks need neither of the first two arguments.
+        super().__init__(jax.lax.broadcasted_iota(jnp.int32, shape, 1))
+        self._held, self._places, self._time = held, known, shape[1]
+        self._ahead = groups.spans(jnp.zeros(shape[0], jnp.int32), shape[1], None)[0]
 
-        Args:
-            subject: Gives the model.
-            request: Gives its inputs.
-            held: Tokens that come before the request's.
-            longest: The most that a row of the request has.
-            new: Tokens that are yet unknown. A mask that reads the tokens is not checked for them.
-            has_groups: Whether the request has a prefix or blocks.
-        """
-        program = self._program(subject, held + longest + new)
-        self.read_tokens |= program.reads_tokens
-        if program.for_any_inputs is not None and not has_groups:
-            return self._report(program, program.for_any_inputs, held + longest + new)
-        verdicts = program(given := request(), held)
-        ends = held + given.lengths + (0 if program.reads_tokens else new)
-        if is_traced(verdicts, ends):
-            jax.debug.callback(functools.partial(self._report, program), verdicts, ends)
-        else:
-            self._report(program, verdicts, ends)
+    def compute(self, site: Site, inputs: list[Any]) -> Values:
+        is_square = getattr(site[-1].outvars[0].aval, "shape", ()).count(self._time) >= 2
+        return deferring(site[-1], inputs, is_square and site[-1].primitive.name != "dot_general")
 
-    def follow_tokens(self, subject: Callable[[], Subject]) -> bool:
-        """Whether a mask depends on what is fed. Raises if it compares one token with another.
-
-        A step sees only its own token. From that, a layer can tell whether a mask hides the token
-        from all others, but not whether it would hide it from some.
-        """
-        known = [x for x in self._programs.values() if isinstance(x, _Program)]
-        program = known[0] if known else self._program(subject, 2)
-        for site in program.relations[:1]:
-            raise ModelContractError(
-                f"The mask that {program.name} gives its layer relates tokens to one another, at "
-                f"{places([site])}, and a step sees only its own. To start a row again, use "
-                f"`segment_ids` and `reset`; for blocks, use `block_ids`. {WAY_OUT}"
-            )
-        if program.follows_tokens and program.reads_more:
-            raise ModelContractError(
-                f"The mask that {program.name} gives its layer at {program.places[0]} depends both "
-                "on the tokens and on other arguments, which a step cannot check. Padding needs no "
-                f"mask, so leave the tokens out of it. {WAY_OUT}"
-            )
-        return program.follows_tokens
-
-    def check_for_real_tokens(self, subject: Callable[[], Subject], length: int) -> None:
-        """For masks that `follow_tokens`: raises if they are not the rule even with no padding."""
-        program = self._program(subject, length)
-        self._report(program, program.for_real_tokens, length)
-
-    def _program(self, subject: Callable[[], Subject], length: int) -> "_Program":
-        """For a few lengths, unless the model has a block size below them."""
-        for time, program in sorted(self._programs.items()):
-            if length <= time <= max(4 * length, LADDER[0]) and isinstance(program, _Program):
-                return program
-        model = subject()
-        for time in model.lengths_from(length):
-            if time not in self._programs:
-                try:
-                    with waiting.compiling():
-                        self._programs[time] = _Program(model, self._batch, time, self._over_slots)
-                except ModelContractError:
-                    raise
-                except Exception as error:  # such as that of `assert time <= block_size`
-                    self._programs[time] = f"{error!r:.200}"
-            if isinstance(program := self._programs[time], _Program):
-                return program
-        raise TooLong(
-            f"{model.name} builds masks, and cannot be called on the request's {length} tokens to "
-            f"check them: {program}. Ask for fewer. {WAY_OUT}"
-        )
-
-    def _report(self, program: "_Program", verdicts: Any, ends: Any) -> None:
-        verdicts = np.asarray(verdicts)
-        wrong = verdicts // (2 * _SITES) < np.asarray(ends)
-        if (wrong & (verdicts != NO_VERDICT)).any():
-            at, rest = divmod(int(np.where(wrong, verdicts, NO_VERDICT).min()), 2 * _SITES)
-            problem = (_HIDES, _SHOWS)[rest // _SITES].format(at=at)
-            raise ModelContractError(
-                f"The mask that {program.name} gives its layer at "
-                f"{program.places[rest % _SITES]} {problem} {WAY_OUT}",
-                Breach.POSITIONS,  # A model that knew its offset could mask the slots.
-            )
+    def gather(self, site: Site, value: Any, notes: Notes) -> Notes:
+        if site[-1].primitive is not stand_ins.MASK:
+            return notes
+        if (place := places([site])) not in self._places:
+            self._places.append(place)
+        found = _first_difference(value, site[-1].params["is_causal"], self._held, self._ahead)
+        number = min(self._places.index(place), _SITES - 1)
+        verdict = jnp.where(found < 2 * self._time, found * _SITES + number, NO_VERDICT)
+        return {"verdict": jnp.minimum(notes["verdict"], verdict)}
 
 
-class _Program:
-    """Gives a verdict for each row of `time` tokens: a position, a kind and a place in one number.
+class Masks:
+    """The masks of one model, in one pass over a sequence.
 
     Attributes:
         reads_tokens: Whether a mask depends on the tokens.
-        follows_tokens: Whether one depends on those, or on other arguments for each token.
-        reads_more: Whether one depends on any other argument.
-        relations: The operations on the way to a mask that compare or count such values.
-        for_any_inputs: The verdict, if no mask depends on any input.
     """
 
-    def __init__(
-        self, subject: Subject, batch: int, time: int, over_slots: Collection[str]
-    ) -> None:
-        trace = subject.trace(batch, time)
-        self.places: list[str] = []
-        self.name, self._batch, self._time = subject.name, batch, time
-
-        def judge(held: Array, ahead: Any, site: Site, both: Deferred | Array) -> Any:
-            if site[-1].params["path"] in over_slots:
-                return NO_VERDICT
-            if (place := places([site])) not in self.places:
-                self.places.append(place)
-            found = _first_difference(both, site[-1].params["is_causal"], held, ahead)
-            number = min(self.places.index(place), _SITES - 1)
-            return jnp.where(found < 2 * time, found * _SITES + number, NO_VERDICT)
+    def __init__(self, name: str, trace: Trace) -> None:
+        self._name, self._places = name, list[str]()
+        self._batch, self._time = batch, time = trace.shape
 
         def verdicts(inputs: Inputs, held: Array, groups: Groups) -> Array:
-            ahead = groups.spans(jnp.zeros(batch, jnp.int32), time, None)[0]
-            positions = jax.lax.broadcasted_iota(jnp.int32, (batch, time), 1)
+            run = _Judging(trace.shape, held, groups, self._places)
             cache = cache_holding(trace.inputs.cache, jnp.zeros(batch, jnp.int32))
-            inputs = inputs._replace(positions=positions, cache=cache)
-            return run(trace, inputs, functools.partial(judge, held, ahead))[1].verdict
+            inputs = inputs._replace(positions=run.positions, cache=cache)
+            return run(trace, inputs, {"verdict": jnp.full(batch, NO_VERDICT, "i")})[1]["verdict"]
 
         types, start = trace.inputs._replace(positions=None, cache=None), np.int32(0)
         none = Groups(np.zeros(batch, np.int32), np.zeros((batch, time), np.int32))  # type: ignore[arg-type]
@@ -203,27 +104,84 @@ class _Program:
                 lambda *x: interpret(jaxpr, jax.tree.leaves(x), as_written, constants)[0]
             )
             self._reads = jax.tree.unflatten(jax.tree.structure(types), reads)
-            self.reads_tokens, self.for_any_inputs = self._reads.tokens, None
+            self.reads_tokens, self._for_any_inputs = self._reads.tokens, None
             fed = jax.tree.map(lambda _: False, types)._replace(
                 tokens=self._reads.tokens, extras=self._reads.extras
             )
             is_fed = [*itertools.compress([*jax.tree.leaves(fed), False, False, False], needed)]
-            self.follows_tokens, self.reads_more = any(is_fed), sum(reads) > sum(is_fed)
+            self._jaxpr, self._is_fed, self._reads_more = jaxpr, is_fed, sum(reads) > sum(is_fed)
             self._types, self._no_groups = types, none
-            self.relations: list[Site] = []
-            _find_relations(self.relations, (), jaxpr, is_fed)
             if not any(reads) and not is_traced(constants):
-                self.for_any_inputs = np.asarray(self._run(start, none)).min()
+                self._for_any_inputs = np.asarray(self._run(start, none)).min()
+
+    def check(
+        self, request: Callable[[], Request], held: int, longest: int, new: int, has_groups: bool
+    ) -> None:
+        """Raises if a mask is not the rule.
+
+        Args:
+            request: Gives the model's inputs, which most checks do not need.
+            held: Tokens that come before the request's.
+            longest: The most that a row of the request has.
+            new: Tokens that are yet unknown. A mask that reads the tokens is not checked for them.
+            has_groups: Whether the request has a prefix or blocks.
+        """
+        if self._for_any_inputs is not None and not has_groups:
+            return self._report(self._for_any_inputs, held + longest + new)
+        verdicts = self._verdicts(given := request(), held)
+        ends = held + given.lengths + (0 if self.reads_tokens else new)
+        if is_traced(verdicts, ends):
+            jax.debug.callback(self._report, verdicts, ends)
+        else:
+            self._report(verdicts, ends)
 
     @functools.cached_property
-    def for_real_tokens(self) -> Any:
+    def follow_tokens(self) -> bool:
+        """Whether a mask depends on what is fed. Raises if it compares one token with another.
+
+        A step sees only its own token. From that, a layer can tell whether a mask hides the token
+        from all others, but not whether it would hide it from some.
+        """
+        _find_relations(relations := list[Site](), (), self._jaxpr, self._is_fed)
+        for site in relations[:1]:
+            raise ModelContractError(
+                f"The mask that {self._name} gives its layer relates tokens to one another, at "
+                f"{places([site])}, and a step sees only its own. To start a row again, use "
+                f"`segment_ids` and `reset`; for blocks, use `block_ids`. {WAY_OUT}"
+            )
+        if any(self._is_fed) and self._reads_more:
+            raise ModelContractError(
+                f"The mask that {self._name} gives its layer at {self._places[0]} depends both "
+                "on the tokens and on other arguments, which a step cannot check. Padding needs no "
+                f"mask, so leave the tokens out of it. {WAY_OUT}"
+            )
+        return any(self._is_fed)
+
+    def check_for_real_tokens(self, length: int) -> None:
+        """For masks that `follow_tokens`: raises if they are not the rule even with no padding."""
+        self._report(self._for_real_tokens, length)
+
+    @functools.cached_property
+    def _for_real_tokens(self) -> Any:
         """The best verdict for a row of equal tokens. Of three ids, at least one is not padding."""
         read = [*itertools.compress(*map(jax.tree.leaves, (self._types, self._reads)))]
         with jax.core.eval_context():
             rows = ([np.full(x.shape, value, x.dtype) for x in read] for value in range(3))
             return max(np.asarray(self._run(x, np.int32(0), self._no_groups)).min() for x in rows)
 
-    def __call__(self, request: Request, held: int) -> Any:
+    def _report(self, verdicts: Any, ends: Any) -> None:
+        verdicts = np.asarray(verdicts)
+        wrong = verdicts // (2 * _SITES) < np.asarray(ends)
+        if (wrong & (verdicts != NO_VERDICT)).any():
+            at, rest = divmod(int(np.where(wrong, verdicts, NO_VERDICT).min()), 2 * _SITES)
+            problem = (_HIDES, _SHOWS)[rest // _SITES].format(at=at)
+            raise ModelContractError(
+                f"The mask that {self._name} gives its layer at "
+                f"{self._places[rest % _SITES]} {problem} {WAY_OUT}",
+                Breach.POSITIONS,  # A model that knew its offset could mask the slots.
+            )
+
+    def _verdicts(self, request: Request, held: int) -> Any:
         inputs, lengths, given = request
 
         def needed(field: str) -> list[Any]:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from jax import lax
 
-from flax_cached_attn.core.jaxprs import DRAWS
 from flax_cached_attn.proof.findings import Cause
 from flax_cached_attn.proof.flow import Axes, Flow, Tracker, compressed
+from flax_cached_attn.proof.indices import Example, first_position
 
 _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
@@ -21,9 +22,36 @@ _ELEMENTWISE = """
     log1p log2 logistic lt max mesh_cast min mul name ne neg nextafter not one_minus_square or
     polygamma population_count pow pvary real reduce_precision rem reshard round rsqrt select_n
     sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt
-    square stop_gradient sub tan tanh xor fca_dequantize slot_mask mask
+    square stop_gradient sub tan tanh xor fca_dequantize
 """
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
+# JAX adds these, or leaves them out, where an axis has one element.
+_MOVING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "slice", "tile", "gather"}
+# The rules account for the parameters that name axes and sizes. Others here change no value.
+_ACCOUNTED_FOR = [
+    "axes",
+    "axis",
+    "dimension",
+    "dimensions",
+    "shape",
+    "dimension_numbers",
+    "sizes",
+    "slice_sizes",
+    "padding_config",
+    "sharding",
+    "out_sharding",
+    "weak_type",
+    "indices_are_sorted",
+    "unique_indices",
+]
+
+
+def described(equation: Any) -> tuple[Any, ...] | None:
+    """What an operation computes, whatever its shapes; `None` if it only moves data."""
+    if (name := equation.primitive.name) in _MOVING:
+        return None
+    kept = (x for x in equation.params.items() if x[0] not in _ACCOUNTED_FOR)
+    return name, *((key, repr(value)) for key, value in kept if not hasattr(value, "eqns"))
 
 
 class Operation:
@@ -53,6 +81,16 @@ class Operation:
         pairs = zip(self.flows, self.operands, strict=True)
         return any(flow.differs_along(axes) for flow, aval in pairs if aval.ndim)
 
+    @property
+    def has_a_number(self) -> bool:
+        return not all(aval.ndim for aval in self.operands)
+
+    def small_integers(self) -> list[int]:
+        """Those of the operands that are a few integers in the model's code."""
+        pairs = zip(self.flows, self.operands, strict=True)
+        known = [f.value for f, x in pairs if f.value and x.size <= 8 and x.dtype.kind in "iu"]
+        return [n for x in known if not x.reads for n in np.ravel(x.compute(None)).tolist()]  # type: ignore[arg-type]
+
     def writes_some_tokens(self, update: int) -> bool:
         """Whether this operand has some of the call's tokens, and lacks others."""
         tokens, everything = self.flows[update].tokens, np.bitwise_or.reduce(self.tracker.own, None)
@@ -64,20 +102,22 @@ class Operation:
         for axis, indices in picks.items():
             if len(indices) == shape[axis] and (indices == np.arange(shape[axis])).all():
                 continue
-            is_padded, tokens = (indices < 0).any(), flow.tokens
-            if tokens is None:
-                flow = flow.replace(varies=flow.varies | {axis}) if is_padded else flow
-            elif is_padded or tokens.shape[axis] > 1:
+            if flow.tokens is not None and flow.tokens.shape[axis] > 1:
                 cut = self.tracker.note(Cause.CUT) if flow.differs_along([axis]) else 0
-                tokens = tokens.take(indices, axis, mode="clip")
+                tokens = flow.tokens.take(indices, axis, mode="clip")
                 np.moveaxis(tokens, axis, -1)[..., indices < 0] = 0
-                flow = flow.replace(tokens=compressed(tokens), doubts=flow.doubts | cut)
+                flow = flow.replace(tokens=compressed(tokens), notes=flow.notes | cut)
+            elif axis in flow.varies or (indices < 0).any():
+                rank = sum(other < axis for other in flow.varies)
+                code = hash((flow.code, rank, indices.tobytes()))
+                flow = flow.replace(varies=flow.varies | {axis}, code=code)
         return flow
 
     def as_result(self, flow: Flow, result: int = 0, axes: Axes | None = None) -> Flow:
         aval = self.results[result]
         axes = range(aval.ndim) if axes is None else axes
-        return self.tracker.combined([(flow, self.operands[0], axes)], aval)
+        sizes = [1 if target is None else aval.shape[target] for target in axes]
+        return self.tracker.combined([(flow, aval.update(shape=tuple(sizes)), axes)], aval)
 
 
 def _without(rank: int, removed: Collection[int], first: int = 0) -> list[int | None]:
@@ -109,7 +149,8 @@ def _window(op: Operation) -> list[Flow]:
 
 def _sort(op: Operation) -> list[Flow]:
     axis = op.params.get("dimension", op.params.get("axis", op.params.get("reduction_dimension")))
-    return op.lost() if op.differs_along([axis]) else op.across([axis])
+    is_routing = any(flow.is_activation for flow in op.flows)
+    return op.lost() if is_routing and op.differs_along([axis]) else op.across([axis])
 
 
 def _dot(op: Operation) -> list[Flow]:
@@ -120,6 +161,8 @@ def _dot(op: Operation) -> list[Flow]:
         first += aval.ndim - len(own_summed) - len(own_batch)
         for target, axis in enumerate(own_batch):
             axes[-1][axis] = target
+    pairs = sorted(pair for pair in zip(*summed, strict=True) if op.operands[0].shape[pair[0]] > 1)
+    op.tracker.operation += (np.argsort([other for _, other in pairs]).tobytes(),)
     return op.along(*axes)
 
 
@@ -144,18 +187,29 @@ def _reshape(op: Operation) -> list[Flow]:
     if op.params.get("dimensions") is not None or 0 in old:
         return op.lost()
     spread, sizes, varies, is_lost = [1] * len(old), [1] * len(new), set(), flow.is_lost
+    regrouped = []
     for sources, targets in _groups(old, new):
+        if flow.varies.intersection(sources):
+            varies.update(targets)
+            # A constant may repeat along one of the axes into which it is split.
+            is_lost |= len(targets) > 1 and any(new[a] in op.tracker.own.shape for a in targets)
+            if len(sources) + len(targets) > 2:
+                before = tuple((old[axis], axis in flow.varies) for axis in sources)
+                regrouped.append((len(varies), before, *(new[axis] for axis in targets)))
         if flow.tokens is not None and any(flow.tokens.shape[axis] > 1 for axis in sources):
             for axes, into, shape in ((sources, spread, old), (targets, sizes, new)):
                 for axis in axes:
                     into[axis] = shape[axis]
-        elif flow.varies.intersection(sources):
-            varies.update(targets)
-            # A constant may repeat along one of the axes into which it is split.
-            is_lost |= len(targets) > 1 and any(new[axis] == op.tracker.time for axis in targets)
+    if regrouped and not flow.notes & op.tracker.doubts:
+        flow = flow.replace(code=hash((flow.code, *regrouped)))
     if flow.tokens is None:
         return [flow.replace(varies=frozenset(varies), is_lost=is_lost)]
-    return [flow.replace(tokens=compressed(np.broadcast_to(flow.tokens, spread).reshape(sizes)))]
+    tokens = compressed(np.broadcast_to(flow.tokens, spread).reshape(sizes))
+    moved = flow.replace(tokens=tokens, varies=frozenset(varies))
+    if folded := {axis for axis in varies if tokens.shape[axis] > 1}:  # Features among the tokens.
+        notes = flow.notes | op.tracker.note(Cause.UNKNOWN)
+        return [flow.replace(tokens=tokens, varies=frozenset(varies - folded), notes=notes)]
+    return [moved]
 
 
 def _groups(*shapes: tuple[int, ...]) -> list[list[list[int]]]:
@@ -201,7 +255,7 @@ def _pad(op: Operation) -> list[Flow]:
         index, rest = np.divmod(np.arange(result.shape[axis]) - low, between + 1)
         is_real = (rest == 0) & (index >= 0) & (index < op.operands[0].shape[axis])
         picks[axis] = np.where(is_real, index, -1)
-    op.flows = [op.picked(picks), op.flows[1]]
+    op.flows, op.operands[0] = [op.picked(picks), op.flows[1]], result
     return op.across(())
 
 
@@ -209,23 +263,27 @@ def _concatenate(op: Operation) -> list[Flow]:
     """Also `stack`. It is as if each operand were padded to the result, and all were added."""
     result, start, operands = op.results[0], 0, []
     axis = op.params.get("dimension", op.params.get("axis"))
-    for flow, aval in zip(op.flows, op.operands, strict=True):
-        axes = [a for a in range(result.ndim) if a != axis or aval.ndim == result.ndim]
-        size = aval.shape[axis] if aval.ndim == result.ndim else 1
-        if flow.tokens is not None:
-            part = flow.tokens if aval.ndim == result.ndim else np.expand_dims(flow.tokens, axis)
+    labels = [flow.tokens for flow in op.flows if flow.tokens is not None]
+    is_stack = op.operands[0].ndim < result.ndim
+    is_cut = not is_stack and op.differs_along([axis])
+    joins_tokens = is_cut or not all(np.array_equal(x, labels[0]) for x in labels)
+    sizes = [1 if is_stack else aval.shape[axis] for aval in op.operands]
+    for flow, aval, size in zip(op.flows, op.operands, sizes, strict=True):
+        axes = [a for a in range(result.ndim) if a != axis or not is_stack]
+        if joins_tokens and flow.tokens is not None:
+            part = np.expand_dims(flow.tokens, axis) if is_stack else flow.tokens
             tokens = np.zeros_like(part, shape=_resized(part.shape, axis, result.shape[axis]))
             tokens[(slice(None),) * axis + (slice(start, start + size),)] = part
-            cut = aval.ndim == result.ndim and flow.differs_along([axis])
-            doubts = flow.doubts | (op.tracker.note(Cause.CUT) if cut else 0)
-            flow, aval, axes = (
-                flow.replace(tokens=tokens, doubts=doubts),
-                result,
-                [*range(result.ndim)],
-            )
+            notes = flow.notes | (op.tracker.note(Cause.CUT) if is_cut else 0)
+            varies = frozenset(axes[a] for a in flow.varies)
+            flow = flow.replace(tokens=tokens, varies=varies, notes=notes)
+            aval, axes = result, [*range(result.ndim)]
         operands.append((flow, aval, axes))
         start += size
+    op.tracker.operation += (tuple(sizes),)
     flow = op.tracker.combined(operands, result, [axis])
+    if flow.notes & op.tracker.doubts:  # The number of the pieces may follow the call's length.
+        flow = flow.replace(code=hash(frozenset(x.code for x in op.flows)))
     return [flow if flow.tokens is None else flow.replace(tokens=compressed(flow.tokens))]
 
 
@@ -255,12 +313,60 @@ def _gather(op: Operation) -> list[Flow]:
     windows = [a for a in range(source.ndim) if a not in (*axes, *numbers.collapsed_slice_dims)]
     cut = [a for a in range(source.ndim) if op.params["slice_sizes"][a] < source.shape[a]]
     cut = [axis for axis in cut if axis not in axes]
-    if op.flows[0].differs_along(cut) or (op.flows[0].is_lost and op.flows[0].doubts):
-        return op.lost()
+    (table, index), tracker = op.flows, op.tracker
+    selects = index.value is not None and "at" in index.value.reads
+    if table.differs_along(cut) or (table.is_lost and table.notes & tracker.doubts) or selects:
+        is_plain = table.tokens is not None and not table.varies.intersection(cut)
+        if not (is_plain and selects and all(op.params["slice_sizes"][a] == 1 for a in cut)):
+            return op.lost()
     for axis, target in zip(windows, numbers.offset_dims, strict=True):
-        if axis not in cut or op.flows[0].tokens is None:
+        if axis not in cut or table.tokens is None:
             axes[axis] = target
-    return op.along([axes.get(axis) for axis in range(source.ndim)], [*of_indices, None])
+    if selects:
+        return _selected(op, axes, of_indices)
+    ranks = (sum(a < axis for a in table.varies) for axis in numbers.start_index_map)
+    tracker.operation = "gather", op.params["mode"], repr(op.params["fill_value"]), *ranks
+    (result,) = op.along([axes.get(axis) for axis in range(source.ndim)], [*of_indices, None])
+    return [result.replace(notes=result.notes | _end_of_table(op))]
+
+
+def _selected(op: Operation, axes: dict[int, int], of_indices: list[int]) -> list[Flow]:
+    """A gather by `logits_at`, which is tried with every value. `axes` are those that it keeps."""
+    (flow, index), tracker, rank = op.flows, op.tracker, op.results[0].ndim
+    assert flow.tokens is not None and index.value is not None
+    indexed, rows = op.params["dimension_numbers"].start_index_map, np.arange(tracker.batch)
+    grid, found = np.indices(op.results[0].shape, sparse=True), np.zeros((1,) * rank, np.int64)
+    others = tuple(axis for axis in range(rank) if axis not in of_indices)
+    for first in range(tracker.time):
+        at = (first + rows) % tracker.time
+        starts = index.value.compute(Example(rows, at))
+        if (starts < 0).any() or (starts >= np.take(op.operands[0].shape, indexed)).any():
+            return op.lost()
+        places = {axis: grid[target] for axis, target in axes.items()}
+        places |= {axis: np.expand_dims(starts[..., n], others) for n, axis in enumerate(indexed)}
+        sizes = enumerate(flow.tokens.shape)
+        labels = flow.tokens[tuple(places.get(a, 0) if size > 1 else 0 for a, size in sizes)]
+        row = tracker.row_of(labels)
+        found = found | np.where(labels == tracker.own[row, at[row]], tracker.selected[row], labels)
+    varies = frozenset(axes[axis] for axis in flow.varies)
+    return [flow.replace(tokens=found, varies=varies)]
+
+
+def _end_of_table(op: Operation) -> int:
+    """A finding if positions index a table, unless the model says what is past its end."""
+    index, tracker, fill = op.flows[1].value, op.tracker, op.params["fill_value"]
+    is_open = op.params["mode"] is lax.GatherScatterMode.PROMISE_IN_BOUNDS or fill != fill
+    if index is None or index.reads != {"held"} or not is_open:
+        return 0
+    room = np.subtract(op.operands[0].shape, op.params["slice_sizes"])
+    last = room[[*op.params["dimension_numbers"].start_index_map]]
+
+    def is_beyond(position: int) -> bool:
+        held = np.full(tracker.batch, position - tracker.time + 1)
+        return bool((index.compute(Example(held, held)) > last).any())
+
+    limit = first_position(is_beyond)
+    return tracker.note(Cause.TABLE, number=limit) if limit else 0
 
 
 def _scatter(op: Operation) -> list[Flow]:
@@ -283,22 +389,6 @@ def _scatter(op: Operation) -> list[Flow]:
         if flow.differs_along([axis for axis, place in enumerate(own) if place is None]):
             return op.lost()
     return op.lost() if op.writes_some_tokens(2) else op.along(*axes, varies=written)
-
-
-def _random(op: Operation) -> list[Flow]:
-    """Noise is alike wherever a token is, provided that no two tokens are given the same."""
-    (key, *_), tracker, bits = op.flows, op.tracker, op.results[-1]
-    noise = Flow(breaches=key.breaches)
-    if key.tokens is not None or key.doubts:  # The key follows the tokens or their positions.
-        tracker.fixed_draws += [tracker.site] * key.is_keyed
-    elif bits.shape in tracker.step_draws:  # It does not grow with the call, so it is a table.
-        tracker.fixed_draws += [tracker.site] * key.is_keyed
-        noise = noise.replace(varies=tracker.constant(bits).varies)
-    elif key.is_keyed:
-        tracker.fresh_draws.append(tracker.site)
-    else:
-        noise = Flow(breaches=key.breaches | tracker.note(Cause.NOISE))
-    return [Flow(breaches=noise.breaches)] * (len(op.results) - 1) + [noise]
 
 
 _RULES: dict[str, Callable[[Operation], list[Flow]]] = {
@@ -326,6 +416,5 @@ _RULES: dict[str, Callable[[Operation], list[Flow]]] = {
     "dynamic_update_slice": _dynamic_update,
     "gather": _gather,
     "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max": _scatter,
-    " ".join(DRAWS): _random,
 }
 RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}

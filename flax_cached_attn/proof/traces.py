@@ -1,31 +1,20 @@
-"""Traces a model with stand-ins for its layers, and runs such a trace."""
+"""A trace of a model, and what the proof must know of the model in order to make one."""
 
 import dataclasses
-import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.extend.core import jaxprs_in_params
-from jaxtyping import Array, Float, Int
+from jax.extend.core import ClosedJaxpr
 
-from flax_cached_attn.attention import stand_ins
-from flax_cached_attn.cache.entry import Cache, Entry, OwnState
-from flax_cached_attn.cache.leaves import entries, map_entries
-from flax_cached_attn.core.columns import read_columns
-from flax_cached_attn.core.jaxprs import as_written, called, equations, interpret, scan_counts
-from flax_cached_attn.core.ladder import bucket
-from flax_cached_attn.errors import ModelContractError
+from flax_cached_attn.cache.allocation import resized_types
+from flax_cached_attn.cache.entry import Cache
+from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.model.protocol import AttentionLog, PassFlags
-from flax_cached_attn.proof.deferred import deferring, whole
-from flax_cached_attn.proof.findings import WAY_OUT, Site, places
 
-NO_VERDICT = 2**31 - 1
-LADDER = 256, 1024, 4096
-_LARGE_STACK = 2**28
+# Up to this `max_length`, generation gives a layer no other capacity, so a model may rely on it.
+_ONE_CAPACITY = 256
 
 
 class Inputs(NamedTuple):
@@ -37,7 +26,7 @@ class Inputs(NamedTuple):
         tokens: `[batch, time]` ids, or features with further axes.
         extras: Other arguments of `[batch, time, ...]`.
         positions: `[batch, time]`, for a model that asks for them.
-        cache: It says which layers are cached. Their stand-ins read only lengths and states.
+        cache: As the model has it.
         logits_at: `[batch]`, if the model is asked for those tokens' logits alone.
     """
 
@@ -50,96 +39,93 @@ class Inputs(NamedTuple):
     logits_at: Any = None
 
 
-class Notes(NamedTuple):
-    """What a run of a trace gathers from the stand-ins.
+class Trace(NamedTuple):
+    """A call whose layers have marked their results.
 
     Attributes:
-        verdict: For each row, the least that a judge has made of a layer's mask.
-        digest: The sum of those of its recurrences.
+        inputs: The types of the jaxpr's arguments.
+        results: The types of its results: the model's `[batch, time, ...]` outputs, and its cache.
     """
 
-    verdict: Int[Array, " batch"]
-    digest: Float[Array, "batch time digest"]
-
-
-class Trace(NamedTuple):
-    """The jaxpr gives the model's output, and then the arrays of its recurrent state."""
-
-    jaxpr: Any
+    jaxpr: ClosedJaxpr
     inputs: Inputs
-    log: AttentionLog
-    vocabulary: int
+    results: tuple[Any, Cache]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.inputs.positions.shape
+
+    @property
+    def outputs(self) -> list[jax.ShapeDtypeStruct]:
+        return jax.tree.leaves(self.results[0])
+
+    @property
+    def vocabulary(self) -> int:
+        """The width of the first output, which is the logits if there are any."""
+        return (2, *self.outputs[0].shape[2:])[-1]
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
-    """A model to prove. It holds no arrays.
+class Trial:
+    """What a pass of one token has shown of a model.
 
     Attributes:
-        call: Gives the model's `[batch, time, ...]` outputs, of which any logits come first, and
-            its cache.
-        types: Of the inputs of some call, and of the model's cache for it.
-        limit: The most tokens that the model is known to take.
-        takes_logits_at: Whether it can be given that input.
-        numbers: Those in a trace of another length, which therefore do not follow the length.
+        cache: The types of its cache. A layer with no `max_length` has capacity 0.
+        draws: The shapes of the random numbers that it drew.
+        takes_any_batch: If not, its rows may differ, as when a shared argument has a batch axis.
     """
 
     name: str
-    call: Callable[[Inputs, PassFlags, AttentionLog], Any]
+    cache: Cache
+    draws: frozenset[tuple[int, ...]]
+    takes_any_batch: bool
+
+    @property
+    def batch(self) -> int:
+        return next(iter(entries(self.cache).values())).batch[0]
+
+    def limit(self, of_slots: bool = False) -> int | None:
+        """The most tokens that the model's layers take, or that those with a `max_length` do."""
+        layers = [x for x in entries(self.cache).values() if x.resizable or not of_slots]
+        return min(filter(None, (layer.limit for layer in layers)), default=None)
+
+
+class Subject(NamedTuple):
+    """A model that can be traced at any shape. `types` are those of the inputs of some call."""
+
+    call: Callable[[PassFlags, Inputs, AttentionLog | None], tuple[Any, Cache]]
     types: Inputs
-    limit: int | None
-    takes_logits_at: bool
-    numbers: frozenset[float] = frozenset()
-    _traces: dict[tuple[int, ...], Trace] = dataclasses.field(default_factory=dict)
 
-    def lengths_from(self, length: int) -> list[int]:
-        """Those to try for `length` tokens: one of a few, then less, in case of a block size."""
-        limit = max(self.limit or NO_VERDICT, length)
-        rung = next((rung for rung in LADDER if rung >= length), bucket(length))
-        return [*dict.fromkeys([min(rung, limit), min(bucket(length, 2), limit), max(length, 2)])]
+    def trace(
+        self,
+        trial: Trial,
+        shape: tuple[int, int],
+        slot_masks: frozenset[str] | None,
+        with_logits_at: bool = False,
+        log: AttentionLog | None = None,
+    ) -> Trace:
+        def sized(tree: Any, sizes: tuple[int, ...]) -> Any:
+            return jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((*sizes, *x.shape[len(sizes) :]), x.dtype), tree
+            )
 
-    def trace(self, batch: int, time: int, with_logits_at: bool = False) -> Trace:
-        if (key := (batch, time, with_logits_at)) not in self._traces:
-            self._traces[key] = self._trace(*key)
-        return self._traces[key]
-
-    def _trace(self, batch: int, time: int, with_logits_at: bool) -> Trace:
-        def sized(tree: Any, *sizes: int, axis: int = 0) -> Any:
-            def resize(leaf: Any) -> jax.ShapeDtypeStruct:
-                shape = (*leaf.shape[:axis], *sizes, *leaf.shape[axis + len(sizes) :])
-                return jax.ShapeDtypeStruct(shape, leaf.dtype)
-
-            return jax.tree.map(resize, tree)
-
-        def with_rows(path: str, entry: Entry) -> Entry:
-            return entry.map_rows(lambda leaf: sized(leaf, batch, axis=entry.marker.ndim))
-
-        given, log = self.types, AttentionLog()
+        # With more slots than tokens, a mask over the slots cannot be taken for one over the tokens.
+        (batch, time), slots = shape, trial.limit(of_slots=True) or 0
+        capacity = slots if time <= slots <= max(_ONE_CAPACITY, 2 * time) else max(2 * time, 64)
         inputs = Inputs(
-            given.shared,
-            sized(given.rows, batch),
-            sized(given.tokens, batch, time),
-            sized(given.extras, batch, time),
-            jax.ShapeDtypeStruct((batch, time), jnp.int32),
-            map_entries(with_rows, given.cache),
+            self.types.shared,
+            sized(self.types.rows, (batch,)),
+            sized(self.types.tokens, shape),
+            sized(self.types.extras, shape),
+            jax.ShapeDtypeStruct(shape, jnp.int32),
+            resized_types(trial.cache, batch, capacity),
             jax.ShapeDtypeStruct((batch,), jnp.int32) if with_logits_at else None,
         )
-        flags, widths = PassFlags(stand_ins=True), []
-
-        def output(inputs: Inputs) -> tuple[Array, Any]:
-            outputs, cache = self.call(inputs, flags, log)
-            leaves, states = jax.tree.leaves(outputs), states_of(cache)
-            widths.append((2, *leaves[0].shape[2:])[-1])
-            if with_logits_at:  # The model may leave some of its outputs whole.
-                at = inputs.logits_at
-                leaves = [read_columns(x, at, 1) if x.shape[1] > 1 else x for x in leaves]
-            if len(leaves) == 1 and leaves[0].ndim == 3:
-                return leaves[0], states
-            flat = [x.reshape(*x.shape[:2], -1).astype(float) for x in leaves]
-            return jnp.concatenate(flat, -1), states
-
+        flags = PassFlags(marks=True, slot_masks=slot_masks, watches_masks=False, is_direct=False)
         with jax.core.eval_context():
-            return Trace(jax.make_jaxpr(output)(inputs), inputs, log, widths[0])
+            call = jax.make_jaxpr(lambda x: self.call(flags, x, log), return_shape=True)
+            jaxpr, results = call(inputs)
+        return Trace(jaxpr, inputs, results)
 
 
 def types_of(tree: Any) -> Any:
@@ -147,109 +133,3 @@ def types_of(tree: Any) -> Any:
         return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True))
 
     return jax.tree.map(type_of, tree)
-
-
-def states_of(cache: Cache) -> dict[str, tuple[Any, ...]]:
-    """Each recurrent layer's state, by its path."""
-    return {path: x.state for path, x in entries(cache).items() if isinstance(x, OwnState)}
-
-
-def cache_holding(types: Cache, lengths: Int[Array, " batch"]) -> Cache:
-    """A cache of these types whose rows hold so many tokens, as far as its counters say."""
-
-    def holding(path: str, entry: Entry) -> Entry:
-        return entry.replace(index=jnp.broadcast_to(lengths, entry.index.shape))
-
-    return map_entries(holding, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types))
-
-
-def run(
-    trace: Trace, inputs: Inputs, judge: Callable[[Site, Any], Any] | None = None
-) -> tuple[list[Array], Notes]:
-    """The trace's results, and its notes. `judge` gives each row a verdict on a layer's mask.
-
-    A judge reads the mask with `deferred.read`.
-    """
-    return run_part(trace.jaxpr, jax.tree.leaves(inputs), inputs.positions.shape, judge)
-
-
-def run_part(
-    jaxpr: Any, arguments: list[Any], shape: tuple[int, ...], judge: Any = None
-) -> tuple[list[Array], Notes]:
-    """Likewise for some of the operations of a trace of `[batch, time]` tokens."""
-    digest = jnp.zeros((*shape, stand_ins.DIGEST), jnp.float32)
-    start = Notes(jnp.full(shape[0], NO_VERDICT, jnp.int32), digest)
-    return _to_arrays(functools.partial(_run, judge, ()), jaxpr, arguments, start)
-
-
-def _run(judge: Any, outer: Site, jaxpr: Any, arguments: Any, notes: Notes) -> tuple[Any, Notes]:
-    """Randomness is frozen, and what only has a side effect is left out."""
-
-    def apply(equation: Any, inputs: list[Any]) -> Any:
-        nonlocal notes
-        site, name = (*outer, equation), equation.primitive.name
-        inside = functools.partial(_run, judge, site)
-        outputs: Any = inputs
-        if equation.primitive is stand_ins.MASK:
-            if judge is not None:
-                notes = notes._replace(verdict=jnp.minimum(notes.verdict, judge(site, inputs[0])))
-        elif equation.primitive is stand_ins.LEAVE and inputs[0].shape[-3:] == notes.digest.shape:
-            digests = whole(inputs[0]).reshape(-1, *notes.digest.shape)  # many, under `vmap`
-            notes = notes._replace(digest=notes.digest + digests.sum(0))
-        elif (inner := called(equation)) is not None:
-            outputs, notes = inside(inner, inputs, notes)
-        elif name == "scan":
-            outputs, notes = _scan(inside, equation, inputs, notes)
-        elif name == "cond":
-            branches = [
-                functools.partial(_to_arrays, inside, branch, inputs[1:])
-                for branch in equation.params["branches"]
-            ]
-            outputs, notes = lax.switch(inputs[0], branches, notes)
-        elif name == "random_bits":
-            aval = equation.outvars[0].aval
-            outputs = [jnp.full(aval.shape, jnp.iinfo(aval.dtype).max // 4, aval.dtype)]
-        elif judge and _holds_a_mask(equation):
-            raise ModelContractError(
-                f"A layer is given a mask within a `{name}` at {places([site])}, where it cannot "
-                f"be checked. Build the layer with `causal=True` in place of the mask. {WAY_OUT}"
-            )
-        elif not equation.outvars:
-            outputs = []
-        elif judge:
-            outputs = deferring(equation, inputs, time=notes.digest.shape[1])
-        else:
-            outputs = as_written(equation, inputs)
-        return outputs
-
-    return interpret(jaxpr, arguments, apply), notes
-
-
-def _to_arrays(run: Any, jaxpr: Any, arguments: Any, notes: Notes) -> tuple[list[Array], Notes]:
-    """`run(jaxpr, arguments, notes)`, with no result left deferred."""
-    results, notes = run(jaxpr, arguments, notes)
-    return [*map(whole, results)], notes
-
-
-def _holds_a_mask(equation: Any) -> bool:
-    inner = (e for jaxpr in jaxprs_in_params(equation.params) for e in equations(jaxpr))
-    return any(e.primitive is stand_ins.MASK for e in inner)
-
-
-def _scan(inside: Any, equation: Any, inputs: list[Any], notes: Notes) -> tuple[Any, Notes]:
-    (fixed, carried), params = scan_counts(equation), equation.params
-    carry = [*map(whole, inputs[fixed : fixed + carried])]
-    stacks, length = [*map(whole, inputs[fixed + carried :])], params["length"]
-
-    def body(state: Any, slices: list[Any]) -> Any:
-        arguments = [*inputs[:fixed], *state[0], *slices]
-        results, notes = _to_arrays(inside, params["jaxpr"], arguments, state[1])
-        return (results[:carried], notes), results[carried:]
-
-    # Two layers of a large stack show as much as all, whose made-up weights might not fit.
-    if inside.args[0] is None and sum(math.prod(x.shape) for x in stacks) > _LARGE_STACK:
-        stacks, length = [stack[:2] for stack in stacks], min(length, 2)
-    (carry, notes), results = lax.scan(body, (carry, notes), stacks, length, params["reverse"])
-    if length != params["length"]:
-        results = [result[jnp.arange(params["length"]) % length] for result in results]
-    return [*carry, *results], notes

@@ -1,151 +1,208 @@
-"""Proves that a model's tokens meet only in the cached layers, or says where else they do."""
+"""Proves that a model's tokens meet only in the cached layers, or says where else they do.
 
-import dataclasses
+The *reference* is one pass over one sequence that is at least as long as the request. Every trace
+that a program is compiled from must give each token what the reference gives it.
+"""
+
+from collections.abc import Callable
 from typing import Any
-
-import jax
-import numpy as np
 
 from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache import counters
-from flax_cached_attn.core.jaxprs import draws_in, equations, numbers_in
-from flax_cached_attn.errors import Breach, ModelContractError
+from flax_cached_attn.core.jaxprs import draws_in
+from flax_cached_attn.core.ladder import bucket
+from flax_cached_attn.errors import ModelContractError
+from flax_cached_attn.model import waiting
+from flax_cached_attn.model.protocol import AttentionLog
 from flax_cached_attn.proof import numbers
-from flax_cached_attn.proof.dataflow import follow
-from flax_cached_attn.proof.findings import EITHER, WAY_OUT, Cause, Finding, places
-from flax_cached_attn.proof.flow import Flow, Tracker
-from flax_cached_attn.proof.lengths import Lengths
+from flax_cached_attn.proof.dataflow import Analysis
+from flax_cached_attn.proof.findings import BREACHES, DOUBTS, WAY_OUT, Cause, refusal
 from flax_cached_attn.proof.masks import Masks
-from flax_cached_attn.proof.selection import check_selection
-from flax_cached_attn.proof.traces import Subject, Trace
+from flax_cached_attn.proof.numbers import Answer
+from flax_cached_attn.proof.probe import Probe
+from flax_cached_attn.proof.traces import Subject, Trace, Trial
 
-# Two rows of the longest have a bit for each token in an int64.
-_TIMES, _SHORT_TIMES = (13, 17, 19, 23, 29), (7, 5, 3, 2)
-# Noise is not among these: in a loop of the user's own, each call can have another key.
-_BREACHES = {
-    Cause.POSITION: Breach.POSITIONS,
-    Cause.LENGTH: Breach.POSITIONS,
-    Cause.MIXING: Breach.MIXING,
-}
-_NOT_FINITE = "no weights that were tried give finite outputs, so that cannot be checked"
+# A reference has one of these lengths, or a greater power of two.
+_LENGTHS = 256, 1024, 4096
 
 
 class Proof:
-    """Making one raises `ModelContractError` unless the model is sound in short calls.
+    """Making one raises `ModelContractError` unless one pass over `length` tokens is sound.
+
+    It keeps no weights. A method that may have to trace the model takes a function that gives it.
 
     Attributes:
-        lengths: Checks longer calls, as requests need them.
-        masks: What each request has left to check of those.
-        builds_masks: Whether the model gives a layer a mask over the call's own tokens.
-        drops_masks: Whether all of its self-attention's masks are such, and so can be left out.
+        slot_masks: The paths of the layers whose masks are over the slots of the cache.
         renews_keys: Whether the model draws noise for each token, so each call needs new keys.
     """
 
-    def __init__(self, subject: Subject) -> None:
-        trace = _first_trace(subject)
-        self.renews_keys = _judge(subject, trace)
-        _judge_recurrences(subject.name, trace)
-        if subject.takes_logits_at:
-            check_selection(subject, trace)
-        self.lengths = Lengths(subject, trace)
-        markers = [(e.primitive, e.params.get("path")) for e in equations(trace.jaxpr)]
-        over_slots = {path for marker, path in markers if marker is stand_ins.SLOT_MASK}
-        self.builds_masks = any(marker is stand_ins.MASK for marker, _ in markers)
-        self.drops_masks = self.builds_masks and not over_slots
-        self.masks = Masks(len(trace.inputs.positions), over_slots)
+    def __init__(self, trial: Trial, subject: Callable[[], Subject], length: int) -> None:
+        self._trial, self._untraceable = trial, dict[int, str]()
+        self._admitted: dict[Any, int | None] = {}
+        self._masks: dict[int, Masks] = {}
+        self.slot_masks: frozenset[str] | None = None
+        trace = self._first_trace(subject(), length)
+        # A draw that has one shape for one token and for many is a table, and not noise.
+        drawn = draws_in(trace.jaxpr)
+        self._tables = {x for x in trial.draws if self._for_batch(x, trace.shape[0]) in drawn}
+        self._first = first = self._analysis(trace, subject, None)
+        self._references = {trace.shape[1]: first}
+        slot_masks = first.signals.get(stand_ins.SLOT_MASK, ())
+        self.slot_masks = frozenset(site[-1].params["path"] for site in slot_masks)
+        self.renews_keys = bool(first.fresh_draws)
+        self._probe: Probe | None = None
+        self._judge(first, subject, is_reference=True)
 
+    def admit(self, trace: Trace, subject: Callable[[], Subject]) -> int | None:
+        """Raises unless a program may run this trace. Returns the positions that its tables have."""
+        analysis = self._analysis(trace, subject, self._first)
+        self._judge(analysis, subject)
+        return analysis.limit
 
-def _first_trace(subject: Subject, other_than: int = 0) -> Trace:
-    """Of two rows and an unusual length, unless the model has one batch size or a small block.
+    def admit_shape(
+        self, subject: Callable[[], Subject], shape: tuple[int, int], with_logits_at: bool = False
+    ) -> int | None:
+        """`admit`, for a program whose own trace the proof cannot read."""
+        if (key := (shape, with_logits_at)) not in self._admitted:
+            trace = subject().trace(self._trial, shape, self.slot_masks, with_logits_at)
+            self._admitted[key] = self.admit(trace, subject)
+        return self._admitted[key]
 
-    The analysis does not need the length to be unusual, but then has fewer doubts.
-    """
-    errors = []
-    sizes = {size for leaf in jax.tree.leaves(subject.types[:2]) for size in leaf.shape}
-    sizes |= {number + offset for number in subject.numbers for offset in (-1, 0, 1)}
-    usable = [t for t in _TIMES + _SHORT_TIMES if other_than != t <= (subject.limit or t)]
-    times = [t for t in usable if t not in sizes][:1] + [t for t in usable if t in _SHORT_TIMES]
-    for time in dict.fromkeys(times or [1]):
-        for batch in dict.fromkeys([2, len(subject.types.tokens)]):
-            try:
-                return subject.trace(batch, time)
-            except Exception as error:
-                errors.append(error)
-    raise errors[0]
+    def reference(self, subject: Callable[[], Subject], length: int) -> Analysis:
+        """The shortest that covers `length` tokens, or else the longest that the model takes."""
+        while not (long := [time for time in self._references if time >= length]):
+            times = [x for x in self._lengths_from(length) if x not in self._untraceable]
+            if not times or times[0] < length:
+                return self._references[max(self._references)]
+            with waiting.compiling():
+                if trace := self._traced(subject(), (self._first.trace.shape[0], times[0])):
+                    analysis = self._analysis(trace, subject, self._first)
+                    self._judge(analysis, subject, is_reference=True)
+                    self._references[times[0]] = analysis
+        return self._references[min(long)]
 
-
-def _judge(subject: Subject, trace: Trace, is_repeated: bool = False) -> bool:
-    """Raises for a breach. Returns whether the model draws noise for each token."""
-    name, time = subject.name, trace.inputs.positions.shape[1]
-    tracker = Tracker(trace.inputs.positions.shape, subject.numbers)
-    if draws_in(trace.jaxpr):
-        tracker.step_draws = draws_in(subject.trace(len(trace.inputs.positions), 1).jaxpr)
-    breaches, doubts = _findings(trace, tracker)
-    if tracker.fresh_draws and tracker.fixed_draws:
-        breaches.append(Finding(Cause.TWO_NOISES, tracker.fixed_draws[0]))
-    certain = [finding for finding in breaches if finding.cause is not Cause.LENGTH]
-    if breaches and not certain and not is_repeated and time > 2:
-        # A number that is there at another length too does not follow the length.
-        subject = dataclasses.replace(subject, numbers=numbers_in(trace.jaxpr))
-        return _judge(subject, _first_trace(subject, other_than=time), is_repeated=True)
-    for cause, site in (certain or breaches)[:1]:
-        message = cause.value.format(name=name, place=places([site]))
-        for path in [path for path, keys in trace.log.keys.items() if keys == time][:1]:
-            message = (
-                f"The attention layer{counters.place(path)} is Flax's own and keeps no cache, "
-                f"so at {places([site])} it sees only the tokens of one call. Import it from "
-                "flax_cached_attn, and build it with `decode=True`."
+    def masks(self, subject: Callable[[], Subject], length: int) -> Masks | None:
+        """The check of a sequence's masks; `None` if the model builds none over its tokens."""
+        reference = self.reference(subject, length)
+        if stand_ins.MASK not in reference.signals:
+            return None
+        if (time := reference.trace.shape[1]) < length:
+            raise TooLong(
+                f"{self._trial.name} builds masks, and cannot be called on the request's {length} "
+                f"tokens to check them: {self._untraceable[length]}. Ask for fewer. {WAY_OUT}"
             )
-        raise ModelContractError(f"{message} {WAY_OUT}", _BREACHES.get(cause))
-    if doubts and not (agrees := numbers.agrees(trace)):
-        if agrees is not None and (sites := [x.site for x in doubts if x.cause is Cause.CUSTOM]):
-            message = Cause.CUSTOM.value.format(name=name, place=places(sites[:1]))
-            raise ModelContractError(f"{message} {WAY_OUT}", EITHER)
-        result = (
-            _NOT_FINITE
-            if agrees is None
-            else "a token's output then depends on its index in the call or on the other "
-            "tokens there. Give experts no capacity that drops tokens, take positions from "
-            "`Positions`, and put what else looks across tokens in `Recurrent`"
-        )
-        raise ModelContractError(
-            f"{name} rearranges or counts the call's tokens at "
-            f"{places(finding.site for finding in doubts)}, and {result}. {WAY_OUT}",
-            None if agrees is None else EITHER,
-        )
-    return bool(tracker.fresh_draws)
+        if time not in self._masks:
+            with waiting.compiling():
+                self._masks[time] = Masks(self._trial.name, reference.trace)
+        return self._masks[time]
+
+    @property
+    def limit(self) -> int | None:
+        """How many positions the model's tables have, if positions index any."""
+        return self._first.limit
+
+    @property
+    def masks_read_tokens(self) -> bool:
+        """Whether a mask depends on the tokens, so that an answer needs a check of its own."""
+        return any(masks.reads_tokens for masks in self._masks.values())
+
+    def _lengths_from(self, length: int) -> list[int]:
+        """Those to try for `length` tokens: one of a few, then less, in case of a block size."""
+        limit = max(self._trial.limit() or 2**31, length)
+        rung = next((rung for rung in _LENGTHS if rung >= length), bucket(length))
+        times = [min(rung, limit), min(bucket(length, 2), limit), max(length, 2)]
+        return [*dict.fromkeys(times + [2**n for n in range(length.bit_length() - 1, 0, -1)])]
+
+    def _first_trace(self, subject: Subject, length: int) -> Trace:
+        """With fewer tokens than slots, so that the shape of a mask shows what it is over."""
+        slots, limit = self._trial.limit(of_slots=True), self._trial.limit() or length
+        for time in self._lengths_from(min(length, limit)):
+            for batch in dict.fromkeys([1] * self._trial.takes_any_batch + [self._trial.batch]):
+                if trace := self._traced(subject, (batch, time - (2 < time == slots))):
+                    self._untraceable.pop(trace.shape[1], None)
+                    return trace
+        return subject.trace(self._trial, (self._trial.batch, min(2, limit)), None)
+
+    def _traced(self, subject: Subject, shape: tuple[int, int]) -> Trace | None:
+        try:
+            return subject.trace(self._trial, shape, self.slot_masks)
+        except Exception as error:  # such as that of `assert time <= block_size`
+            self._untraceable[shape[1]] = f"{error!r:.200}"
+            return None
+
+    def _for_batch(self, shape: tuple[int, ...], batch: int) -> tuple[int, ...]:
+        return tuple(batch if size == self._trial.batch else size for size in shape[:1]) + shape[1:]
+
+    def _analysis(
+        self, trace: Trace, subject: Callable[[], Subject], other: Analysis | None
+    ) -> Analysis:
+        """Raises for a breach that the trace shows by itself."""
+        tables = frozenset(self._for_batch(shape, trace.shape[0]) for shape in self._tables)
+        analysis = Analysis(trace, not self._trial.takes_any_batch, tables, other)
+        if analysis.fresh_draws and analysis.fixed_draws and other is None:
+            raise refusal(Cause.TWO_NOISES, self._trial.name, analysis.fixed_draws[:1])
+        for cause, site, _ in [x for x in analysis.findings if x.cause in BREACHES][:1]:
+            log = AttentionLog()
+            subject().trace(self._trial, trace.shape, self.slot_masks, log=log)
+            for path in [path for path, keys in log.keys.items() if keys == trace.shape[1] > 1][:1]:
+                raise refusal(Cause.FLAX, self._trial.name, [site], layer=counters.place(path))
+            raise refusal(cause, self._trial.name, [site])
+        return analysis
+
+    def _judge(
+        self, analysis: Analysis, subject: Callable[[], Subject], is_reference: bool = False
+    ) -> None:
+        """Raises unless numbers settle what the analysis has left open."""
+        name, doubts = self._trial.name, analysis.sites(*DOUBTS)
+        recurrences = analysis.signals.get(stand_ins.RECURRENCE)
+        is_open = doubts or analysis.code != self._first.code
+        key = analysis.trace.shape, analysis.trace.inputs.logits_at, analysis.code
+        if not (is_open or recurrences) or key in self._admitted:
+            return
+        reference, shape = self._reference_probe(subject), analysis.trace.shape
+        if is_reference:
+            analysis = self._affordable(analysis, subject)
+        probe = reference if analysis is reference.analysis else Probe(analysis)
+        if is_open and (answer := numbers.tokens_agree(reference, probe)) is not Answer.SAME:
+            cause, sites = Cause.BRANCH, analysis.sites(Cause.BRANCH)[:1]
+            if answer is Answer.IN_OUTPUTS and analysis.trace.inputs.logits_at is not None:
+                cause = Cause.SELECTION
+            elif custom := analysis.sites(Cause.CUSTOM):
+                cause, sites = Cause.CUSTOM, custom[:1]
+            elif analysis is self._first or (doubts and analysis.code == self._first.code):
+                cause, sites = Cause.UNKNOWN, doubts
+            cause = Cause.NOT_FINITE if answer is Answer.NOT_FINITE else cause
+            first, second = (f"{b} × {t}" for b, t in (shape, reference.trace.shape))
+            raise refusal(cause, name, sites or doubts, first=first, second=second)
+        if (
+            recurrences
+            and (answer := numbers.recurrences_agree(reference, probe)) is not Answer.SAME
+        ):
+            is_finite = answer is not Answer.NOT_FINITE
+            raise refusal(Cause.RECURRENCE if is_finite else Cause.NOT_FINITE, name, recurrences)
+        self._admitted[key] = None
+
+    def _reference_probe(self, subject: Callable[[], Subject]) -> Probe:
+        """A short reference, since it is run for every trace that numbers judge."""
+        if self._probe is None:
+            short, (batch, time) = self._first, self._first.trace.shape
+            if time > _LENGTHS[0]:
+                trace = subject().trace(self._trial, (batch, _LENGTHS[0]), self.slot_masks)
+                short = self._analysis(trace, subject, self._first)
+            self._probe = Probe(short)
+        return self._probe
+
+    def _affordable(self, long: Analysis, subject: Callable[[], Subject]) -> Analysis:
+        """A reference that is too large to run gives way to a shorter one that takes its path."""
+        short, (batch, time) = long, long.trace.shape
+        while short.sites(Cause.LARGE) and (time := time // 2) >= _LENGTHS[0]:
+            trace = subject().trace(self._trial, (batch, time), self.slot_masks)
+            short = self._analysis(trace, subject, long)
+            if short.code != long.code:
+                sites = short.sites(Cause.BRANCH)[:1]
+                raise refusal(Cause.LARGE, self._trial.name, sites, first=2 * time, second=time)
+        return short
 
 
-def _judge_recurrences(name: str, trace: Trace) -> None:
-    sites = [
-        (equation,) for equation in equations(trace.jaxpr) if equation.primitive is stand_ins.LEAVE
-    ]
-    if sites and not (agrees := numbers.recurrences_agree(trace)):
-        message = Cause.RECURRENCE.value.format(name=name, place=places(sites))
-        if agrees is None:
-            message = f"{name} has a recurrence at {places(sites)}, and {_NOT_FINITE}."
-        raise ModelContractError(f"{message} {WAY_OUT}", None if agrees is None else EITHER)
-
-
-def _findings(trace: Trace, tracker: Tracker) -> tuple[list[Finding], list[Finding]]:
-    """The breaches and the doubts that reach the model's output."""
-    types = trace.inputs
-    flows: list[Any] = [tracker.argument(leaf) for leaf in jax.tree.leaves(types[:2])]
-    flows += [tracker.per_token(leaf.shape) for leaf in jax.tree.leaves(types[2:5])]
-    # A model may work out its positions from the lengths that it reads in the cache.
-    from_cache = Flow(is_lost=True, doubts=tracker.note(Cause.UNKNOWN))
-    flows += [from_cache] * len(jax.tree.leaves(types.cache))
-    output = follow(tracker, trace.jaxpr, flows)[0]
-    breaches, aval = output.breaches, trace.jaxpr.out_avals[0]
-    tracker.site = tuple(trace.jaxpr.eqns[-1:])
-    own = tracker.per_token(aval.shape)
-    if (
-        not breaches
-        and output.tokens is not None
-        and np.any(output.tokens & ~np.asarray(own.tokens))
-    ):
-        breaches = tracker.note(Cause.MIXING, tracker.last_cut(output.doubts))
-    elif output.tokens is None:  # What does not come from the tokens may yet follow their index.
-        output = tracker.combined([(f, aval, range(aval.ndim)) for f in (output, own)], aval)
-        breaches = output.breaches
-    return tracker.found(breaches), tracker.found(output.doubts)
+class TooLong(ModelContractError):
+    """The model cannot be traced on so many tokens."""

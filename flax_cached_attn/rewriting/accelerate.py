@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax._src import config, debugging
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from flax_cached_attn.core.jaxprs import equations
 from flax_cached_attn.core.quantized import DEQUANTIZE, dequantized
@@ -41,25 +41,34 @@ def accelerate(function: Callable[..., Result]) -> Callable[..., Result]:
     return accelerated
 
 
-def rewritten(function: Callable[[Any], Result], weights: Any) -> Result:
-    """`function(weights)` on the fast path. It takes any other arrays from its closure."""
+def rewritten(
+    function: Callable[..., Result],
+    weights: Any,
+    *others: Any,
+    inspect: Callable[[ClosedJaxpr, Result], None] | None = None,
+) -> Result:
+    """`function(weights, *others)` on the fast path. It may take more arrays from its closure.
+
+    `inspect` is shown the function's trace and the types of its result, before anything runs.
+    """
     leaves, structure = jax.tree.flatten(weights)
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
 
-    def of_arrays(*traced: Any) -> Result:
+    def of_arrays(traced: list[Any], *others: Any) -> Result:
         given = dict(zip(arrays, traced, strict=True))
-        return function(
-            jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
-        )
+        weights = jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
+        return function(weights, *others)
 
     # With `jax_scan3`, a scan would be a loop over mutable arrays, in which no stack can be found.
     with config.scan3(False):
-        closed, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays.values())
+        closed, shapes = jax.make_jaxpr(of_arrays, return_shape=True)([*arrays.values()], *others)
+        if inspect is not None:
+            inspect(closed, shapes)
         backend = _backend_for(closed)
         if backend is None:
-            outputs = jaxpr_as_fun(closed)(*arrays.values())
+            outputs = jaxpr_as_fun(closed)(*arrays.values(), *jax.tree.leaves(others))
         else:
-            outputs = _run(closed, backend, [*arrays.values()])
+            outputs = _run(closed, backend, [*arrays.values()], jax.tree.leaves(others))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
@@ -93,7 +102,7 @@ def _is_ordinary(aval: Any) -> bool:
     )
 
 
-def _run(closed: Any, backend: str, weights: list[Any]) -> Sequence[Any]:
+def _run(closed: Any, backend: str, weights: list[Any], others: list[Any]) -> Sequence[Any]:
     """Runs the rewritten program, except under differentiation, where the original runs."""
     jaxpr, count = closed.jaxpr, len(closed.consts)
 
@@ -105,7 +114,8 @@ def _run(closed: Any, backend: str, weights: list[Any]) -> Sequence[Any]:
         return fused(lambda: on_views(inputs), backend)
 
     def on_views(inputs: Sequence[Any]) -> list[Any]:
-        views = [View.of(x) if _is_matrix(x) else x for x in inputs[count:]]
+        end = count + len(weights)
+        views = [*(View.of(x) if _is_matrix(x) else x for x in inputs[count:end]), *inputs[end:]]
         if jaxpr.is_high:  # Flags such as `jax_remat3` wrap the operations that have rules here.
             plain = jax.jit(original).trace(*inputs).lojax.jaxpr
             outputs = evaluate(plain, [*inputs[:count], *views], backend)
@@ -122,7 +132,7 @@ def _run(closed: Any, backend: str, weights: list[Any]) -> Sequence[Any]:
         return jax.jvp(of_moving, ({i: inputs[i] for i in moving},), (moving,))
 
     program.defjvp(derivative, symbolic_zeros=True)
-    return program(*closed.consts, *weights)
+    return program(*closed.consts, *weights, *others)
 
 
 def _is_matrix(array: Any) -> bool:

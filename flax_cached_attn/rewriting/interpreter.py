@@ -15,7 +15,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from flax_cached_attn.core.jaxprs import Values, as_written, equations, interpret, scan_counts
+from flax_cached_attn.core.jaxprs import (
+    Values,
+    as_written,
+    equations,
+    interpret,
+    passed_through,
+    scan_counts,
+)
 from flax_cached_attn.core.quantized import DEQUANTIZE
 from flax_cached_attn.fusion.stages import fused
 from flax_cached_attn.kernels import mapped, native
@@ -47,6 +54,8 @@ def chooser_of(equation: Any) -> Chooser | None:
 
 def _apply(equation: Any, inputs: list[Any], backend: str) -> Values:
     primitive = equation.primitive
+    if (marked := passed_through(equation, inputs)) is not None:
+        return marked
     if primitive is DEQUANTIZE:
         codes, *scales = map(built, inputs)
         return [View.of(codes).replace(scales=tuple(scales), dtype=jnp.dtype(jnp.float32))]

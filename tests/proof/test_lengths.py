@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import flax_cached_attn as fca
-from flax_cached_attn.proof import lengths, numbers
+from flax_cached_attn.proof import numbers
 from tests.proof import pieces
 from tests.proof.test_recurrences import decaying
 from tests.toys import VOCABULARY, close, ids, random_variables

@@ -1,0 +1,236 @@
+"""Runs a trace on made-up weights, in float32 whatever its own types are.
+
+So a verdict holds whatever the real weights are, and one tolerance serves every model.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from flax_cached_attn.attention import stand_ins
+from flax_cached_attn.cache.entry import Entry, OwnState
+from flax_cached_attn.cache.leaves import entries, map_entries
+from flax_cached_attn.cache.operations import with_lengths
+from flax_cached_attn.core.checks import is_key
+from flax_cached_attn.core.jaxprs import Values, as_written, inner_jaxprs
+from flax_cached_attn.proof.dataflow import Analysis
+from flax_cached_attn.proof.deferred import Deferred, deferring, indices, read, whole
+from flax_cached_attn.proof.findings import DOUBTS, Site, key_of
+from flax_cached_attn.proof.running import Notes, Run, cache_holding
+from flax_cached_attn.proof.traces import Inputs
+
+# Of an output that is wider than this, only some columns are computed.
+_WIDE = 1024
+_SMALL = 2**16
+# Made-up weights have either sign, so these are given the absolute value of their first operand.
+_FOR_POSITIVES = {"sqrt", "rsqrt", "log", "pow"}
+_AS_IDENTITY = {"round", "reduce_precision", "pvary"}
+
+
+class Call(NamedTuple):
+    """The inputs of a probe, all of whose arrays start with the batch axis.
+
+    Attributes:
+        tokens: The ids, and the other arguments for each token.
+        positions: Any at all, since no stand-in looks at another token.
+        lengths: How many of the tokens are real, for the recurrences.
+        states: Theirs, by path; `None` for empty ones.
+    """
+
+    rows: Any
+    tokens: tuple[Any, Any]
+    positions: Int[np.ndarray, "batch time"]
+    at: Int[np.ndarray, " batch"]
+    lengths: Int[np.ndarray, " batch"]
+    states: dict[str, tuple[Any, ...]] | None = None
+
+
+class Seen(NamedTuple):
+    """What a probe gives. The digests are sums over the layers."""
+
+    outputs: list[Float[np.ndarray, "batch #time features"]]
+    inputs: Float[np.ndarray, "batch time digest"]
+    recurrence: Float[np.ndarray, "batch time digest"]
+    source: Float[np.ndarray, "batch 1 digest"]
+    states: dict[str, tuple[Any, ...]]
+
+
+class Probe:
+    """One compiled trace.
+
+    Attributes:
+        rounds: Whether some operation could not be widened to float32, as a user's kernel cannot.
+    """
+
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis, self.trace, self.rounds = analysis, analysis.trace, False
+        self.batch, self.time = self.trace.shape
+        self._compiled = jax.jit(self._seen)
+
+    def __call__(self, call: Call, gain: float, is_forced: bool = False) -> Seen:
+        """For any number of rows, which is a multiple of the trace's.
+
+        If the call `is_forced`, every `any` across its tokens is true, and every `all` is false.
+        """
+        if call.states is None:
+            empty = _states(
+                self.trace.inputs.cache, lambda x, axis: x.shape[:axis] + x.shape[axis + 1 :]
+            )
+            types = _states(self.trace.inputs.cache, lambda x, axis: _widened(x.dtype))
+            call = call._replace(
+                states={
+                    path: tuple(
+                        np.zeros((len(call.at), *s), t)
+                        for s, t in zip(empty[path], types[path], strict=True)
+                    )
+                    for path in empty
+                }
+            )
+        with jax.core.eval_context(), jax.default_matmul_precision("highest"):
+            groups = [
+                self._compiled(jax.tree.map(lambda x: x[i : i + self.batch], call), gain, is_forced)  # noqa: B023
+                for i in range(0, len(call.at), self.batch)
+            ]
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *groups)
+
+    def _seen(self, call: Call, gain: Array, is_forced: Array) -> Seen:
+        def restored(path: str, entry: Entry) -> Entry:
+            states = (
+                jnp.moveaxis(x, 0, entry.marker.ndim) for x in (call.states or {}).get(path, ())
+            )
+            return entry.replace(state=tuple(states)) if isinstance(entry, OwnState) else entry
+
+        types, at = self.trace.inputs, None if self.trace.inputs.logits_at is None else call.at
+        cache = map_entries(restored, cache_holding(types.cache, call.positions[:, 0]))
+        inputs = Inputs(
+            made_up(types.shared, gain),
+            jax.tree.map(
+                lambda x, aval: made_up(aval, gain) if is_key(aval) else x,
+                call.rows,
+                jax.tree.leaves(types.rows),
+            ),
+            *call.tokens,
+            call.positions,
+            with_lengths(cache, call.lengths),
+            at,
+        )
+        notes = {
+            name: jnp.zeros((self.batch, time, stand_ins.DIGEST), jnp.float32)
+            for name, time in (("inputs", self.time), ("recurrence", self.time), ("source", 1))
+        }
+        run = _InFloat32(self, call.positions, is_forced)
+        results, notes = run(self.trace, inputs, notes)
+        count, types = len(self.trace.outputs), jax.tree.leaves(self.trace.results[1])
+        after = [run.array(*pair) for pair in zip(results[count:], types, strict=True)]
+        cache = jax.tree.unflatten(jax.tree.structure(self.trace.results[1]), after)
+        states = _states(cache, lambda x, axis: jnp.moveaxis(x, axis, 0))
+        return Seen([*map(_few_columns, results[:count])], states=states, **notes)
+
+
+class _InFloat32(Run):
+    largest_stack = 2**28  # The made-up weights of all the layers might not fit.
+
+    def __init__(self, probe: Probe, positions: Int[Array, "batch time"], is_forced: Array) -> None:
+        super().__init__(positions)
+        self._probe, self._is_forced = probe, is_forced
+        self._doubts = set(map(key_of, probe.analysis.sites(*DOUBTS)))
+
+    def array(self, value: Any, aval: Any) -> Array:
+        return _wide(super().array(value, aval))
+
+    def gather(self, site: Site, value: Any, notes: Notes) -> Notes:
+        name = site[-1].primitive.name
+        if name not in notes or (name == "inputs" and value.shape[-3:] != notes[name].shape):
+            return notes
+        digests = whole(value).reshape(-1, *value.shape[-3:])  # There are many under `vmap`.
+        return notes | {name: notes[name] + digests.sum(0)}
+
+    def compute(self, site: Site, inputs: list[Any]) -> Values:
+        equation, name = site[-1], site[-1].primitive.name
+        params, inputs = dict(equation.params), [*map(_wide, inputs)]
+        if (offset := self._probe.analysis.offsets.get(key_of(site))) is not None:
+            aval = equation.outvars[0].aval
+            return [jnp.broadcast_to(self.positions + offset, aval.shape).astype(aval.dtype)]
+        if name in ("reduce_or", "reduce_and") and key_of(site) in self._doubts:
+            (result,) = as_written(equation, [*map(whole, inputs)])
+            return [jnp.where(self._is_forced, name == "reduce_or", result)]
+        if name in _AS_IDENTITY:
+            return inputs
+        if name.startswith("scatter-"):  # Its function has the narrow type.
+            scatter = getattr(lax, name.replace("-", "_"))
+            return [scatter(*map(whole, inputs), params["dimension_numbers"], mode=params["mode"])]
+        if name in ("bitcast_convert_type", "ffi_call") or any(inner_jaxprs(equation)):
+            declared = [v.aval for v in equation.invars]
+            self._probe.rounds |= any(x.dtype != _widened(x.dtype) for x in declared)
+            pairs = zip(map(whole, inputs), declared, strict=True)
+            narrow = [x if is_key(aval) else jnp.asarray(x, aval.dtype) for x, aval in pairs]
+            return [*map(_wide, as_written(equation, narrow))]
+        if name in _FOR_POSITIVES and jnp.issubdtype(
+            jnp.result_type(inputs[0].dtype if isinstance(inputs[0], Deferred) else inputs[0]),
+            jnp.floating,
+        ):
+            inputs[0] = jnp.abs(whole(inputs[0]))
+        if name == "gather" and params["fill_value"] != params["fill_value"]:
+            params["fill_value"] = 0.5  # A made-up id may be past the end of a table.
+        for key in params.keys() & {"dtype", "new_dtype", "preferred_element_type"}:
+            params[key] = params[key] and _widened(params[key])
+        if params.get("precision") is not None and name != "top_k":
+            params["precision"] = (lax.Precision.HIGHEST,) * 2
+        width = self._probe.trace.vocabulary
+        is_logits = width > _WIDE and equation.outvars[0].aval.shape[-1:] == (width,)
+        return deferring(equation.replace(params=params), inputs, is_logits)
+
+
+def made_up(types: Any, gain: Array) -> Any:
+    """Arrays of these types, computed within the program so that they are never all in memory."""
+    leaves, structure = jax.tree.flatten(types)
+
+    @functools.cache
+    def array(aval: Any, seed: int) -> Array:
+        if is_key(aval):
+            return jnp.broadcast_to(jax.random.key(0, dtype=aval.dtype), aval.shape)
+        bits = jnp.full(aval.shape, seed, jnp.uint32)
+        for axis in range(len(aval.shape) + 1):
+            bits += lax.broadcasted_iota(jnp.uint32, aval.shape, axis - 1) if axis else 1
+            bits *= np.uint32(0x9E3779B1)
+            bits = (bits ^ bits >> 15) * np.uint32(0x85EBCA6B)
+        uniform = (bits >> 8).astype(jnp.float32) / 2**23 - 1
+        if not jnp.issubdtype(aval.dtype, jnp.inexact):
+            return (uniform * 2 if aval.dtype == jnp.int8 else uniform > 0).astype(aval.dtype)
+        scale = 1 if len(aval.shape) < 2 else 1.5 / math.sqrt(aval.shape[-2] or 1)
+        return (uniform * gain * scale).astype(_widened(aval.dtype))
+
+    seeds = [0 if math.prod(leaf.shape) > _SMALL else n + 1 for n, leaf in enumerate(leaves)]
+    return jax.tree.unflatten(structure, map(array, leaves, seeds))
+
+
+def _few_columns(output: Any) -> Float[Array, "batch time features"]:
+    width = output.shape[-1]
+    if len(output.shape) > 2 and width > _WIDE:
+        columns = np.r_[:128, np.linspace(128, width - 129, 256), width - 128 : width].astype("i")
+        shape = (*output.shape[:-1], len(columns))
+        *leading, last = indices(shape)
+        output = jnp.broadcast_to(read(output, (*leading, columns.reshape(last.shape))), shape)
+    return whole(output).reshape(*output.shape[:2], -1).real.astype(jnp.float32)
+
+
+def _states(cache: Any, change: Any) -> dict[str, tuple[Any, ...]]:
+    """By path, `change(array, its batch axis)` for each array of each recurrence's state."""
+    layers = {path: x for path, x in entries(cache).items() if isinstance(x, OwnState)}
+    return {path: tuple(change(a, x.marker.ndim) for a in x.state) for path, x in layers.items()}
+
+
+def _widened(dtype: Any) -> Any:
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
+    return jnp.dtype(jnp.float32) if is_narrow else dtype
+
+
+def _wide(value: Any) -> Any:
+    dtype = getattr(value, "dtype", None)
+    return value if dtype is None or _widened(dtype) == dtype else jnp.asarray(value, jnp.float32)
