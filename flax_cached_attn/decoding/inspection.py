@@ -185,8 +185,9 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
         if entry.batch != (batch,):
             raise ModelContractError(
                 f"The layer at '{path}' sees batch shape {entry.batch} when the model is given "
-                f"{batch} rows. Generation needs one row of cache for each row of tokens. Fold "
-                "further axes into the batch outside the model, or call `apply` yourself."
+                f"{batch} rows. Generation needs one row of cache for each row of tokens. Give "
+                "the layer the whole batch, and not one row under `vmap`. Fold further axes into "
+                "the batch outside the model, or call `apply` yourself."
             )
     segmented = [call for call in calls.calls if call.has_segments]
     if segmented and not runner.in_own_loop:

@@ -42,7 +42,7 @@ def proved(runner: Runner, info: ModelInfo, length: int) -> Runner:
             for path in list(_other_state(runner, trial.batch))[:1]:
                 error.args = (f"{runner.model.explain_other_state(path)} {error}",)
             raise
-    masks = info.proof.masks(runner.subject, 2) if runner.in_own_loop else None
+    masks = info.proof.masks(runner.subject, length) if runner.in_own_loop else None
     return runner.replace(proof=info.proof, watches_masks=bool(masks and masks.follow_tokens))
 
 

@@ -14,14 +14,15 @@ from flax_cached_attn.cache.leaves import map_entries
 from flax_cached_attn.core.jaxprs import DRAWS, scan_counts
 from flax_cached_attn.proof import indices
 from flax_cached_attn.proof.findings import Cause, Site, key_of
-from flax_cached_attn.proof.flow import Flow, Tracker
+from flax_cached_attn.proof.flow import Flow, Tracker, is_float, notes_of
 from flax_cached_attn.proof.indices import Example, Known
 from flax_cached_attn.proof.operations import RULES, Operation, described
-from flax_cached_attn.proof.running import body_of, is_layers_own
+from flax_cached_attn.proof.running import body_of, is_ours
 from flax_cached_attn.proof.traces import Trace
 
 _POSITIONS = hash("positions")
-_COMPARING = {"eq", "ne", "lt", "le", "gt", "ge", "min", "max", "clamp", "rem", "div"}
+_COMPARING = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
+_BOUNDING = {"min", "max", "clamp", "rem", "div"}
 # The most elements that an array may have in a trace that is run only for the proof.
 _LARGE = 2**27
 
@@ -32,9 +33,9 @@ class Analysis:
     Attributes:
         findings: Those that reach a layer or an output, in the order of the trace.
         code: Two traces with no doubts and one code compute the same for a token.
-        parting: The first operation on the way to an output that the other trace lacks.
         signals: For each of the signals of `stand_ins`, where it was met.
         offsets: For each sum that is the tokens' positions plus a number, that number.
+        choices: For each comparison of activations, which token each of its results belongs to.
         numbers: The integers with which the model compares ids or positions.
         fresh_draws: Random draws that give each of a call's tokens a number of its own, so that
             every call needs a new key.
@@ -48,11 +49,19 @@ class Analysis:
         tables: frozenset[tuple[int, ...]],
         other: "Analysis | None" = None,
     ) -> None:
-        """`tables` are the shapes of the random draws that do not grow with the call."""
+        """Follows the tokens through the trace.
+
+        Args:
+            trace: Of one call.
+            rows_may_differ: Whether the model may treat each row of the batch in its own way.
+            tables: The shapes of the random draws that do not grow with the call.
+            other: A value that this other trace does not compute is noted as a `BRANCH`.
+        """
         self.trace, self._tables = trace, tables
         self.tracker = tracker = Tracker(trace.shape, rows_may_differ)
         self.signals: dict[Any, list[Site]] = {}
         self.offsets: dict[tuple[int, ...], int] = {}
+        self.choices: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
         self.numbers: set[int] = set()
         self.fresh_draws: list[Site] = []
         self.fixed_draws: list[Site] = []
@@ -61,7 +70,7 @@ class Analysis:
 
         outputs = self._follow(trace.jaxpr, self._inputs())[: len(trace.outputs)]
         checked = [*map(self._checked, outputs, trace.outputs), *self._inputs_of_layers]
-        self.findings = tracker.found(functools.reduce(int.__or__, (f.notes for f in checked)))
+        self.findings = tracker.found(notes_of(checked))
         self.code = (*(f.code for f in outputs), frozenset(f.code for f in self._inputs_of_layers))
 
     def sites(self, *causes: Cause) -> list[Site]:
@@ -137,46 +146,41 @@ class Analysis:
         return [*map(flow_of, jaxpr.outvars)]
 
     def _results(self, equation: Any, op: Operation) -> list[Flow]:
-        tracker, name = self.tracker, equation.primitive.name
-        is_unread = any(flow.notes & tracker.unread for flow in op.flows)
-        if is_layers_own(equation):
-            return [Flow(notes=tracker.unread)] * len(op.results)
+        name, is_unread = equation.primitive.name, notes_of(op.flows) & self.tracker.unread
         if name in ("while", "cond", "scan"):
             return getattr(self, f"_{name}")(op)
-        if not (is_unread and name == "by_target") and (inner := body_of(equation)) is not None:
+        if not (is_unread and is_ours(equation)) and (inner := body_of(equation)) is not None:
             return self._follow(inner, op.flows)
         if equation.primitive in stand_ins.SIGNALS:
-            self.signals.setdefault(equation.primitive, []).append(tracker.site)
+            self.signals.setdefault(equation.primitive, []).append(self.tracker.site)
             return [self._signal(equation.primitive, op)]
-        if is_unread and name != "shard_map":
-            results = [Flow(notes=functools.reduce(int.__or__, (f.notes for f in op.flows)))]
-            results *= len(op.results)
-        elif all(0 in getattr(aval, "shape", [0]) for aval in op.results):
+        if all(0 in getattr(aval, "shape", [0]) for aval in op.results):
             return [Flow()] * len(op.results)
-        else:
-            results = self._computed(equation, op)
-        return [self._noted(flow, aval) for flow, aval in zip(results, op.results, strict=True)]
+        if name == "shard_map":  # It may hold layers, which read the cache. Numbers will judge it.
+            op.flows = [f.replace(notes=f.notes & ~self.tracker.unread) for f in op.flows]
+        elif is_unread:
+            return [self._noted(Flow(notes=notes_of(op.flows)), aval) for aval in op.results]
+        return [*map(self._noted, self._computed(equation, op), op.results)]
 
     def _computed(self, equation: Any, op: Operation) -> list[Flow]:
-        name, values = equation.primitive.name, [flow.value for flow in op.flows]
-        self.tracker.operation, value = described(equation), indices.derived(equation, values)
+        name, tracker, values = equation.primitive.name, self.tracker, [x.value for x in op.flows]
+        tracker.operation, value = described(equation), indices.derived(equation, values)
         if name in DRAWS:
             return self._random(op)
-        if name == "add" and value and "held" in value.reads and not op.has_a_number:
-            if (offset := self._offset(value, op.results[0].shape)) is not None:
-                self.offsets[key_of(self.tracker.site)] = offset
-                return [self._positions(op.results[0].shape, offset)]
-        if name in _COMPARING and any(
-            f.tokens is not None and not f.is_activation for f in op.flows
-        ):
-            self.numbers.update(op.small_integers())
+        is_sum = name == "add" and all(aval.ndim for aval in op.operands)
+        if is_sum and value and (offset := self._offset(value, op.results[0].shape)) is not None:
+            self.offsets[key_of(tracker.site)] = offset
+            return [self._positions(op.results[0].shape, offset)]
         follows_at = name != "gather" and not value and any(x and "at" in x.reads for x in values)
-        if name == "shard_map":  # Its layers read the cache, and numbers will judge the rest.
-            op.flows = [f.replace(notes=f.notes & ~self.tracker.unread) for f in op.flows]
         results = op.lost() if follows_at else RULES.get(name, Operation.lost)(op)
-        if value or results[0].value:
-            return [flow.replace(value=value) for flow in results]
-        return results
+        if (labels := results[0].tokens) is not None and name in _COMPARING | _BOUNDING:
+            if not results[0].is_activation:
+                self.numbers.update(op.small_integers())
+            elif (
+                name in _COMPARING and is_float(op.operands[0]) and labels.size == tracker.own.size
+            ):
+                self.choices[key_of(tracker.site)] = tracker.places(labels)
+        return [x.replace(value=value) for x in results] if value or results[0].value else results
 
     def _noted(self, flow: Flow, aval: Any) -> Flow:
         tracker, notes = self.tracker, 0
@@ -191,7 +195,7 @@ class Analysis:
 
     def _offset(self, value: Known, shape: tuple[int, ...]) -> int | None:
         """The number by which an array exceeds the tokens' positions, if it is always the same."""
-        if shape[-2:] != self.tracker.own.shape:
+        if value.reads != {"held"} or shape[-2:] != self.tracker.own.shape:
             return None
         rows, found = np.arange(self.tracker.batch), set()
         for held in (0 * rows, 1 + rows, 100_003 - rows):
@@ -208,26 +212,18 @@ class Analysis:
         if signal is stand_ins.CUSTOM:
             return flow.replace(notes=flow.notes | tracker.note(Cause.CUSTOM))
         if signal is stand_ins.INPUTS:
-            own = self._positions(aval.shape[:-1])
-            flow = tracker.combined(
-                [
-                    (flow, aval, range(aval.ndim)),
-                    (own, aval.update(shape=aval.shape[:-1]), range(aval.ndim - 1)),
-                ],
-                aval,
-            )
+            rows = aval.update(shape=aval.shape[:-1])
+            own = self._positions(rows.shape), rows, range(rows.ndim)
+            flow = tracker.combined([(flow, aval, range(aval.ndim)), own], aval)
             self._inputs_of_layers.append(flow)
-        elif signal is stand_ins.SOURCE:
-            is_foreign = (
-                flow.tokens is not None and (flow.tokens & ~tracker.rows[:, None, None]).any()
-            )
+        elif signal is stand_ins.SOURCE:  # It is read once, so it may depend only on its row.
+            labels = 0 if flow.tokens is None else flow.tokens
+            is_foreign = np.any(labels & ~tracker.rows[:, None, None])
             notes = flow.notes | (tracker.note(Cause.MIXING) if is_foreign else 0)
             self._inputs_of_layers.append(Flow(notes=notes))
-        elif signal is stand_ins.RECURRENCE:
-            large = sum(
-                tracker.note(*x) for x in tracker.found(flow.notes) if x.cause is Cause.LARGE
-            )
-            self._inputs_of_layers.append(Flow(notes=large))
+        elif signal is stand_ins.RECURRENCE:  # It may mix tokens, and numbers will judge how.
+            large = [x for x in tracker.found(flow.notes) if x.cause is Cause.LARGE]
+            self._inputs_of_layers += [Flow(notes=tracker.note(*x)) for x in large]
         return flow
 
     def _random(self, op: Operation) -> list[Flow]:
@@ -249,8 +245,8 @@ class Analysis:
     def _either(self, flows: Sequence[Flow], aval: Any, choice: Any = ()) -> Flow:
         """One of several values. `choice` has the operand that chooses, if there is one."""
         operands = [*choice, *((flow, aval, range(aval.ndim)) for flow in flows)]
-        if any(flow.notes & self.tracker.unread for flow, _, _ in operands):
-            return Flow(notes=functools.reduce(int.__or__, (f.notes for f, _, _ in operands)))
+        if (notes := notes_of(flow for flow, _, _ in operands)) & self.tracker.unread:
+            return Flow(notes=notes)
         self.tracker.operation = ("either",)
         return self.tracker.combined(operands, aval)
 

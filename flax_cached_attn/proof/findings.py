@@ -64,10 +64,10 @@ class Cause(enum.Enum):
         "Let it go by its `mask` alone, and give positions to the layer, as `rope` or `bias`."
     )
     BRANCH = (
-        "{name} gives a token other results in a call of {first} than in one of {second} (rows × "
-        "tokens); the two part at or just before {place}. With a cache, a call's length is not the "
-        "sequence's, and generation chooses the batch size. Compute nothing from either number, "
-        "and let every branch on them give the same. Take positions from `Positions`."
+        "{name} gives a token other results in a call of {first} than in a call of {second}; the "
+        "two part at or just before {place}. With a cache, a call's length is not the sequence's, "
+        "and generation chooses the batch size. Compute nothing from either number, and let every "
+        "branch on them give the same. Take positions from `Positions`."
     )
     RECURRENCE = (
         "The function that {name} gives to `Recurrent` at {place} has other outputs when "

@@ -117,8 +117,10 @@ class Tracker:
         cuts = [finding.site for finding in self.found(notes) if finding.cause is Cause.CUT]
         return cuts[-1] if cuts else None
 
-    def row_of(self, labels: Labels) -> Labels:
-        return ((labels & (1 << _HALF) - 1) >> self._shift) % self.batch
+    def places(self, labels: Labels) -> tuple[Labels, Labels]:
+        """The rows and the columns of the tokens that have these labels, if any do."""
+        rows, columns = np.divmod(labels & (1 << _HALF) - 1, 1 << self._shift)
+        return rows % self.batch, columns % self.time
 
     def given(self, aval: Any, labels: Labels | None, name: Any) -> Flow:
         """An input whose first axes have these labels. `name` tells it from the others."""
@@ -254,6 +256,10 @@ class Tracker:
         if self.operation is None and layouts == [sizes]:
             return operands[0][0].code
         return hash((self.operation, sizes, *layouts, *(flow.code for flow, _, _ in operands)))
+
+
+def notes_of(flows: Iterable[Flow]) -> int:
+    return functools.reduce(int.__or__, (flow.notes for flow in flows), 0)
 
 
 def compressed(array: np.ndarray) -> np.ndarray:

@@ -6,7 +6,8 @@ own shape, and expects what the `reference`, a pass over one sequence, gives.
 """
 
 import enum
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jaxtyping import Float, Int
 from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.core.checks import is_key
-from flax_cached_attn.proof.probe import Call, Probe, Seen
+from flax_cached_attn.proof.probe import Call, Probe, Seen, rows_of
 
 # The difference that counts, as a fraction of a token's outputs. The second is for a trace with an
 # operation that cannot run in float32.
@@ -37,34 +38,47 @@ class Answer(enum.Enum):
     NOT_FINITE = enum.auto()
 
 
+class Tokens(NamedTuple):
+    """Arrays that start with `[rows, count]`."""
+
+    ids: np.ndarray
+    extras: list[np.ndarray]
+    positions: np.ndarray
+
+    def chosen(self, columns: Int[np.ndarray, "rows time"]) -> "Tokens":
+        """The rows repeat if there are too few."""
+        rows = np.arange(len(columns))[:, None] % len(self.ids)
+        return jax.tree.map(lambda x: x[rows, columns], self)
+
+
 def tokens_agree(reference: Probe, probe: Probe) -> Answer:
     """Whether a few tokens give the same wherever they are in a call, and whatever else is there.
 
-    A call that holds one token many times sends all of them to one expert, and finds its capacity.
+    The first call holds one token many times, which all go to one expert and so find its capacity.
+    The second holds two others, of which one is extreme. The rest hold all the tokens, shuffled.
     """
-    texts = _Texts(reference, probe)
-    pool = texts.pool(min(_POOL + 3 * len(texts.numbers), reference.time))
-    size, random = pool[1].shape[1], np.random.default_rng(0)
-    whole = _select(pool, np.arange(reference.time)[None] % size)
-    rows, shape = np.arange(texts.rows) % texts.kinds, (texts.rows, probe.time)
-    selects = probe.trace.inputs.logits_at is not None
-    has_source = stand_ins.SOURCE in probe.analysis.signals
-
+    texts, random = _Texts(reference, probe), np.random.default_rng(0)
+    size = min(_POOL + 3 * len(texts.numbers), reference.time)
+    pool, shape, count = texts.pool(size), texts.shape_for(probe), -(-size // probe.time)
+    whole = pool.chosen(
+        np.broadcast_to(np.arange(reference.time) % size, texts.shape_for(reference))
+    )
     calls = [np.zeros(shape, int), random.integers(1, 3, shape) % size]
-    count = -(-size // probe.time)
-    calls += [*(random.permutation(count * np.prod(shape)) % size).reshape(count, *shape)]
+    calls += [*(random.permutation(count * shape[0] * shape[1]) % size).reshape(count, *shape)]
+    rows = np.arange(shape[0])[:, None] % texts.kinds
 
     def answer(gain: float) -> Answer:
         expected, layers, outputs = texts.call(reference, whole, gain), [], []
         for number, chosen in enumerate(calls):
-            at = random.integers(0, probe.time, texts.rows)
-            seen = texts.call(probe, _select(pool, chosen), gain, at=at, is_forced=number == 1)
-            layers.append((expected.inputs[rows[:, None], chosen], seen.inputs))
-            layers += [(expected.source[rows], seen.source)] * has_source
+            at, is_extreme = random.integers(0, probe.time, shape[0]), (chosen == 2) & (number == 1)
+            seen = texts.call(probe, pool.chosen(chosen), gain, at=at, is_extreme=is_extreme)
+            layers.append((expected.inputs[rows, chosen][~is_extreme], seen.inputs[~is_extreme]))
+            if stand_ins.SOURCE in probe.analysis.signals:
+                layers.append((expected.source[rows[:, 0]], seen.source))
             for every, got in zip(expected.outputs, seen.outputs, strict=True):
-                is_selected = selects and got.shape[1] == 1
-                wanted = np.take_along_axis(chosen, at[:, None], 1) if is_selected else chosen
-                outputs.append((every[rows[:, None], wanted], got))
+                places = np.s_[:] if got.shape[1] == probe.time else (np.c_[: len(at)], at[:, None])
+                counts = ~is_extreme[places]
+                outputs.append((every[rows, chosen[places]][counts], got[counts]))
         if not all(_is_finite(x) for x, _ in layers + outputs):
             return Answer.NOT_FINITE
         if not all(_is_close(*pair, _tolerance(reference, probe)) for pair in layers):
@@ -72,7 +86,7 @@ def tokens_agree(reference: Probe, probe: Probe) -> Answer:
         is_same = all(_is_close(*pair, _tolerance(reference, probe)) for pair in outputs)
         return Answer.SAME if is_same else Answer.IN_OUTPUTS
 
-    return _first_finite(answer(gain) for gain in _GAINS)
+    return _first_finite(map(answer, _GAINS))
 
 
 def recurrences_agree(reference: Probe, probe: Probe) -> Answer:
@@ -83,31 +97,32 @@ def recurrences_agree(reference: Probe, probe: Probe) -> Answer:
     texts = _Texts(reference, probe)
 
     def answer(gain: float, most: int) -> Answer:
-        own, between = min(probe.time, most), min(reference.time, 5)
+        own, between, size = (
+            min(probe.time, most),
+            min(reference.time, 5),
+            min(reference.time, most),
+        )
         turns = [(probe, -(-own // 3)), (reference, between), (probe, own), (reference, between)]
-        length = sum(count for _, count in turns)
-        text = texts.sequence(length)
-        size = min(reference.time, most)
-        passes = [(reference, min(size, length - first)) for first in range(0, length, size)]
-        expected, got = (texts.fed(text, calls, gain) for calls in (passes, turns))
-        if not all(np.isfinite(x).all() for x in (*expected, *got)):
+        ends = np.cumsum([count for _, count in turns])
+        passes = [(reference, min(size, ends[-1] - first)) for first in range(0, ends[-1], size)]
+        text = texts.sequence(ends[-1])
+        expected, got = (
+            np.concatenate(texts.fed(text, passes, gain), 1),
+            texts.fed(text, turns, gain),
+        )
+        if not all(np.isfinite(x).all() for x in (expected, *got)):
             return Answer.NOT_FINITE
-        every, ends = np.concatenate(expected, 1), np.cumsum([count for _, count in turns])
-        # Sums of logarithms, by which many scans work, lose precision in proportion to their length.
+        # Many scans add up logarithms, and so lose precision in proportion to their length.
         tolerance = _tolerance(reference, probe) * max(own / 256, 1)
         for part, end in zip(got, ends, strict=True):
-            wanted = every[np.arange(len(part)) % texts.kinds, end - part.shape[1] : end]
+            wanted = rows_of(expected, np.arange(len(part)))[:, end - part.shape[1] : end]
             if not _is_close(wanted, part, tolerance):
                 return Answer.IN_LAYERS
         return Answer.SAME
 
-    # A product of made-up gates may underflow where the real ones, which are near 1, do not.
-    trials = [(gain, most) for most in (max(probe.time, reference.time), 8) for gain in _GAINS]
-    return _first_finite(answer(*trial) for trial in trials)
-
-
-# For each kind of row: the ids and the other arguments of some tokens, and their positions.
-Tokens = tuple[tuple[Any, list[np.ndarray]], Int[np.ndarray, "kinds count"]]
+    # A long product of made-up gates may underflow where that of real gates, near 1, does not.
+    longest = max(probe.time, reference.time)
+    return _first_finite(answer(gain, most) for most in (longest, 8) for gain in _GAINS)
 
 
 class _Texts:
@@ -115,73 +130,69 @@ class _Texts:
 
     Attributes:
         kinds: How many different rows there are. Row `i` of a call is of kind `i % kinds`.
-        rows: Those of a call of the second trace.
         numbers: Ids and positions that the model treats apart.
     """
 
     def __init__(self, reference: Probe, probe: Probe) -> None:
         self._types, self._random = reference.trace.inputs, np.random.default_rng(0)
-        self._vocabulary = reference.trace.vocabulary
+        self._vocabulary, analyses = (
+            reference.trace.vocabulary,
+            (reference.analysis, probe.analysis),
+        )
         self.kinds = max(reference.batch, min(probe.batch, 2))
-        self.rows = -(-self.kinds // probe.batch) * probe.batch
-        analyses = reference.analysis, probe.analysis
-        self.numbers = sorted({n for x in analyses for n in x.numbers if n > 1})[-8:]
-        self._arguments = [self._drawn(x, (self.kinds,)) for x in jax.tree.leaves(self._types.rows)]
-        limits = [x.limit for x in analyses]
+        self.numbers = sorted({n for x in analyses for n in x.numbers if 1 < n < 2**24})[-8:]
+        self._rows = [self._drawn(x, (self.kinds,)) for x in jax.tree.leaves(self._types.rows)]
+        self._empty, limits = reference.empty_states(), [x.limit for x in analyses]
         for analysis in analyses:  # These see the slots, and so cannot see past the last.
             if analysis.signals.keys() & {stand_ins.CUSTOM, stand_ins.SLOT_MASK}:
                 limits += [x.limit for x in entries(analysis.trace.inputs.cache).values()]
         self._limit = min(filter(None, limits), default=2**30)
 
-    def pool(self, size: int) -> Tokens:
-        (ids, extras), _ = self.sequence(size)
-        near = np.array([n + step for step in (0, 1, -1) for n in self.numbers], int)
-        positions = np.r_[1, 0, min(self._limit, _LATEST) - 1, near]
-        rest = self._random.integers(0, min(self._limit, _LATEST), size) >> np.arange(size) % 6
-        positions = np.r_[positions, rest][:size].clip(0, self._limit - 1)
-        if ids.dtype.kind in "iu" and ids.ndim == 2:
-            special = np.r_[0, 1, near][: size - 1]
-            ids[:, size - len(special) :] = special
-        return (ids, extras), np.tile(positions.astype(np.int32), (self.kinds, 1))
+    def shape_for(self, probe: Probe) -> tuple[int, int]:
+        """Of the fewest of its calls that have a row of each kind."""
+        return -(-self.kinds // probe.batch) * probe.batch, probe.time
 
     def sequence(self, length: int) -> Tokens:
         shape = self.kinds, length
         ids = self._drawn(self._types.tokens, shape, self._vocabulary)
         extras = [self._drawn(x, shape) for x in jax.tree.leaves(self._types.extras)]
-        positions = np.arange(length, dtype=np.int32).clip(0, self._limit - 1)
-        return (ids, extras), np.tile(positions, (self.kinds, 1))
+        return Tokens(
+            ids, extras, np.broadcast_to(np.arange(length).clip(0, self._limit - 1), shape)
+        )
 
-    def call(
-        self, probe: Probe, tokens: Tokens, gain: float, is_forced: bool = False, **given: Any
-    ) -> Seen:
-        rows = len(tokens[1])
-        arguments = [x[np.arange(rows) % self.kinds] for x in self._arguments]
-        numbers = {"at": np.zeros(rows), "lengths": np.full(rows, probe.time)} | given
-        states = numbers.pop("states", None)
-        numbers = {name: value.astype(np.int32) for name, value in numbers.items()}
-        return probe(Call(arguments, *tokens, states=states, **numbers), gain, is_forced)
+    def pool(self, size: int) -> Tokens:
+        """Unrelated tokens, among which are those that the model treats apart."""
+        tokens, latest = self.sequence(size), min(self._limit, _LATEST)
+        special = np.r_[1, 0, [n + step for step in (0, 1, -1) for n in self.numbers]].astype(int)
+        others = self._random.integers(0, latest, size) >> np.arange(size) % 6
+        positions = np.r_[special, latest - 1, others][:size].clip(0, self._limit - 1)
+        if tokens.ids.ndim == 2:
+            tokens.ids[:, ::-1][:, : min(len(special), size - 1)] = special[: size - 1]
+        return tokens._replace(positions=np.broadcast_to(positions, (self.kinds, size)))
+
+    def call(self, probe: Probe, tokens: Tokens, gain: float, **given: Any) -> Seen:
+        """`given` are fields of the `Call`. A field that has too few rows repeats them."""
+        plain = np.array([0]), np.array([probe.time]), self._empty, np.zeros((1, probe.time), bool)
+        call = Call(self._rows, *tokens, *plain)._replace(**given)
+        call = call._replace(
+            **{x: getattr(call, x).astype(np.int32) for x in ("positions", "at", "lengths")}
+        )
+        return probe(rows_of(call, np.arange(len(tokens.ids))), gain)
 
     def fed(
         self, text: Tokens, calls: list[tuple[Probe, int]], gain: float
     ) -> list[Float[np.ndarray, "rows count digest"]]:
         """What the recurrences give, if each of these probes is fed so many of the next tokens."""
-        first, states, digests = 0, None, []
+        first, states, digests = 0, self._empty, []
         for probe, count in calls:
-            rows = self.rows if probe.batch > self.kinds else self.kinds
-            columns = np.tile(first + np.arange(probe.time).clip(0, count - 1), (rows, 1))
-            lengths = np.full(rows, count)
-            seen = self.call(
-                probe,
-                _select(text, columns),
-                gain,
-                lengths=lengths,
-                states=states and jax.tree.map(lambda x: x[np.arange(rows) % self.kinds], states),
+            shape = self.shape_for(probe)
+            tokens = text.chosen(
+                np.broadcast_to(first + np.arange(probe.time).clip(0, count - 1), shape)
             )
-            # The last rows of each kind are the ones that the next call goes on from.
-            last = np.arange(rows)[-self.kinds :][
-                np.argsort(np.arange(rows)[-self.kinds :] % self.kinds)
-            ]
-            first, states = first + count, jax.tree.map(lambda x: x[last], seen.states)  # noqa: B023
+            seen = self.call(probe, tokens, gain, lengths=np.array([count]), states=states)
+            # The next call goes on from the last row of each kind.
+            last = (shape[0] // self.kinds - 1) * self.kinds + np.arange(self.kinds)
+            first, states = first + count, rows_of(seen.states, last)
             digests.append(seen.recurrence[:, :count])
         return digests
 
@@ -194,14 +205,7 @@ class _Texts:
         return self._random.integers(0, below, shape).astype(aval.dtype)
 
 
-def _select(tokens: Tokens, columns: Int[np.ndarray, "#rows time"]) -> Tokens:
-    """These of each kind's tokens, for as many rows as there are kinds or rows of `columns`."""
-    kinds = len(tokens[1])
-    rows = np.arange(max(kinds, len(columns)))[:, None] % kinds
-    return jax.tree.map(lambda x: x[rows, columns], tokens)
-
-
-def _first_finite(answers: Any) -> Answer:
+def _first_finite(answers: Iterable[Answer]) -> Answer:
     return next((x for x in answers if x is not Answer.NOT_FINITE), Answer.NOT_FINITE)
 
 

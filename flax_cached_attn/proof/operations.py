@@ -28,22 +28,10 @@ ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 # JAX adds these, or leaves them out, where an axis has one element.
 _MOVING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "slice", "tile", "gather"}
 # The rules account for the parameters that name axes and sizes. Others here change no value.
-_ACCOUNTED_FOR = [
-    "axes",
-    "axis",
-    "dimension",
-    "dimensions",
-    "shape",
-    "dimension_numbers",
-    "sizes",
-    "slice_sizes",
-    "padding_config",
-    "sharding",
-    "out_sharding",
-    "weak_type",
-    "indices_are_sorted",
-    "unique_indices",
-]
+_ACCOUNTED_FOR = {
+    "axes", "axis", "dimension", "dimensions", "shape", "dimension_numbers", "sizes", "slice_sizes",
+    "padding_config", "sharding", "out_sharding", "weak_type", "indices_are_sorted", "unique_indices",
+}  # fmt: skip
 
 
 def described(equation: Any) -> tuple[Any, ...] | None:
@@ -80,10 +68,6 @@ class Operation:
     def differs_along(self, axes: Collection[int]) -> bool:
         pairs = zip(self.flows, self.operands, strict=True)
         return any(flow.differs_along(axes) for flow, aval in pairs if aval.ndim)
-
-    @property
-    def has_a_number(self) -> bool:
-        return not all(aval.ndim for aval in self.operands)
 
     def small_integers(self) -> list[int]:
         """Those of the operands that are a few integers in the model's code."""
@@ -346,7 +330,7 @@ def _selected(op: Operation, axes: dict[int, int], of_indices: list[int]) -> lis
         places |= {axis: np.expand_dims(starts[..., n], others) for n, axis in enumerate(indexed)}
         sizes = enumerate(flow.tokens.shape)
         labels = flow.tokens[tuple(places.get(a, 0) if size > 1 else 0 for a, size in sizes)]
-        row = tracker.row_of(labels)
+        row, _ = tracker.places(labels)
         found = found | np.where(labels == tracker.own[row, at[row]], tracker.selected[row], labels)
     varies = frozenset(axes[axis] for axis in flow.varies)
     return [flow.replace(tokens=found, varies=varies)]

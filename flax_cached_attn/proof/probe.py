@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache.entry import Entry, OwnState
@@ -20,8 +20,8 @@ from flax_cached_attn.cache.operations import with_lengths
 from flax_cached_attn.core.checks import is_key
 from flax_cached_attn.core.jaxprs import Values, as_written, inner_jaxprs
 from flax_cached_attn.proof.dataflow import Analysis
-from flax_cached_attn.proof.deferred import Deferred, deferring, indices, read, whole
-from flax_cached_attn.proof.findings import DOUBTS, Site, key_of
+from flax_cached_attn.proof.deferred import deferring, indices, read, whole
+from flax_cached_attn.proof.findings import Site, key_of
 from flax_cached_attn.proof.running import Notes, Run, cache_holding
 from flax_cached_attn.proof.traces import Inputs
 
@@ -37,18 +37,21 @@ class Call(NamedTuple):
     """The inputs of a probe, all of whose arrays start with the batch axis.
 
     Attributes:
-        tokens: The ids, and the other arguments for each token.
         positions: Any at all, since no stand-in looks at another token.
         lengths: How many of the tokens are real, for the recurrences.
-        states: Theirs, by path; `None` for empty ones.
+        states: The arrays of the recurrences' states.
+        is_extreme: For these tokens, a comparison that no made-up activation would pass is passed,
+            and the reverse. Real activations may cross a threshold that made-up ones do not.
     """
 
-    rows: Any
-    tokens: tuple[Any, Any]
+    rows: list[np.ndarray]
+    tokens: Shaped[np.ndarray, "batch time *features"]
+    extras: list[np.ndarray]
     positions: Int[np.ndarray, "batch time"]
     at: Int[np.ndarray, " batch"]
     lengths: Int[np.ndarray, " batch"]
-    states: dict[str, tuple[Any, ...]] | None = None
+    states: dict[str, tuple[np.ndarray, ...]]
+    is_extreme: Bool[np.ndarray, "batch time"]
 
 
 class Seen(NamedTuple):
@@ -73,58 +76,39 @@ class Probe:
         self.batch, self.time = self.trace.shape
         self._compiled = jax.jit(self._seen)
 
-    def __call__(self, call: Call, gain: float, is_forced: bool = False) -> Seen:
-        """For any number of rows, which is a multiple of the trace's.
-
-        If the call `is_forced`, every `any` across its tokens is true, and every `all` is false.
-        """
-        if call.states is None:
-            empty = _states(
-                self.trace.inputs.cache, lambda x, axis: x.shape[:axis] + x.shape[axis + 1 :]
-            )
-            types = _states(self.trace.inputs.cache, lambda x, axis: _widened(x.dtype))
-            call = call._replace(
-                states={
-                    path: tuple(
-                        np.zeros((len(call.at), *s), t)
-                        for s, t in zip(empty[path], types[path], strict=True)
-                    )
-                    for path in empty
-                }
-            )
+    def __call__(self, call: Call, gain: float) -> Seen:
+        """For any number of rows that is a multiple of the trace's."""
+        groups = np.arange(len(call.at)).reshape(-1, self.batch)
         with jax.core.eval_context(), jax.default_matmul_precision("highest"):
-            groups = [
-                self._compiled(jax.tree.map(lambda x: x[i : i + self.batch], call), gain, is_forced)  # noqa: B023
-                for i in range(0, len(call.at), self.batch)
-            ]
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *groups)
+            parts = [self._compiled(rows_of(call, rows), gain) for rows in groups]
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
-    def _seen(self, call: Call, gain: Array, is_forced: Array) -> Seen:
+    def empty_states(self) -> dict[str, tuple[np.ndarray, ...]]:
+        """Those of one row."""
+
+        def empty(state: Any, axis: int) -> np.ndarray:
+            return np.zeros((1, *np.delete(state.shape, axis)), _widened(state.dtype))
+
+        return _states(self.trace.inputs.cache, empty)
+
+    def _seen(self, call: Call, gain: Array) -> Seen:
         def restored(path: str, entry: Entry) -> Entry:
-            states = (
-                jnp.moveaxis(x, 0, entry.marker.ndim) for x in (call.states or {}).get(path, ())
-            )
-            return entry.replace(state=tuple(states)) if isinstance(entry, OwnState) else entry
+            if not isinstance(entry, OwnState):
+                return entry
+            state = (jnp.moveaxis(x, 0, entry.marker.ndim) for x in call.states[path])
+            return entry.replace(state=tuple(state))
 
         types, at = self.trace.inputs, None if self.trace.inputs.logits_at is None else call.at
         cache = map_entries(restored, cache_holding(types.cache, call.positions[:, 0]))
-        inputs = Inputs(
-            made_up(types.shared, gain),
-            jax.tree.map(
-                lambda x, aval: made_up(aval, gain) if is_key(aval) else x,
-                call.rows,
-                jax.tree.leaves(types.rows),
-            ),
-            *call.tokens,
-            call.positions,
-            with_lengths(cache, call.lengths),
-            at,
-        )
+        pairs = zip(call.rows, jax.tree.leaves(types.rows), strict=True)
+        rows = [made_up(aval, gain) if is_key(aval) else x for x, aval in pairs]
+        given = rows, call.tokens, call.extras, call.positions, with_lengths(cache, call.lengths)
+        inputs = Inputs(made_up(types.shared, gain), *given, at)
         notes = {
             name: jnp.zeros((self.batch, time, stand_ins.DIGEST), jnp.float32)
             for name, time in (("inputs", self.time), ("recurrence", self.time), ("source", 1))
         }
-        run = _InFloat32(self, call.positions, is_forced)
+        run = _InFloat32(self, call)
         results, notes = run(self.trace, inputs, notes)
         count, types = len(self.trace.outputs), jax.tree.leaves(self.trace.results[1])
         after = [run.array(*pair) for pair in zip(results[count:], types, strict=True)]
@@ -136,10 +120,9 @@ class Probe:
 class _InFloat32(Run):
     largest_stack = 2**28  # The made-up weights of all the layers might not fit.
 
-    def __init__(self, probe: Probe, positions: Int[Array, "batch time"], is_forced: Array) -> None:
-        super().__init__(positions)
-        self._probe, self._is_forced = probe, is_forced
-        self._doubts = set(map(key_of, probe.analysis.sites(*DOUBTS)))
+    def __init__(self, probe: Probe, call: Call) -> None:
+        super().__init__(jnp.asarray(call.positions))
+        self._probe, self._is_extreme = probe, call.is_extreme
 
     def array(self, value: Any, aval: Any) -> Array:
         return _wide(super().array(value, aval))
@@ -157,9 +140,9 @@ class _InFloat32(Run):
         if (offset := self._probe.analysis.offsets.get(key_of(site))) is not None:
             aval = equation.outvars[0].aval
             return [jnp.broadcast_to(self.positions + offset, aval.shape).astype(aval.dtype)]
-        if name in ("reduce_or", "reduce_and") and key_of(site) in self._doubts:
+        if (places := self._probe.analysis.choices.get(key_of(site))) is not None:
             (result,) = as_written(equation, [*map(whole, inputs)])
-            return [jnp.where(self._is_forced, name == "reduce_or", result)]
+            return [result ^ (self._is_extreme[places] & (result.all() | ~result.any()))]
         if name in _AS_IDENTITY:
             return inputs
         if name.startswith("scatter-"):  # Its function has the narrow type.
@@ -171,10 +154,7 @@ class _InFloat32(Run):
             pairs = zip(map(whole, inputs), declared, strict=True)
             narrow = [x if is_key(aval) else jnp.asarray(x, aval.dtype) for x, aval in pairs]
             return [*map(_wide, as_written(equation, narrow))]
-        if name in _FOR_POSITIVES and jnp.issubdtype(
-            jnp.result_type(inputs[0].dtype if isinstance(inputs[0], Deferred) else inputs[0]),
-            jnp.floating,
-        ):
+        if name in _FOR_POSITIVES and jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating):
             inputs[0] = jnp.abs(whole(inputs[0]))
         if name == "gather" and params["fill_value"] != params["fill_value"]:
             params["fill_value"] = 0.5  # A made-up id may be past the end of a table.
@@ -185,6 +165,11 @@ class _InFloat32(Run):
         width = self._probe.trace.vocabulary
         is_logits = width > _WIDE and equation.outvars[0].aval.shape[-1:] == (width,)
         return deferring(equation.replace(params=params), inputs, is_logits)
+
+
+def rows_of(tree: Any, rows: Int[np.ndarray, " n"]) -> Any:
+    """These rows of each array, which repeats if it has fewer."""
+    return jax.tree.map(lambda x: x[rows % len(x)], tree)
 
 
 def made_up(types: Any, gain: Array) -> Any:

@@ -14,7 +14,7 @@ from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.attention.cross import attend_in_source
 from flax_cached_attn.attention.step import attend_in_cache
 from flax_cached_attn.cache.entry import Cache, Entry, by_rows
-from flax_cached_attn.cache.leaves import map_entries
+from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.core.jaxprs import STAND_IN, Values, called, interpret, scan_counts
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.kernels.lowering import Target
@@ -27,9 +27,10 @@ Notes = dict[str, Array]
 _LAYERS_OWN = attend_in_cache.__name__, attend_in_source.__name__
 
 
-def is_layers_own(equation: Any) -> bool:
-    """Whether it is the real work of an attention layer, which a stand-in replaces."""
-    return equation.primitive.name == "jit" and equation.params["name"] in _LAYERS_OWN
+def is_ours(equation: Any) -> bool:
+    """Whether it is a kernel or a layer's real work, which is skipped if it reads the cache."""
+    name = equation.primitive.name
+    return name == "by_target" or (name == "jit" and equation.params["name"] in _LAYERS_OWN)
 
 
 def body_of(equation: Any) -> Any:
@@ -82,14 +83,18 @@ class Run:
         return jnp.zeros(aval.shape, aval.dtype) if value is None else whole(value)
 
     def __call__(self, trace: Trace, inputs: Inputs, notes: Notes) -> tuple[list[Any], Notes]:
-        return self._run((), trace.jaxpr, jax.tree.leaves(inputs), notes)
+        stored = {
+            id(x) for x in jax.tree.leaves([e.stored for e in entries(inputs.cache).values()])
+        }
+        arguments = [None if id(x) in stored else x for x in jax.tree.leaves(inputs)]
+        return self._run((), trace.jaxpr, arguments, notes)
 
     def _run(self, outer: Site, jaxpr: Any, arguments: Values, notes: Notes) -> tuple[Any, Notes]:
         def apply(equation: Any, inputs: list[Any]) -> Values:
             nonlocal notes
             site, name, outputs = (*outer, equation), equation.primitive.name, inputs
-            is_skipped = any(x is None for x in inputs) and name == "by_target"
-            if is_skipped or is_layers_own(equation):
+            is_unread = any(x is None for x in inputs)
+            if is_unread and is_ours(equation):
                 outputs = [None] * len(equation.outvars)
             elif (inner := body_of(equation)) is not None:
                 outputs, notes = self._run(site, inner, inputs, notes)
@@ -103,7 +108,7 @@ class Run:
             elif name == "random_bits":
                 aval = equation.outvars[0].aval
                 outputs = [jnp.full(aval.shape, jnp.iinfo(aval.dtype).max // 4, aval.dtype)]
-            elif any(x is None for x in inputs) or not equation.outvars:
+            elif is_unread or not equation.outvars:
                 outputs = [None] * len(equation.outvars)
             else:
                 outputs = self.compute(site, inputs)
@@ -158,8 +163,9 @@ class Run:
 
     def _scan(self, site: Site, inputs: list[Any], notes: Notes) -> tuple[Any, Notes]:
         (fixed, carried), params = scan_counts(site[-1]), site[-1].params
-        arrays = self._arrays(inputs[fixed:], site[-1].invars[fixed:])
-        carry, stacks, length = arrays[:carried], arrays[carried:], params["length"]
+        end, length = fixed + carried, params["length"]
+        carry = self._arrays(inputs[fixed:end], site[-1].invars[fixed:end])
+        stacks = jax.tree.map(whole, inputs[end:])
 
         def body(state: tuple[list[Array], Notes], slices: list[Array]) -> Any:
             arguments = [*inputs[:fixed], *state[0], *slices]
@@ -167,8 +173,8 @@ class Run:
             return (results[:carried], notes), results[carried:]
 
         is_over_tokens = length == self.positions.shape[1]
-        if not is_over_tokens and sum(x.size for x in stacks) > self.largest_stack:
-            stacks, length = [stack[:2] for stack in stacks], min(length, 2)
+        if not is_over_tokens and sum(x.size for x in jax.tree.leaves(stacks)) > self.largest_stack:
+            stacks, length = jax.tree.map(lambda stack: stack[:2], stacks), min(length, 2)
         (carry, notes), results = lax.scan(body, (carry, notes), stacks, length, params["reverse"])
         if length != params["length"]:
             results = [result[jnp.arange(params["length"]) % length] for result in results]

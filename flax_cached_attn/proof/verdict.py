@@ -5,7 +5,6 @@ that a program is compiled from must give each token what the reference gives it
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache import counters
@@ -38,7 +37,7 @@ class Proof:
 
     def __init__(self, trial: Trial, subject: Callable[[], Subject], length: int) -> None:
         self._trial, self._untraceable = trial, dict[int, str]()
-        self._admitted: dict[Any, int | None] = {}
+        self._admitted: dict[tuple[tuple[int, int], bool], int | None] = {}
         self._masks: dict[int, Masks] = {}
         self.slot_masks: frozenset[str] | None = None
         trace = self._first_trace(subject(), length)
@@ -68,22 +67,9 @@ class Proof:
             self._admitted[key] = self.admit(trace, subject)
         return self._admitted[key]
 
-    def reference(self, subject: Callable[[], Subject], length: int) -> Analysis:
-        """The shortest that covers `length` tokens, or else the longest that the model takes."""
-        while not (long := [time for time in self._references if time >= length]):
-            times = [x for x in self._lengths_from(length) if x not in self._untraceable]
-            if not times or times[0] < length:
-                return self._references[max(self._references)]
-            with waiting.compiling():
-                if trace := self._traced(subject(), (self._first.trace.shape[0], times[0])):
-                    analysis = self._analysis(trace, subject, self._first)
-                    self._judge(analysis, subject, is_reference=True)
-                    self._references[times[0]] = analysis
-        return self._references[min(long)]
-
     def masks(self, subject: Callable[[], Subject], length: int) -> Masks | None:
-        """The check of a sequence's masks; `None` if the model builds none over its tokens."""
-        reference = self.reference(subject, length)
+        """Raises unless a pass over `length` tokens is sound. Returns any masks that are left to check."""
+        reference = self._reference(subject, length)
         if stand_ins.MASK not in reference.signals:
             return None
         if (time := reference.trace.shape[1]) < length:
@@ -105,6 +91,20 @@ class Proof:
     def masks_read_tokens(self) -> bool:
         """Whether a mask depends on the tokens, so that an answer needs a check of its own."""
         return any(masks.reads_tokens for masks in self._masks.values())
+
+    def _reference(self, subject: Callable[[], Subject], length: int) -> Analysis:
+        """One of about `length` tokens, or else the longest that the model has taken."""
+        for time, reference in self._references.items():
+            if length <= time <= self._lengths_from(length)[0]:
+                return reference
+        for time in [x for x in self._lengths_from(length) if x >= length]:
+            if time not in self._untraceable:
+                with waiting.compiling():
+                    if trace := self._traced(subject(), (self._first.trace.shape[0], time)):
+                        reference = self._analysis(trace, subject, self._first)
+                        self._judge(reference, subject, is_reference=True)
+                        return self._references.setdefault(time, reference)
+        return self._references[max(self._references)]
 
     def _lengths_from(self, length: int) -> list[int]:
         """Those to try for `length` tokens: one of a few, then less, in case of a block size."""
@@ -154,33 +154,28 @@ class Proof:
     ) -> None:
         """Raises unless numbers settle what the analysis has left open."""
         name, doubts = self._trial.name, analysis.sites(*DOUBTS)
-        recurrences = analysis.signals.get(stand_ins.RECURRENCE)
+        recurrences = analysis.signals.get(stand_ins.RECURRENCE, [])
         is_open = doubts or analysis.code != self._first.code
-        key = analysis.trace.shape, analysis.trace.inputs.logits_at, analysis.code
-        if not (is_open or recurrences) or key in self._admitted:
+        if not (is_open or recurrences):
             return
-        reference, shape = self._reference_probe(subject), analysis.trace.shape
-        if is_reference:
-            analysis = self._affordable(analysis, subject)
+        reference = self._reference_probe(subject)
+        analysis = self._affordable(analysis, subject) if is_reference else analysis
         probe = reference if analysis is reference.analysis else Probe(analysis)
-        if is_open and (answer := numbers.tokens_agree(reference, probe)) is not Answer.SAME:
-            cause, sites = Cause.BRANCH, analysis.sites(Cause.BRANCH)[:1]
-            if answer is Answer.IN_OUTPUTS and analysis.trace.inputs.logits_at is not None:
-                cause = Cause.SELECTION
-            elif custom := analysis.sites(Cause.CUSTOM):
-                cause, sites = Cause.CUSTOM, custom[:1]
-            elif analysis is self._first or (doubts and analysis.code == self._first.code):
-                cause, sites = Cause.UNKNOWN, doubts
+        answer = numbers.tokens_agree(reference, probe) if is_open else Answer.SAME
+        cause, sites = Cause.BRANCH, analysis.sites(Cause.BRANCH)[:1] or doubts
+        if answer is Answer.SAME and recurrences:
+            answer = numbers.recurrences_agree(reference, probe)
+            cause, sites = Cause.RECURRENCE, recurrences
+        elif answer is Answer.IN_OUTPUTS and analysis.trace.inputs.logits_at is not None:
+            cause = Cause.SELECTION
+        elif custom := analysis.sites(Cause.CUSTOM):
+            cause, sites = Cause.CUSTOM, custom[:1]
+        elif analysis.code == self._first.code:
+            cause, sites = Cause.UNKNOWN, doubts
+        if answer is not Answer.SAME:
+            first, second = (_described(x.trace.shape) for x in (probe, reference))
             cause = Cause.NOT_FINITE if answer is Answer.NOT_FINITE else cause
-            first, second = (f"{b} × {t}" for b, t in (shape, reference.trace.shape))
-            raise refusal(cause, name, sites or doubts, first=first, second=second)
-        if (
-            recurrences
-            and (answer := numbers.recurrences_agree(reference, probe)) is not Answer.SAME
-        ):
-            is_finite = answer is not Answer.NOT_FINITE
-            raise refusal(Cause.RECURRENCE if is_finite else Cause.NOT_FINITE, name, recurrences)
-        self._admitted[key] = None
+            raise refusal(cause, name, sites, first=first, second=second)
 
     def _reference_probe(self, subject: Callable[[], Subject]) -> Probe:
         """A short reference, since it is run for every trace that numbers judge."""
@@ -202,6 +197,11 @@ class Proof:
                 sites = short.sites(Cause.BRANCH)[:1]
                 raise refusal(Cause.LARGE, self._trial.name, sites, first=2 * time, second=time)
         return short
+
+
+def _described(shape: tuple[int, int]) -> str:
+    batch, time = shape
+    return f"{batch} row{'s' * (batch > 1)} of {time} token{'s' * (time > 1)}"
 
 
 class TooLong(ModelContractError):
