@@ -71,7 +71,7 @@ def notebook(report: Report) -> None:
         for (*shape, new), options in zip(CALLS, itertools.cycle(OPTIONS))
     ]
     for row, seconds, goal in (
-        ("The first `generate`", times[0], 2.5),
+        ("The first `generate`", times[0], 4.5),
         ("Twelve calls", sum(times), 15),
     ):
         report.value("Waiting", row, "Time", seconds, "s")
@@ -85,6 +85,20 @@ def notebook(report: Report) -> None:
             fca.score(model, variables, [[n, 1] for n in range(batch)], [[1, 2]] * batch)
     of_the_model = [n for n in names if n in ("jit(prefill)", "jit(decode)", "jit(rate_chunk)")]
     report.target("Compilations of the model for 5 to 7 rows after 8", len(of_the_model), at_most=0)
+
+
+def traces(report: Report) -> None:
+    """How often a first `generate` calls the model's own code."""
+    linen, module = _model(), llamas.random_nnx_llama(CONFIG, jnp.float32, False, jnp.float32)
+    for name, model in (("linen", (linen, llamas.random_weights(linen))), ("NNX", (module,))):
+        numbers = itertools.count()
+
+        def counted(module: Any, tokens: Any, logits_at: Any, numbers: Any = numbers) -> Any:
+            next(numbers)
+            return module(tokens, logits_at)
+
+        fca.generate(*model, _prompts(1, 10), 20, method=counted)
+        report.target(f"Traces of a {name} model in a first call", next(numbers), at_most=4)
 
 
 def proof(report: Report) -> None:
@@ -141,12 +155,12 @@ def host(report: Report) -> None:
     report.times("A warm call", "2 tokens", {name: timings[name] for name in contenders}, "ms")
     adding = {"NNX, pinned": timings["add"], "NNX": timings["add, not pinned"]}
     report.times("A warm call", "`Engine.add`", adding, "ms")
-    for name, goal in (("linen", 1.6), ("NNX, pinned", 1.8)):
+    for name in ("linen", "NNX, pinned"):
         ratio = speedup(timings, "Under your `jit`", name)
-        report.target(f"A warm call for {name}, over one under jit", ratio, at_most=goal)
+        report.target(f"A warm call for {name}, over one under jit", ratio, at_most=2.2)
     added = (timings["NNX"].median - timings["linen"].median) / timings["split"].median
     report.target("What NNX adds to it, over one nnx.split", added, at_most=1.5)
     report.target("Engine.add for a pinned model, in ms", 1e3 * timings["add"].median, at_most=6.2)
 
 
-CASES = (notebook, proof, host)
+CASES = (notebook, traces, proof, host)

@@ -49,9 +49,9 @@ def stood_in(real: Tree, function: Callable[..., Tree], *operands: Any, **settin
     The function is traced only if the proof asks for it. Its settings must be hashable.
     """
     leaves, structure = jax.tree.flatten((real, *operands))
-    result = jax.tree.structure(real)
     stand_in = _StandIn(function, structure, tuple(settings.items()))
-    return result.unflatten(_PRIMITIVE.bind(*leaves, stand_in=stand_in, results=result.num_leaves))
+    results = _PRIMITIVE.bind(*leaves, stand_in=stand_in, results=len(jax.tree.leaves(real)))
+    return jax.tree.unflatten(jax.tree.structure(real), results)
 
 
 @functools.lru_cache(maxsize=256)

@@ -154,7 +154,7 @@ class Placement:
             away, jax.device_put([leaves[i] for i in away], self.device), strict=True
         ):
             leaves[i] = moved
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
 
 def committed_device(tree: Any) -> Any:

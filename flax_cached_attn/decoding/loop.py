@@ -90,11 +90,11 @@ def decode(
 
     def from_prompts(carry: tuple[Array, LoopState, Outputs]) -> tuple[Array, LoopState, Outputs]:
         """A plain step, of which the first has nothing to feed. So one sampler serves all."""
-        made, *fed = carry
-        lags = (fed[0].fed < fed[0].total).any()
-        # A loop of one round or none, in place of a branch, at which XLA may copy the cache.
+        made, state, outputs = carry
+        start = (state.fed < state.total).any(), state, outputs
+        # The model runs in a loop of one round or none, since XLA may copy the cache at a branch.
         _, state, outputs = while_loop(
-            lambda x: x[0], lambda x: (jnp.bool_(False), *feed_last(inputs, x[1])), (lags, *fed)
+            lambda x: x[0], lambda x: (jnp.bool_(False), *feed_last(inputs, x[1])), start
         )
         return made + 1, sample(inputs.sampler, state, outputs), outputs
 

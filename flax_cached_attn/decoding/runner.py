@@ -179,7 +179,7 @@ class Runner:
             split=None if self.explicit else self.split,
             continues=continues or in_prompt is None,
             is_scored=is_scored,
-            slot_masks=self.proof and self.proof.slot_masks,
+            slot_masks=self.proof.slot_masks if self.proof else None,
             watches_masks=self.watches_masks,
             is_direct=False,
         )
@@ -205,13 +205,14 @@ class Runner:
 
         Also returns how many positions the model's tables have, if the proof has found any.
         """
-        proof, limits, is_unstacked = self.proof, [None], stacks.is_unstacked(inputs.cache)
+        proof, is_unstacked = self.proof, stacks.is_unstacked(inputs.cache)
+        limit: int | None = None
         # The proof cannot run a trace whose arrays are split by their types, or one that has been
         # unrolled. It then makes a trace of the same shape for itself.
         is_split = self.explicit or jax.sharding.get_abstract_mesh().manual_axes
         if proof and (is_split or is_unstacked):
             selects = inputs.logits_at is not None
-            limits.append(proof.admit_shape(self.subject, inputs.positions.shape, selects))
+            limit = proof.admit_shape(self.subject, inputs.positions.shape, selects)
         elif proof:
             flags = dataclasses.replace(flags, marks=True)
 
@@ -224,12 +225,13 @@ class Runner:
             return stacks.by_layers(on, others.cache) if is_unstacked else on(others.cache)
 
         def admit(jaxpr: ClosedJaxpr, results: tuple[Outputs, Cache]) -> None:
+            nonlocal limit
             if proof and flags.marks:
-                limits.append(proof.admit(Trace(jaxpr, types_of(inputs), results), self.subject))
+                limit = proof.admit(Trace(jaxpr, types_of(inputs), results), self.subject)
 
         arguments = self.model, inputs._replace(shared=self.kwargs)
         results = call(*arguments) if self.explicit else rewritten(call, *arguments, inspect=admit)
-        return *results, limits[-1]
+        return *results, limit
 
     def subject(self) -> Subject:
         """The model as the proof traces it."""
@@ -319,7 +321,8 @@ class Runner:
 
         run = call if self.explicit is None else functools.partial(self.explicit.run, call)
         rows, shape = (inputs.tokens, self.row_keywords(inputs)), inputs.tokens.shape
-        result, cache = run(*inputs.shared, inputs.cache, rows)
+        model, shared = inputs.shared
+        result, cache = run(model, shared, inputs.cache, rows)
         expected = shape if inputs.logits_at is None else (shape[0], 1)
         return self._outputs(result, shape, expected), cache
 

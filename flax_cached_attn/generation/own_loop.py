@@ -141,7 +141,7 @@ def _check_room(model: Prefiller, prompts: Prompts, capacity: int | None) -> Non
     except CacheOverflowError as error:
         remedy = f"Pass `max_length={error.needed}`, and more for the steps that follow."
         limit = f"the capacity is {capacity}. {remedy}"
-        if error.needed > (positions := model.info.limit(resizable=False) or error.needed):
+        if error.needed > (positions := model.positions or error.needed):
             limit = f"the model has {positions} positions. Use a shorter input."
         raise CacheOverflowError(
             f"With these prompts a row would hold {error.needed} tokens, but {limit}", error.needed

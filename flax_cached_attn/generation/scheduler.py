@@ -9,9 +9,10 @@ from flax_cached_attn.core import interrupts
 from flax_cached_attn.core.checks import count
 from flax_cached_attn.decoding import sizes
 from flax_cached_attn.generation.batch import Batch
+from flax_cached_attn.generation.checked_model import check_length
 from flax_cached_attn.generation.constraints import Constraint
 from flax_cached_attn.generation.pool import Pool, key_of
-from flax_cached_attn.generation.prefiller import Paused, check_length
+from flax_cached_attn.generation.prefiller import Paused
 from flax_cached_attn.generation.requests import Job, Request, Update, Updates
 from flax_cached_attn.prefix.index import common_length
 from flax_cached_attn.sampling.row_options import MAX_NEW_TOKENS

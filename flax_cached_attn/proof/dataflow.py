@@ -65,7 +65,8 @@ class Analysis:
         self.numbers: set[int] = set()
         self.fresh_draws: list[Site] = []
         self.fixed_draws: list[Site] = []
-        self._codes, self._other = set[int](), other and other._codes
+        self._codes: set[int] = set()
+        self._other: set[int] | None = other._codes if other else None
         self._inputs_of_layers: list[Flow] = []
 
         outputs = self._follow(trace.jaxpr, self._inputs())[: len(trace.outputs)]
@@ -119,11 +120,12 @@ class Analysis:
     def _checked(self, flow: Flow, aval: Any) -> Flow:
         """A `[batch, time, ...]` value, with a finding unless each token has its own place."""
         tracker, selects = self.tracker, aval.shape[1] != self.tracker.time
-        tracker.site, labels = tuple(self.trace.jaxpr.eqns[-1:]), tracker.own
-        own = tracker.given(aval, tracker.selected[:, None] if selects else labels, None)
+        tracker.site = tuple(self.trace.jaxpr.eqns[-1:])
+        labels = tracker.selected[:, None] if selects else tracker.own
         if flow.notes & tracker.breaches or flow.tokens is None:
-            return tracker.combined([(x, aval, range(aval.ndim)) for x in (flow, own)], aval)
-        if not (flow.tokens & ~own.tokens).any():
+            both = flow, tracker.given(aval, labels, None)
+            return tracker.combined([(x, aval, range(aval.ndim)) for x in both], aval)
+        if not (flow.tokens & ~np.expand_dims(labels, (*range(2, aval.ndim),))).any():
             return flow
         cause = Cause.SELECTION if selects else Cause.MIXING
         return flow.replace(notes=flow.notes | tracker.note(cause, tracker.last_cut(flow.notes)))

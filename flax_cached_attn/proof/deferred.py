@@ -1,7 +1,7 @@
 """Arrays that are computed only at the indices that are read.
 
-A mask for 32,000 tokens has a billion elements in each row, and their logits have more. Nearly always
-any part of such an array can be computed alone. XLA cannot be relied on to do that.
+A mask for 32,000 tokens has a billion elements in each row, and their logits have more. Nearly
+always any part of such an array can be computed alone. XLA cannot be relied on to do that.
 """
 
 import dataclasses

@@ -95,18 +95,20 @@ class Cause(enum.Enum):
         "is too long to check. With a cache, a call's length is not the sequence's, so let nothing "
         "depend on it."
     )
+    TABLE = (
+        "The table that {name}'s positions index at {place} is only as long as the call needs. "
+        "With a cache, a call's length is not the sequence's. Give the table a fixed length."
+    )
     CUT = "Some of the call's tokens are cut out, or joined to others."
-    TABLE = "Positions index a table."
 
 
 # The analysis refuses a model for the first kind of finding, and leaves the second to numbers.
-BREACHES = {
-    Cause.POSITION, Cause.MIXING, Cause.STEERING, Cause.ROW, Cause.CACHE, Cause.NOISE, Cause.SELECTION
-}  # fmt: skip
+BREACHES = {Cause.POSITION, Cause.ROW, Cause.MIXING, Cause.STEERING}
+BREACHES |= {Cause.CACHE, Cause.NOISE, Cause.SELECTION}
 DOUBTS = {Cause.UNKNOWN, Cause.CUT, Cause.CUSTOM}
 # What `init_cache` holds against a model. In a loop of the user's own, each call can have another
 # key and each row keeps its place. Outputs that differ between calls do not show which is at fault.
-_CERTAIN = {Cause.POSITION: Breach.POSITIONS}
+_CERTAIN = dict.fromkeys([Cause.POSITION, Cause.TABLE], Breach.POSITIONS)
 _CERTAIN |= dict.fromkeys([Cause.MIXING, Cause.STEERING, Cause.FLAX], Breach.MIXING)
 _CERTAIN |= dict.fromkeys(
     [Cause.UNKNOWN, Cause.CUSTOM, Cause.BRANCH, Cause.RECURRENCE], Breach.POSITIONS | Breach.MIXING

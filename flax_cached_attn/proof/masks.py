@@ -59,7 +59,7 @@ class _Judging(Run):
     ) -> None:
         super().__init__(jax.lax.broadcasted_iota(jnp.int32, shape, 1))
         self._held, self._places, self._time = held, known, shape[1]
-        self._ahead = groups.spans(jnp.zeros(shape[0], jnp.int32), shape[1], None)[0]
+        self._ahead: Any = groups.spans(jnp.zeros(shape[0], jnp.int32), shape[1], None)[0]
 
     def compute(self, site: Site, inputs: list[Any]) -> Values:
         is_square = getattr(site[-1].outvars[0].aval, "shape", ()).count(self._time) >= 2

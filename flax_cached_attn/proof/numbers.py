@@ -171,11 +171,16 @@ class _Texts:
         return tokens._replace(positions=np.broadcast_to(positions, (self.kinds, size)))
 
     def call(self, probe: Probe, tokens: Tokens, gain: float, **given: Any) -> Seen:
-        """`given` are fields of the `Call`. A field that has too few rows repeats them."""
-        plain = np.array([0]), np.array([probe.time]), self._empty, np.zeros((1, probe.time), bool)
-        call = Call(self._rows, *tokens, *plain)._replace(**given)
-        call = call._replace(
-            **{x: getattr(call, x).astype(np.int32) for x in ("positions", "at", "lengths")}
+        """`given` may have the `at`, `length`, `states` and `is_extreme` of the call."""
+        call = Call(
+            rows=self._rows,
+            tokens=tokens.ids,
+            extras=tokens.extras,
+            positions=tokens.positions.astype(np.int32),
+            at=np.array(given.get("at", [0]), np.int32),
+            lengths=np.array([given.get("length", probe.time)], np.int32),
+            states=given.get("states", self._empty),
+            is_extreme=given.get("is_extreme", np.zeros((1, probe.time), bool)),
         )
         return probe(rows_of(call, np.arange(len(tokens.ids))), gain)
 
@@ -189,7 +194,7 @@ class _Texts:
             tokens = text.chosen(
                 np.broadcast_to(first + np.arange(probe.time).clip(0, count - 1), shape)
             )
-            seen = self.call(probe, tokens, gain, lengths=np.array([count]), states=states)
+            seen = self.call(probe, tokens, gain, length=count, states=states)
             # The next call goes on from the last row of each kind.
             last = (shape[0] // self.kinds - 1) * self.kinds + np.arange(self.kinds)
             first, states = first + count, rows_of(seen.states, last)

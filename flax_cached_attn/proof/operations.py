@@ -30,7 +30,7 @@ _MOVING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "slice
 # The rules account for the parameters that name axes and sizes. Others here change no value.
 _ACCOUNTED_FOR = {
     "axes", "axis", "dimension", "dimensions", "shape", "dimension_numbers", "sizes", "slice_sizes",
-    "padding_config", "sharding", "out_sharding", "weak_type", "indices_are_sorted", "unique_indices",
+    "padding_config", "sharding", "out_sharding", "weak_type", "indices_are_sorted",
 }  # fmt: skip
 
 
@@ -54,7 +54,8 @@ class Operation:
         """The results, if the operands' axes become these. Later operands are scalars."""
         padded = [*axes, *[()] * (len(self.flows) - len(axes))]
         operands = list(zip(self.flows, self.operands, padded, strict=True))
-        return [self.tracker.combined(operands, result, varies) for result in self.results]
+        flows = [self.tracker.combined(operands, result, varies) for result in self.results]
+        return [flows[0], *(x.replace(code=hash((x.code, n))) for n, x in enumerate(flows[1:]))]
 
     def across(self, mixed: Collection[int]) -> list[Flow]:
         """The results, if they have the operands' axes and each element comes from all of these."""

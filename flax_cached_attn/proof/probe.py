@@ -57,10 +57,10 @@ class Call(NamedTuple):
 class Seen(NamedTuple):
     """What a probe gives. The digests are sums over the layers."""
 
-    outputs: list[Float[np.ndarray, "batch #time features"]]
-    inputs: Float[np.ndarray, "batch time digest"]
-    recurrence: Float[np.ndarray, "batch time digest"]
-    source: Float[np.ndarray, "batch 1 digest"]
+    outputs: list[Float[Any, "batch #time features"]]
+    inputs: Float[Any, "batch time digest"]
+    recurrence: Float[Any, "batch time digest"]
+    source: Float[Any, "batch 1 digest"]
     states: dict[str, tuple[Any, ...]]
 
 
@@ -110,9 +110,11 @@ class Probe:
         }
         run = _InFloat32(self, call)
         results, notes = run(self.trace, inputs, notes)
-        count, types = len(self.trace.outputs), jax.tree.leaves(self.trace.results[1])
-        after = [run.array(*pair) for pair in zip(results[count:], types, strict=True)]
-        cache = jax.tree.unflatten(jax.tree.structure(self.trace.results[1]), after)
+        count, (leaves, structure) = (
+            len(self.trace.outputs),
+            jax.tree.flatten(self.trace.results[1]),
+        )
+        cache = jax.tree.unflatten(structure, map(run.array, results[count:], leaves))
         states = _states(cache, lambda x, axis: jnp.moveaxis(x, axis, 0))
         return Seen([*map(_few_columns, results[:count])], states=states, **notes)
 

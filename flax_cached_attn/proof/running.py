@@ -24,7 +24,7 @@ from flax_cached_attn.proof.traces import Inputs, Trace
 
 # What a run gathers from the signals of the stand-ins: arrays, by name.
 Notes = dict[str, Array]
-_LAYERS_OWN = attend_in_cache.__name__, attend_in_source.__name__
+_LAYERS_OWN = attend_in_cache.__name__, attend_in_source.__name__  # type: ignore[attr-defined]
 
 
 def is_ours(equation: Any) -> bool:
@@ -51,7 +51,7 @@ def _portable(choose: Any, operands: tuple[Any, ...]) -> Any:
     return jax.make_jaxpr(choose(Target("accelerator")))(*operands)
 
 
-def cache_holding(types: Cache, lengths: Int[Array, " batch"]) -> Cache:
+def cache_holding(types: Cache, lengths: Int[Any, " batch"]) -> Cache:
     """A cache of these types whose rows hold so many tokens, as far as its counters say."""
 
     def holding(path: str, entry: Entry) -> Entry:
@@ -92,7 +92,8 @@ class Run:
     def _run(self, outer: Site, jaxpr: Any, arguments: Values, notes: Notes) -> tuple[Any, Notes]:
         def apply(equation: Any, inputs: list[Any]) -> Values:
             nonlocal notes
-            site, name, outputs = (*outer, equation), equation.primitive.name, inputs
+            site, name = (*outer, equation), equation.primitive.name
+            outputs: Values
             is_unread = any(x is None for x in inputs)
             if is_unread and is_ours(equation):
                 outputs = [None] * len(equation.outvars)
@@ -101,10 +102,8 @@ class Run:
             elif name in ("scan", "while", "cond", "shard_map"):
                 outputs, notes = getattr(self, f"_{name}")(site, inputs, notes)
             elif equation.primitive in stand_ins.SIGNALS:
-                outputs, notes = (
-                    [self._answer(equation, *inputs)],
-                    self.gather(site, *inputs, notes),
-                )
+                outputs = [self._answer(equation, inputs[0])]
+                notes = self.gather(site, inputs[0], notes)
             elif name == "random_bits":
                 aval = equation.outvars[0].aval
                 outputs = [jnp.full(aval.shape, jnp.iinfo(aval.dtype).max // 4, aval.dtype)]

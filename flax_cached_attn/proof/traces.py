@@ -109,7 +109,7 @@ class Subject(NamedTuple):
                 lambda x: jax.ShapeDtypeStruct((*sizes, *x.shape[len(sizes) :]), x.dtype), tree
             )
 
-        # With more slots than tokens, a mask over the slots cannot be taken for one over the tokens.
+        # With more slots than tokens, the shape of a mask shows which of the two it is over.
         (batch, time), slots = shape, trial.limit(of_slots=True) or 0
         capacity = slots if time <= slots <= max(_ONE_CAPACITY, 2 * time) else max(2 * time, 64)
         inputs = Inputs(

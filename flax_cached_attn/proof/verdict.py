@@ -53,8 +53,10 @@ class Proof:
         self._judge(first, subject, is_reference=True)
 
     def admit(self, trace: Trace, subject: Callable[[], Subject]) -> int | None:
-        """Raises unless a program may run this trace. Returns the positions that its tables have."""
+        """Raises unless a program may run this trace. Returns how many positions it has."""
         analysis = self._analysis(trace, subject, self._first)
+        if analysis.limit and analysis.limit < min(self.limit or 0, _LENGTHS[0]):
+            raise refusal(Cause.TABLE, self._trial.name, analysis.sites(Cause.TABLE))
         self._judge(analysis, subject)
         return analysis.limit
 
@@ -68,7 +70,10 @@ class Proof:
         return self._admitted[key]
 
     def masks(self, subject: Callable[[], Subject], length: int) -> Masks | None:
-        """Raises unless a pass over `length` tokens is sound. Returns any masks that are left to check."""
+        """Raises unless a pass over `length` tokens is sound, and returns its masks to check.
+
+        The result is `None` if the model builds no mask over its tokens.
+        """
         reference = self._reference(subject, length)
         if stand_ins.MASK not in reference.signals:
             return None

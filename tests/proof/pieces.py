@@ -60,6 +60,20 @@ def recurrence(x, w):
     return jax.lax.scan(step, x[:, 0] * 0, x.swapaxes(0, 1))[1].swapaxes(0, 1)
 
 
+def numbered(x, w, at):
+    """The n-th token at an even position gets the n-th row of a matrix, as an image is merged."""
+
+    def merge(x, at):
+        (places,) = jnp.nonzero(at % 2 == 0, size=2, fill_value=len(at))
+        return x.at[places].set(w[:2], mode="drop")
+
+    return jax.vmap(merge)(x, at)
+
+
+def in_pieces(x, w):
+    return jnp.concatenate([jnp.tanh(x[:, i : i + 16] @ w) for i in range(0, x.shape[1], 16)], 1)
+
+
 # Each is a function of the features, a square matrix and the tokens' positions.
 SOUND = {
     "mlp": lambda x, w, at: x + nn.gelu(x @ w),
@@ -80,12 +94,21 @@ SOUND = {
     "indexed by token": lambda x, w, at: (
         x + x.reshape(-1, len(w))[jnp.arange(at.size), at.ravel() % len(w)].reshape(*at.shape, 1)
     ),
+    "the first position plus arange": lambda x, w, at: (
+        x + table(w)[at[:, :1] + jnp.arange(x.shape[1])[None]]
+    ),
+    "an mlp in pieces": lambda x, w, at: in_pieces(x, w),
+    "a guard against NaN": lambda x, w, at: jax.lax.cond(
+        jnp.isnan(x).any(), jnp.nan_to_num, lambda x: x, x
+    ),
+    "experts with room for all": lambda x, w, at: experts(x, w, capacity=at.size),
     "sorted experts": lambda x, w, at: experts(x, w),
     "gathered experts": lambda x, w, at: gathered_experts(x, w),
 }
 UNSOUND = {
     "table[:time]": lambda x, w, at: x + table(w)[None, : x.shape[1]],
     "a table of zeros": lambda x, w, at: x + (0 * table(w))[None, : x.shape[1]],
+    "a table as long as the call": lambda x, w, at: x + jnp.sin(steps(x))[0, at],
     "arange": lambda x, w, at: x + jnp.sin(steps(x)),
     "NumPy's arange": lambda x, w, at: x + np.sin(np.arange(x.shape[1], dtype="f"))[None, :, None],
     "the first row's positions": lambda x, w, at: x + table(w)[at[:1]],
@@ -106,6 +129,18 @@ UNSOUND = {
     "a mixture of depths": lambda x, w, at: mixture_of_depths(x, w),
     "a branch on all tokens": lambda x, w, at: jax.lax.cond(
         x[..., 0].mean() > x[..., 1].mean(), lambda: x, lambda: -x
+    ),
+    "experts with room for the request": lambda x, w, at: experts(x, w, capacity=20),
+    "experts with room for half": lambda x, w, at: experts(x, w, capacity=-(-at.size // 2)),
+    "a count of large activations": lambda x, w, at: jnp.where((x > 1e3).sum() > 2, x / 2, x),
+    "numbered by nonzero": numbered,
+    "the greatest position": lambda x, w, at: jax.lax.cond(at.max() > 40, lambda: -x, lambda: x),
+    "the batch size": lambda x, w, at: x / len(x) ** 0.5,
+    "a row's index": lambda x, w, at: x + jnp.arange(len(x))[:, None, None],
+    "a branch for middling lengths": lambda x, w, at: x / 2 if 8 <= x.shape[1] <= 32 else x,
+    "a step's transposed weights": lambda x, w, at: x @ (w if x.shape[1] > 1 else w.T),
+    "a step's integer offset": lambda x, w, at: (
+        x + jnp.sin(at + (1 if x.shape[1] == 1 else 2))[..., None]
     ),
     "experts with a capacity": lambda x, w, at: experts(x, w, capacity=3),
 }

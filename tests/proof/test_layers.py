@@ -30,6 +30,25 @@ def with_a_mask_of_its_own(query, key, value, mask=None):
     return jax.nn.dot_product_attention(query, key, value, is_causal=True)
 
 
+def causal_when_long(query, key, value, mask=None):
+    """As for a flash kernel, which takes no mask."""
+    if 4 < query.shape[1] < 200:
+        return with_a_mask_of_its_own(query, key, value)
+    return nn.dot_product_attention(query, key, value, mask=mask)
+
+
+def after_an_encoder(layer, x, at):
+    source = jnp.broadcast_to(jnp.eye(3, 8), (len(x), 3, 8))
+    encoded = layer(causal=False)(source, mode="full", bias=slopes)
+    return layer()(x) + layer(static_kv=True, causal=False)(x, encoded)
+
+
+def reading_the_keys(layer, x, at):
+    y = (own := layer())(x)
+    cache = own.variables.get("cache", {})
+    return y + sum(leaf.mean() for leaf in cache.values() if leaf.ndim == 4)
+
+
 def with_no_mask(query, key, value, mask=None):
     return nn.dot_product_attention(query, key, value)
 
@@ -65,6 +84,7 @@ SOUND = {
     "a sigmoid on a ring": lambda layer, x, at: layer(attention_fn=through_a_sigmoid, window=4)(x),
     "told the positions": told_the_positions,
     "shared keys": sharing,
+    "an encoder with a bias": after_an_encoder,
     "a bias that hides": lambda layer, x, at: layer(scale=1 / jnp.sqrt(4.0))(
         x, bias=lambda d: jnp.where(d[None] > 5, -jnp.inf, slopes(d))
     ),
@@ -73,6 +93,10 @@ UNSOUND = {
     "rotation": lambda layer, x, at: layer(attention_fn=rotating)(x),
     "rotation over a source": over_a_source,
     "its own mask": lambda layer, x, at: layer(attention_fn=with_a_mask_of_its_own)(x),
+    "its own mask in a prefill": lambda layer, x, at: layer(attention_fn=causal_when_long)(x),
+    "a source that is the tokens": lambda layer, x, at: (
+        layer()(x) + layer(static_kv=True, causal=False)(x, x[:, :1])
+    ),
     "no mask": lambda layer, x, at: layer(attention_fn=with_no_mask)(x),
     "a bias by slot on a ring": lambda layer, x, at: layer(attention_fn=by_slot, window=4)(x),
     "a bias across distances": lambda layer, x, at: layer()(x, bias=lambda d: slopes(d) / d.max()),
@@ -92,7 +116,8 @@ class Model(nn.Module):
             return fca.MultiHeadAttention(2, decode=self.decode, causal=causal, **fields)
 
         x, at = nn.Embed(VOCABULARY, 8)(tokens), fca.Positions(self.decode)(tokens)
-        return nn.Dense(VOCABULARY)(x + (SOUND | UNSOUND)[self.case](layer, x, at))
+        case = (SOUND | UNSOUND).get(self.case, reading_the_keys)
+        return nn.Dense(VOCABULARY)(x + case(layer, x, at))
 
 
 @pytest.mark.parametrize("case", UNSOUND)
@@ -124,3 +149,9 @@ def test_an_attention_fn_is_proved_in_nnx_too():
     assert fca.generate(model(by_slot), [[1, 2]], 1).lengths.tolist() == [1]
     with pytest.raises(fca.ModelContractError, match="index within the call"):
         fca.generate(model(rotating), [[1, 2]], 1)
+
+
+def test_a_model_may_not_read_the_keys_in_its_cache():
+    variables = jax.jit(Model("reads", False).init)(jax.random.key(0), ids(1, 4))
+    with pytest.raises(fca.ModelContractError, match="what its cache holds"):
+        fca.generate(Model("reads", True), variables, ids(1, 4), 2)

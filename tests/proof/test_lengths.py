@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import flax_cached_attn as fca
-from flax_cached_attn.proof import numbers
+from flax_cached_attn.proof import dataflow, numbers
 from tests.proof import pieces
 from tests.proof.test_recurrences import decaying
 from tests.toys import VOCABULARY, close, ids, random_variables
@@ -83,17 +83,19 @@ def test_a_branch_that_changes_a_token_is_refused_with_its_line(case, variables)
         return fca.generate(Model(case), variables, ids(1, 4), 40)
 
     for call in (generate, jax.jit(generate)):
-        with pytest.raises(fca.ModelContractError, match=r"a call of \d+.*test_\w+.py:\d+"):
+        with pytest.raises(
+            fca.ModelContractError, match=r"(a call of|`Recurrent`).*test_\w+.py:\d+"
+        ):
             call(variables)
 
 
 def test_a_model_is_checked_up_to_its_limit(variables):
-    with pytest.raises(fca.ModelContractError, match="in one of 48"):
+    with pytest.raises(fca.ModelContractError, match="1 row of 48 tokens"):
         fca.generate(Model("LongRoPE", limit=48), variables, ids(1, 4), 40)
 
 
 def test_the_helper_for_tests_finds_it_too(variables):
-    with pytest.raises(AssertionError, match="in one of 256"):
+    with pytest.raises(AssertionError, match="1 row of 256 tokens"):
         fca.testing.assert_cache_consistent(Model("a scale when long"), variables, ids(1, 20))
 
 
@@ -112,15 +114,29 @@ def traced(case, variables, new):
     return jax.eval_shape(lambda x: fca.generate(Model(case), x, ids(1, 4), new), variables).tokens
 
 
-@pytest.mark.parametrize("most, message", [(2**28, "in one of 1024"), (2**10, "too long to check")])
+@pytest.mark.parametrize("most, message", [(2**27, "of 1024 tokens"), (2**12, "too long to check")])
 def test_a_longer_request_is_checked_anew(most, message, variables, monkeypatch):
-    monkeypatch.setattr(lengths, "_MOST_LOGITS", most)
+    monkeypatch.setattr(dataflow, "_LARGE", most)
     assert traced("past 300", variables, 200).shape == (1, 200)
     with pytest.raises(fca.ModelContractError, match=message):
         traced("past 300", variables, 400)
+    assert traced("past 300", variables, 100).shape == (1, 100)
 
 
-@pytest.mark.parametrize("case", pieces.SOUND)
-def test_a_model_without_a_branch_runs_no_numbers_for_it(case, variables, monkeypatch):
-    monkeypatch.delattr(numbers, "lengths_agree")
-    assert traced(case, variables, 40).shape == (1, 40)
+@pytest.mark.parametrize("case", ["sorted experts", "an mlp in pieces"])
+def test_a_pass_that_is_too_large_to_run_is_judged_by_a_shorter_one(case, variables, monkeypatch):
+    lengths, judge = [], numbers.tokens_agree
+    monkeypatch.setattr(dataflow, "_LARGE", 2**14)
+    monkeypatch.setattr(numbers, "tokens_agree", lambda *x: lengths.append(x[1].time) or judge(*x))
+    assert traced(case, variables, 600).shape == (1, 600)
+    assert 256 <= max(lengths) < 1024
+
+
+READ = ["mlp", "norm", "sinusoids", "feature roll", "flat rows", "time first", "vmap", "remat"]
+
+
+@pytest.mark.parametrize("case", [*READ, "scan over depth", "feature iota", "gathered experts"])
+def test_a_model_that_can_be_read_is_not_run(case, variables, monkeypatch):
+    monkeypatch.delattr(numbers, "tokens_agree")
+    out = jax.eval_shape(lambda x: fca.generate(Model(case), x, ids(8, 4), 40), variables)
+    assert out.tokens.shape == (8, 40)

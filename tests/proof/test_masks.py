@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import flax_cached_attn as fca
+from flax_cached_attn.attention import masked as layers_masks
 from flax_cached_attn.core.jaxprs import called, interpret
-from flax_cached_attn.decoding import prefill
 from flax_cached_attn.proof import masks
 from flax_cached_attn.proof.deferred import Deferred, deferring, whole
 from tests.toys import VOCABULARY, close, ids, random_variables, rows
@@ -64,10 +64,10 @@ def assert_equals_uncached(pair, prompt, new=3, **options):
 
 
 def test_a_causal_mask_is_dropped(monkeypatch):
-    runners, program = [], prefill.prefill
-    monkeypatch.setattr(prefill, "prefill", lambda *x: runners.append(x[0]) or program(*x))
+    given, for_kernel = [], layers_masks.for_kernel
+    monkeypatch.setattr(layers_masks, "for_kernel", lambda *x: given.append(x) or for_kernel(*x))
     assert_equals_uncached(masked("causal"), ids(40).tolist())
-    assert runners[0].drops_masks
+    assert {mask is None for mask, shape, *_ in given if shape[1] == 32} == {True}
 
 
 @pytest.mark.parametrize("scanned", [False, True])
@@ -157,7 +157,8 @@ def test_a_deferred_array_has_the_elements_of_the_whole(make):
 
     def apply(equation, inputs):
         inner = called(equation)
-        return interpret(inner, inputs, apply) if inner else deferring(equation, inputs, 7)
+        is_square = equation.outvars[0].aval.shape.count(7) >= 2
+        return interpret(inner, inputs, apply) if inner else deferring(equation, inputs, is_square)
 
     (array,) = interpret(jax.make_jaxpr(make)(tokens), [tokens], apply)
     assert isinstance(array, Deferred) == (make is not MASKS[-1])

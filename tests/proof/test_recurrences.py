@@ -1,5 +1,7 @@
 """The function of a `Recurrent` must give the same wherever a sequence is split."""
 
+import contextlib
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -43,6 +45,12 @@ SOUND = {
 UNSOUND = {
     "padding": lambda x: ignoring_the_padding,
     "decayed padding": lambda _: lambda state, x, n: decaying(state, x, 0 * n + x.shape[1]),
+    "padding in long calls": lambda _: (
+        lambda state, x, n: decaying(state, x, n if x.shape[1] < 8 else 0 * n + x.shape[1])
+    ),
+    "padding in middling calls": lambda _: (
+        lambda state, x, n: decaying(state, x, 0 * n + x.shape[1] if 1 < x.shape[1] < 99 else n)
+    ),
     "no state": lambda x: lambda state, x, lengths: decaying(0 * state, x, lengths),
     "a later token": lambda x: lambda *given: convolution(*given, ahead=1),
     "an index": lambda _: lambda state, x, _: (state, x * jnp.arange(x.shape[1])[None, :, None]),
@@ -112,7 +120,7 @@ def test_a_step_may_not_look_at_other_rows_or_tokens(axis):
             return fca.Recurrent(True)(step, jnp.zeros((len(x), 8)), x)
 
     with pytest.raises(fca.ModelContractError, match="no later token and no other row"):
-        fca.generate(Stepping(), Stepping().init(jax.random.key(0), ids(1, 2)), [[1]], 1)
+        fca.generate(Stepping(), Stepping().init(jax.random.key(0), ids(1, 2)), [[1], [2]], 1)
 
 
 def test_rounding_in_a_deep_model_is_no_breach():
@@ -136,3 +144,51 @@ def test_in_nnx_and_under_jit():
     assert generate(convolution).lengths.tolist() == [1]
     with pytest.raises(fca.ModelContractError, match="rest are padding"):
         generate(ignoring_the_padding)
+
+
+class Gated(nn.Module):
+    """Griffin's recurrence, whose state fades within a few tokens unless its rates are negative."""
+
+    keeps_padding: bool
+    dtype: type
+
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(VOCABULARY, 8, dtype=self.dtype)(tokens)
+        rate = nn.softplus(self.param("rate", nn.initializers.constant(-5.0), (8,)))[None, None]
+        keep = jnp.exp(-8 * rate * nn.sigmoid(nn.Dense(8, dtype=self.dtype)(x)))
+
+        def function(state, inputs, lengths):
+            def one(state, token):
+                return (state := token[0] * state + token[1]), state
+
+            last, y = jax.lax.scan(one, state, jax.tree.map(lambda x: x.swapaxes(0, 1), inputs))
+            y = y.swapaxes(0, 1)
+            return last if self.keeps_padding else at(y, lengths[:, None] - 1)[:, 0], y
+
+        inputs = keep, jnp.sqrt(1 - keep**2) * x
+        return fca.Recurrent(True).parallel(function, jnp.zeros((len(x), 8)), inputs)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_state_that_fades_quickly_is_held_to_the_same_bound_in_any_type(dtype):
+    variables = Gated(False, dtype).init(jax.random.key(0), ids(1, 2))
+    assert fca.generate(Gated(False, dtype), variables, [[3, 1, 4]], 2).lengths.tolist() == [2]
+    with pytest.raises(fca.ModelContractError, match="rest are padding"):
+        fca.generate(Gated(True, dtype), variables, [[3, 1, 4]], 2)
+
+
+@pytest.mark.parametrize("case", ["a decay", "decayed padding"])
+def test_a_recurrence_within_a_while_loop_is_checked(case):
+    class Looping(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            x, block = nn.Embed(VOCABULARY, 8)(tokens), Block(case, True, jnp.float32, name="block")
+            if not self.has_variable("cache", "block"):  # Flax cannot make variables in the loop.
+                return block(x, None)[0]
+            loop = lambda _, c: c[1] < 1, lambda block, c: (block(c[0], None)[0], c[1] + 1)
+            return nn.while_loop(*loop, block, (x, 0), carry_variables="cache")[0]
+
+    variables = Looping().init(jax.random.key(0), ids(1, 2))
+    with pytest.raises(fca.ModelContractError) if case in UNSOUND else contextlib.nullcontext():
+        assert fca.generate(Looping(), variables, [[3, 1, 4]], 2).lengths.tolist() == [2]

@@ -1,6 +1,8 @@
 """A model gives what one uncached pass does, or is refused. No sound one is refused."""
 
+import concurrent.futures
 import inspect
+import multiprocessing
 
 import flax.linen as nn
 import jax
@@ -33,6 +35,24 @@ def generated(names, width, api, jit, run=True):
     return (transform(function) if jit else function)(model[-1])
 
 
+def verdict(*model):
+    try:
+        generated(*model, run=False)
+    except fca.ModelContractError as error:
+        return str(error)
+    return None
+
+
+@pytest.fixture(scope="module")
+def another_process():
+    """Python hashes strings in another way there."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONHASHSEED", "random")
+            assert pool.submit(hash, "positions").result() != hash("positions")
+        yield pool
+
+
 @pytest.mark.parametrize("name", pieces.UNSOUND)
 def test_an_unsound_piece_is_refused_at_every_call_with_its_line(name):
     for jit in (False, False, True):
@@ -43,23 +63,27 @@ def test_an_unsound_piece_is_refused_at_every_call_with_its_line(name):
         assert f"pieces.py:{line}" in str(raised.value) and "`Positions`" in str(raised.value)
 
 
-@pytest.mark.parametrize("width", [13, 17])
-def test_no_sound_piece_is_refused_though_its_width_is_that_of_the_trace(width):
+@pytest.mark.parametrize("width", [16, 48])
+def test_no_sound_piece_is_refused_though_its_width_is_the_length_of_a_trace(width):
     assert generated(tuple(pieces.SOUND), width, "linen", True, run=False).tokens.shape == (2, 4)
 
 
 @pytest.mark.slow
 @settings(max_examples=40)
 @given(
-    st.lists(st.sampled_from(list(pieces.SOUND)), min_size=1, max_size=3),
-    st.none() | st.sampled_from(list(pieces.UNSOUND)),
-    st.integers(0, 3),
-    st.sampled_from([4, 13, 26]),
-    st.sampled_from(["linen", "nnx"]),
-    st.booleans(),
+    sound=st.lists(st.sampled_from(list(pieces.SOUND)), min_size=1, max_size=3),
+    unsound=st.none() | st.sampled_from(list(pieces.UNSOUND)),
+    place=st.integers(0, 3),
+    width=st.sampled_from([4, 8, 13, 16]),
+    api=st.sampled_from(["linen", "nnx"]),
+    jit=st.booleans(),
 )
-def test_a_model_equals_its_uncached_pass_or_is_refused(sound, unsound, place, width, api, jit):
+def test_a_model_equals_its_uncached_pass_or_is_refused(
+    another_process, sound, unsound, place, width, api, jit
+):
     names = (*sound[:place], *filter(None, [unsound]), *sound[place:])
+    elsewhere = another_process.submit(verdict, names, width, api, True)
+    assert verdict(names, width, api, True) == elsewhere.result()
     if unsound:
         with pytest.raises(fca.ModelContractError):
             generated(names, width, api, jit)
@@ -157,7 +181,7 @@ def test_a_model_that_only_looks_suspicious_is_not_accused(slip):
     assert fca.generate(*port(slip), [[1], [2]], 1, **options).lengths.tolist() == [1, 1]
 
 
-def test_the_proof_is_not_repeated():
+def test_a_first_call_traces_the_model_four_times_and_a_second_not_at_all():
     lengths = []
 
     class Counted(Port):
@@ -166,8 +190,8 @@ def test_the_proof_is_not_repeated():
             return super().__call__(tokens)
 
     for prompts in ([[1]], [[2, 3]]):
-        fca.generate(Counted(), port("")[1], prompts, 1)
-    assert sorted(lengths) == [1, 1, 17, 32]  # the trial pass, the proof's two, and the prefill
+        fca.generate(Counted(), port("")[1], prompts, 2)
+    assert sorted(lengths) == [1, 1, 8, 256]  # the trial pass, the step, the prefill, the reference
 
 
 class Counting(nn.Module):
