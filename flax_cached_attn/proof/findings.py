@@ -25,8 +25,9 @@ class Cause(enum.Enum):
     MIXING = (
         "{name} mixes or moves tokens outside the cached layers, at {place}. With a cache, a call "
         "holds only its own tokens, and other requests in its other rows. Put a convolution, a "
-        "shift, pooling or a recurrence in `Recurrent`, attend with this package's layers and "
-        "`decode=True`, and count tokens with `Positions`."
+        "shift, pooling or a recurrence in `Recurrent`, and attend with this package's layers and "
+        "`decode=True`. Take a mean or a scale for each token alone, and look up each token's own "
+        "position, as `table[positions]` does."
     )
     STEERING = (
         "{name} lets the ids or positions of other tokens decide what a token gives, at {place}. "
@@ -64,16 +65,16 @@ class Cause(enum.Enum):
         "Let it go by its `mask` alone, and give positions to the layer, as `rope` or `bias`."
     )
     BRANCH = (
-        "{name} gives a token other results in a call of {first} than in a call of {second}; the "
-        "two part at or just before {place}. With a cache, a call's length is not the sequence's, "
-        "and generation chooses the batch size. Compute nothing from either number, and let every "
-        "branch on them give the same. Take positions from `Positions`."
+        "{name} gives a token other results in a call of {first} than in a call of {second}. The "
+        "first difference is at or just before {place}. With a cache, a call's length is not the "
+        "sequence's, and generation pads and regroups the batch. Compute nothing from either size, "
+        "and let every branch on them give the same. Take positions from `Positions`."
     )
     RECURRENCE = (
-        "The function that {name} gives to `Recurrent` at {place} has other outputs when "
-        "a sequence is split between calls. It must go on from the `state` that it is given, look "
-        "at no later token and no other row, and with `parallel` return the state after each "
-        "row's `lengths` tokens, since the rest are padding."
+        "The function that {name} gives to `Recurrent` at {place} has other outputs when a "
+        "sequence is split between calls, padded, or run beside other rows. It must go on from the "
+        "`state` that it is given, look at no later token and no other row, and with `parallel` "
+        "return the state after each row's `lengths` tokens, since the rest are padding."
     )
     SELECTION = (
         "Given `logits_at`, {name} does not return the logits of those tokens; it goes its own way "

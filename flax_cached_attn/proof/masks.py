@@ -35,7 +35,8 @@ _COUNTING = {"cumsum", "cumprod", "cummax", "cummin", "sort"}
 _HIDES = (
     "hides an earlier token from the one at position {at}, which a cached step cannot do. For a "
     "band or for chunks, use the layer's `window` or `chunk_size`. For padding, build no mask from "
-    "the tokens: give generation `prompt_lengths` or `attention_mask`."
+    "the tokens: give generation `prompt_lengths` or `attention_mask`. If the model itself has "
+    "generated the id of the padding, ban that id with `logit_bias`."
 )
 _SHOWS = (
     "lets an earlier token see the one at position {at}, which the layer's cache does not. Give "

@@ -10,7 +10,7 @@ from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache import counters
 from flax_cached_attn.core.jaxprs import draws_in
 from flax_cached_attn.core.ladder import bucket
-from flax_cached_attn.errors import ModelContractError
+from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.model import waiting
 from flax_cached_attn.model.protocol import AttentionLog
 from flax_cached_attn.proof import numbers
@@ -132,6 +132,12 @@ class Proof:
         try:
             return subject.trace(self._trial, shape, self.slot_masks)
         except Exception as error:  # such as that of `assert time <= block_size`
+            if type(error) is CacheError:
+                raise ModelContractError(
+                    f"{self._trial.name} needs another cache for {shape[1]} tokens than for one. "
+                    "A layer's `window` and `chunk_size` must be fixed, and the source of a layer "
+                    f"with `static_kv` must not be the tokens. {WAY_OUT} The layer said: {error}"
+                ) from error
             self._untraceable[shape[1]] = f"{error!r:.200}"
             return None
 
@@ -157,40 +163,43 @@ class Proof:
     def _judge(
         self, analysis: Analysis, subject: Callable[[], Subject], is_reference: bool = False
     ) -> None:
-        """Raises unless numbers settle what the analysis has left open."""
-        name, doubts = self._trial.name, analysis.sites(*DOUBTS)
-        recurrences = analysis.signals.get(stand_ins.RECURRENCE, [])
-        is_open = doubts or analysis.code != self._first.code
-        if not (is_open or recurrences):
+        """Raises unless numbers settle whatever the analysis has left open."""
+        is_settled = analysis.code == self._first.code and not analysis.sites(*DOUBTS)
+        if is_settled and stand_ins.RECURRENCE not in analysis.signals:
             return
-        reference = self._reference_probe(subject)
-        analysis = self._affordable(analysis, subject) if is_reference else analysis
-        probe = reference if analysis is reference.analysis else Probe(analysis)
-        answer = numbers.tokens_agree(reference, probe) if is_open else Answer.SAME
-        cause, sites = Cause.BRANCH, analysis.sites(Cause.BRANCH)[:1] or doubts
-        if answer is Answer.SAME and recurrences:
-            answer = numbers.recurrences_agree(reference, probe)
-            cause, sites = Cause.RECURRENCE, recurrences
-        elif answer is Answer.IN_OUTPUTS and analysis.trace.inputs.logits_at is not None:
-            cause = Cause.SELECTION
-        elif custom := analysis.sites(Cause.CUSTOM):
-            cause, sites = Cause.CUSTOM, custom[:1]
-        elif analysis.code == self._first.code:
-            cause, sites = Cause.UNKNOWN, doubts
-        if answer is not Answer.SAME:
-            first, second = (_described(x.trace.shape) for x in (probe, reference))
-            cause = Cause.NOT_FINITE if answer is Answer.NOT_FINITE else cause
-            raise refusal(cause, name, sites, first=first, second=second)
-
-    def _reference_probe(self, subject: Callable[[], Subject]) -> Probe:
-        """A short reference, since it is run for every trace that numbers judge."""
         if self._probe is None:
+            # The reference is run for every trace that numbers judge, so it must be a short one.
             short, (batch, time) = self._first, self._first.trace.shape
             if time > _LENGTHS[0]:
                 trace = subject().trace(self._trial, (batch, _LENGTHS[0]), self.slot_masks)
                 short = self._analysis(trace, subject, self._first)
-            self._probe = Probe(short)
-        return self._probe
+            self._compare(probe := Probe(short), self._affordable(self._first, subject))
+            self._probe = probe
+        if analysis is not self._first:
+            self._compare(
+                self._probe, self._affordable(analysis, subject) if is_reference else analysis
+            )
+
+    def _compare(self, reference: Probe, analysis: Analysis) -> None:
+        """Raises unless this trace gives the numbers that the reference does."""
+        probe = reference if analysis is reference.analysis else Probe(analysis)
+        doubts, is_alike = analysis.sites(*DOUBTS), analysis.code == reference.analysis.code
+        answer = numbers.tokens_agree(reference, probe) if doubts or not is_alike else Answer.SAME
+        partings = analysis.sites(Cause.BRANCH) or reference.analysis.sites(Cause.BRANCH)
+        cause, sites = (
+            (Cause.UNKNOWN, doubts) if is_alike else (Cause.BRANCH, partings[:1] or doubts)
+        )
+        if answer is Answer.SAME and stand_ins.RECURRENCE in analysis.signals:
+            answer = numbers.recurrences_agree(reference, probe)
+            cause, sites = Cause.RECURRENCE, analysis.signals[stand_ins.RECURRENCE]
+        elif answer is Answer.IN_OUTPUTS and analysis.trace.inputs.logits_at is not None:
+            cause = Cause.SELECTION
+        elif custom := analysis.sites(Cause.CUSTOM):
+            cause, sites = Cause.CUSTOM, custom[:1]
+        if answer is not Answer.SAME:
+            first, second = (_described(x.trace.shape) for x in (probe, reference))
+            cause = Cause.NOT_FINITE if answer is Answer.NOT_FINITE else cause
+            raise refusal(cause, self._trial.name, sites, first=first, second=second)
 
     def _affordable(self, long: Analysis, subject: Callable[[], Subject]) -> Analysis:
         """A reference that is too large to run gives way to a shorter one that takes its path."""

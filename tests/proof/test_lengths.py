@@ -132,6 +132,38 @@ def test_a_pass_that_is_too_large_to_run_is_judged_by_a_shorter_one(case, variab
     assert 256 <= max(lengths) < 1024
 
 
+class Stretched(nn.Module):
+    """Each of these changes only past 300 tokens, and so only in the reference."""
+
+    case: str
+
+    @nn.compact
+    def __call__(self, tokens):
+        factor, x = max(tokens.shape[1] / 300, 1.0), nn.Embed(VOCABULARY, 8)(tokens)
+        fields = {
+            "rope": fca.Rotary(1e4 * factor),
+            "scale": factor,
+            "window": 300 * (factor > 1) or None,
+        }
+        layer = fca.SelfAttention(
+            2, decode=True, **{k: v for k, v in fields.items() if k == self.case}
+        )
+        bias = (lambda distances: -distances[None] / factor) if self.case == "bias" else None
+        return nn.Dense(VOCABULARY)(layer(x * (factor if self.case == "x" else 1), bias=bias))
+
+
+@pytest.mark.parametrize("case", ["rope", "scale", "window", "bias", "x"])
+def test_what_changes_only_past_every_chunk_is_refused_in_a_first_request(case):
+    shapes = jax.eval_shape(Stretched(case).init, jax.random.key(0), ids(1, 1))
+
+    def traced(length):
+        return jax.eval_shape(lambda v: fca.generate(Stretched(case), v, ids(1, length), 2), shapes)
+
+    for _ in range(2):
+        with pytest.raises(fca.ModelContractError, match="1024 tokens"):
+            traced(400)
+
+
 READ = ["mlp", "norm", "sinusoids", "feature roll", "flat rows", "time first", "vmap", "remat"]
 
 
