@@ -83,7 +83,8 @@ def notebook(report: Report) -> None:
         for batch in (5, 6, 7):
             fca.generate(model, variables, _prompts(batch, 30), 9, min_p=0.1, eos_id=7, key=KEY)
             fca.score(model, variables, [[n, 1] for n in range(batch)], [[1, 2]] * batch)
-    of_the_model = [n for n in names if n in ("jit(prefill)", "jit(decode)", "jit(rate_chunk)")]
+    programs = "jit(prefill)", "jit(short_prompts)", "jit(decode)", "jit(rate_chunk)"
+    of_the_model = [name for name in names if name in programs]
     report.target("Compilations of the model for 5 to 7 rows after 8", len(of_the_model), at_most=0)
 
 

@@ -267,7 +267,7 @@ class AttentionCall:
             held, groups = self._entry_to_read(tokens.key, tokens.value, groups)
             source, slots = None if self.cache.only_allocates else held, held.capacity
         elif source is not None:
-            groups = self.with_shared_groups(groups)
+            groups = self._groups_of_reader(groups)
             slots = None if source.call.uncached else source.call.capacity
         if groups.prefix_lengths is not None:
             groups = dataclasses.replace(groups, prefix_lengths=jnp.asarray(groups.prefix_lengths))
@@ -372,7 +372,7 @@ class AttentionCall:
                 f"rows and tokens, of the call that returned it: {theirs}. It has {ours}."
             )
 
-    def with_shared_groups(self, own: Groups) -> Groups:
+    def _groups_of_reader(self, own: Groups) -> Groups:
         """Those of the layer that shares its keys, but for any that this call names."""
         theirs, index = jax.tree.map(
             lambda x: x.reshape(self.batch + x.shape[1:]), (self.shared.groups, self.shared.index)

@@ -167,7 +167,8 @@ def attention(
     fields = options.rope, options.reach, options.chunk_size
     groups = Groups(call.groups.prefix_lengths, call.groups.block_ids)
     if call.shared is not None:
-        groups = call.with_shared_groups(groups)
+        theirs = jax.tree.map(lambda x: x.reshape(call.batch + x.shape[1:]), call.shared.groups)
+        groups = groups.over(theirs)
     return stood_in(
         output,
         _attention,

@@ -45,6 +45,8 @@ def read_code(code: types.CodeType) -> Code:
         elif step.opname == "IMPORT_NAME":
             level, members = steps[number - 2].argval, steps[number - 1].argval
             imports.append("." * level + step.argval if members else step.argval.split(".")[0])
+    # pytest rewrites an `assert` to call its own helpers, by names that start with "@".
+    names = [name for name in names if name[0].isidentifier()]
     constants = [None if isinstance(item, types.CodeType) else item for item in code.co_consts]
     arguments = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     parts = code.co_code, code.co_exceptiontable, code.co_names, code.co_varnames, arguments

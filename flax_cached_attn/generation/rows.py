@@ -124,7 +124,7 @@ class Rows:
             last = done.last if batch.copies == 1 else caches.take_rows(done.last, parents)
             new, given = new.replace(prefilled=last), (tokens[parents], prompts.lengths[parents])
             state = LoopState.of_prompts(*given, last.aux, sampler.top_logprobs)
-            state = self.placement.adopt(state) if self.placement.device else state
+            state = self.placement.hand_back(state) if self.placement.device else state
         else:
             state = loop.begin(sampler, tokens, prompts.lengths, done.last, parents)
         draft_cache = None

@@ -214,7 +214,7 @@ class Analysis:
         if signal is stand_ins.CUSTOM:
             return flow.replace(notes=flow.notes | tracker.note(Cause.CUSTOM))
         if signal is stand_ins.INPUTS:
-            rows = aval.update(shape=aval.shape[:-1])
+            rows = jax.ShapeDtypeStruct(aval.shape[:-1], aval.dtype)
             own = self._positions(rows.shape), rows, range(rows.ndim)
             flow = tracker.combined([(flow, aval, range(aval.ndim)), own], aval)
             self._inputs_of_layers.append(flow)

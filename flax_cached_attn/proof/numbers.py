@@ -6,7 +6,7 @@ own shape, and expects what the `reference`, a pass over one sequence, gives.
 """
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -59,15 +59,17 @@ def tokens_agree(reference: Probe, probe: Probe) -> Answer:
     """
     texts, random = _Texts(reference, probe), np.random.default_rng(0)
     size = min(_POOL + 3 * len(texts.numbers), reference.time)
-    pool, shape, count = texts.pool(size), texts.shape_for(probe), -(-size // probe.time)
-    whole = pool.chosen(
-        np.broadcast_to(np.arange(reference.time) % size, texts.shape_for(reference))
+    shape, count, columns = (
+        texts.shape_for(probe),
+        -(-size // probe.time),
+        np.arange(reference.time) % size,
     )
     calls = [np.zeros(shape, int), random.integers(1, 3, shape) % size]
     calls += [*(random.permutation(count * shape[0] * shape[1]) % size).reshape(count, *shape)]
     rows = np.arange(shape[0])[:, None] % texts.kinds
 
-    def answer(gain: float) -> Answer:
+    def answer(pool: Tokens, gain: float) -> Answer:
+        whole = pool.chosen(np.broadcast_to(columns, texts.shape_for(reference)))
         expected, layers, outputs = texts.call(reference, whole, gain), [], []
         for number, chosen in enumerate(calls):
             at, is_extreme = random.integers(0, probe.time, shape[0]), (chosen == 2) & (number == 1)
@@ -86,7 +88,7 @@ def tokens_agree(reference: Probe, probe: Probe) -> Answer:
         is_same = all(_is_close(*pair, _tolerance(reference, probe)) for pair in outputs)
         return Answer.SAME if is_same else Answer.IN_OUTPUTS
 
-    return _first_finite(map(answer, _GAINS))
+    return _first_finite(answer(pool, gain) for pool in texts.pools(size) for gain in _GAINS)
 
 
 def recurrences_agree(reference: Probe, probe: Probe) -> Answer:
@@ -160,15 +162,22 @@ class _Texts:
             ids, extras, np.broadcast_to(np.arange(length).clip(0, self._limit - 1), shape)
         )
 
-    def pool(self, size: int) -> Tokens:
-        """Unrelated tokens, among which are those that the model treats apart."""
+    def pools(self, size: int) -> Iterator[Tokens]:
+        """Unrelated tokens, among which are those that the model treats apart.
+
+        A model may give NaN for an id or a position that it lacks, so each pool is more cautious.
+        """
         tokens, latest = self.sequence(size), min(self._limit, _LATEST)
         special = np.r_[1, 0, [n + step for step in (0, 1, -1) for n in self.numbers]].astype(int)
         others = self._random.integers(0, latest, size) >> np.arange(size) % 6
         positions = np.r_[special, latest - 1, others][:size].clip(0, self._limit - 1)
         if tokens.ids.ndim == 2:
             tokens.ids[:, ::-1][:, : min(len(special), size - 1)] = special[: size - 1]
-        return tokens._replace(positions=np.broadcast_to(positions, (self.kinds, size)))
+        positions = np.broadcast_to(positions, (self.kinds, size))
+        yield tokens._replace(positions=positions)
+        if tokens.ids.dtype.kind in "iu":
+            yield Tokens(tokens.ids % self._vocabulary, tokens.extras, positions % latest)
+            yield Tokens(tokens.ids % 2, tokens.extras, positions % 2)
 
     def call(self, probe: Probe, tokens: Tokens, gain: float, **given: Any) -> Seen:
         """`given` may have the `at`, `length`, `states` and `is_extreme` of the call."""

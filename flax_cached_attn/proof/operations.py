@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -27,6 +28,8 @@ _ELEMENTWISE = """
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 # JAX adds these, or leaves them out, where an axis has one element.
 _MOVING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "slice", "tile", "gather"}
+# It adds these where an array is on a mesh.
+_MOVING |= {"reshard", "sharding_constraint", "mesh_cast", "pvary"}
 # The rules account for the parameters that name axes and sizes. Others here change no value.
 _ACCOUNTED_FOR = {
     "axes", "axis", "dimension", "dimensions", "shape", "dimension_numbers", "sizes", "slice_sizes",
@@ -102,7 +105,7 @@ class Operation:
         aval = self.results[result]
         axes = range(aval.ndim) if axes is None else axes
         sizes = [1 if target is None else aval.shape[target] for target in axes]
-        return self.tracker.combined([(flow, aval.update(shape=tuple(sizes)), axes)], aval)
+        return self.tracker.combined([(flow, jax.ShapeDtypeStruct(sizes, aval.dtype), axes)], aval)
 
 
 def _without(rank: int, removed: Collection[int], first: int = 0) -> list[int | None]:

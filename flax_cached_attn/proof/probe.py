@@ -4,6 +4,7 @@ So a verdict holds whatever the real weights are, and one tolerance serves every
 """
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ from flax_cached_attn.proof.traces import Inputs
 
 # Of an output that is wider than this, only some columns are computed.
 _WIDE = 1024
-_SMALL = 2**16
+_SMALL, _LARGE_ARRAYS = 2**16, 5
 # Made-up weights have either sign, so these are given the absolute value of their first operand.
 _FOR_POSITIVES = {"sqrt", "rsqrt", "log", "pow"}
 _AS_IDENTITY = {"round", "reduce_precision", "pvary"}
@@ -193,7 +194,9 @@ def made_up(types: Any, gain: Array) -> Any:
         scale = 1 if len(aval.shape) < 2 else 1.5 / math.sqrt(aval.shape[-2] or 1)
         return (uniform * gain * scale).astype(_widened(aval.dtype))
 
-    seeds = [0 if math.prod(leaf.shape) > _SMALL else n + 1 for n, leaf in enumerate(leaves)]
+    # Large arrays of one type take turns with a few seeds, so that the compiler makes only a few.
+    turns = {aval: itertools.cycle(range(_LARGE_ARRAYS)) for aval in leaves}
+    seeds = [next(turns[x]) if x.size > _SMALL else n for n, x in enumerate(leaves)]
     return jax.tree.unflatten(structure, map(array, leaves, seeds))
 
 

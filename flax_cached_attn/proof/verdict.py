@@ -4,7 +4,7 @@ The *reference* is one pass over one sequence that is at least as long as the re
 that a program is compiled from must give each token what the reference gives it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache import counters
@@ -38,6 +38,7 @@ class Proof:
     def __init__(self, trial: Trial, subject: Callable[[], Subject], length: int) -> None:
         self._trial, self._untraceable = trial, dict[int, str]()
         self._admitted: dict[tuple[tuple[int, int], bool], int | None] = {}
+        self._compared: set[Hashable] = set()
         self._masks: dict[int, Masks] = {}
         self.slot_masks: frozenset[str] | None = None
         trace = self._first_trace(subject(), length)
@@ -175,10 +176,13 @@ class Proof:
                 short = self._analysis(trace, subject, self._first)
             self._compare(probe := Probe(short), self._affordable(self._first, subject))
             self._probe = probe
-        if analysis is not self._first:
-            self._compare(
-                self._probe, self._affordable(analysis, subject) if is_reference else analysis
-            )
+        # Only an `attention_fn` and a mask over the slots see the capacity, which is not in this.
+        known = analysis.trace.shape, analysis.trace.inputs.logits_at, analysis.code
+        sees_slots = analysis.signals.keys() & {stand_ins.CUSTOM, stand_ins.SLOT_MASK}
+        if analysis is not self._first and (sees_slots or known not in self._compared):
+            run = self._affordable(analysis, subject) if is_reference else analysis
+            self._compare(self._probe, run)
+            self._compared.add(known)
 
     def _compare(self, reference: Probe, analysis: Analysis) -> None:
         """Raises unless this trace gives the numbers that the reference does."""

@@ -297,7 +297,7 @@ def weights_on_the_second_device():
     with compilations() as names, jax.transfer_guard_device_to_device("disallow"):
         out = fca.generate(model, variables, PROMPTS, 8, return_cache=True)
     assert rows(out) == expected
-    assert names.count("jit(prefill)") == names.count("jit(decode)") == 1
+    assert names.count("jit(short_prompts)") == names.count("jit(decode)") == 1
     assert {leaf.device for leaf in jax.tree.leaves((empty, out))} == {second}
 
 

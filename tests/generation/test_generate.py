@@ -167,7 +167,8 @@ def test_samples_are_forked_from_one_prefill():
 def test_one_compilation_for_like_requests():
     _, variables = toy()
     options = {"key": jax.random.key(0), "top_p": 0.9}
-    fca.generate(Toy(windows=[None]), variables, [[1] * 5], 3, temperature=0.7, **options)
+    for length in (5, 9):  # Up to eight tokens have a narrower prefill.
+        fca.generate(Toy(windows=[None]), variables, [[1] * length], 3, temperature=0.7, **options)
     with compilations() as names:
         for length, temperature in ((6, 0.7), (7, 1.3), (16, 0)):
             model = Toy(windows=[None])  # equal, new, and not even hashable

@@ -20,7 +20,7 @@ from flax_cached_attn.decoding.inspection import inspect_model
 from flax_cached_attn.decoding.runner import Runner
 from flax_cached_attn.generation import pacing
 from flax_cached_attn.model.protocol import adapt
-from tests.toys import Constant, constant, greedy, ids, rows, toy
+from tests.toys import Constant, compilations, constant, greedy, ids, rows, toy
 
 COUNTING = constant(np.roll(np.eye(7), 1, axis=1))
 
@@ -177,3 +177,12 @@ for call in (
     environment |= {"OPENBLAS_NUM_THREADS": "1"}
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", program], cwd=root, env=environment, check=True)
+
+
+def test_a_few_tokens_take_two_programs_of_which_one_samples():
+    model, variables = toy()
+    model = model.clone(name="counted")  # so that no earlier test has compiled it
+    key = jax.random.key(0)
+    with compilations() as names:
+        fca.generate(model, variables, [[1, 2, 3, 4]], 2, temperature=0.7, key=key)
+    assert sorted(names) == ["jit(decode)", "jit(short_prompts)"]

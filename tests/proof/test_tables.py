@@ -1,4 +1,4 @@
-"""A table that positions index limits them, and a token that the model treats apart is tried."""
+"""A table that positions index limits them, and numbers find a branch in any table or matrix."""
 
 import flax.linen as nn
 import jax
@@ -71,3 +71,30 @@ def test_a_branch_that_differs_for_one_id_of_many_is_found():
     shapes = jax.eval_shape(Rare().init, jax.random.key(0), ids(1, 1))
     with pytest.raises(fca.ModelContractError, match="other results in a call of"):
         jax.eval_shape(lambda v: fca.generate(Rare(), v, ids(1, 3), 2), shapes)
+
+
+def test_a_model_that_gives_nan_for_an_id_past_its_table_is_still_judged():
+    class Guarded(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            x = jnp.where(
+                (tokens < VOCABULARY)[..., None], nn.Embed(VOCABULARY, 4)(tokens), jnp.nan
+            )
+            x = x + x if tokens.shape[1] > 1 else 2 * x
+            return nn.Dense(VOCABULARY)(fca.SelfAttention(1, decode=True)(x))
+
+    variables = Guarded().init(jax.random.key(0), ids(1, 1))
+    assert fca.generate(Guarded(), variables, ids(1, 3), 2).lengths.tolist() == [2]
+
+
+def test_a_step_that_swaps_two_large_matrices_is_refused():
+    class Swapped(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            x = fca.SelfAttention(1, decode=True)(nn.Embed(VOCABULARY, 64)(tokens))
+            gate, up = nn.Dense(2048, use_bias=False)(x), nn.Dense(2048, use_bias=False)(x)
+            return nn.silu(gate) * up if tokens.shape[1] > 1 else nn.silu(up) * gate
+
+    shapes = jax.eval_shape(Swapped().init, jax.random.key(0), ids(1, 1))
+    with pytest.raises(fca.ModelContractError, match="other results in a call of"):
+        jax.eval_shape(lambda v: fca.generate(Swapped(), v, ids(1, 3), 2), shapes)
