@@ -204,7 +204,7 @@ def _prove(
     proof = Proof(trial, subject, time)
     proof.admit_shape(subject, (len(inputs), 1))
     proof.admit_shape(subject, inputs.shape[:2], "logits_at" in model.parameters)
-    lengths = [min(n, trial.limit() or n) for n in _LONG] if proof.masks(subject, time) else []
+    lengths = [min(n, trial.limit or n) for n in _LONG] if proof.masks(subject, time) else []
     for length in [n for n in lengths if n > time] + [time] * bool(lengths):
         repeated = given._replace(tokens=np.asarray(inputs)[:, np.arange(length) % time])
         request = Request(repeated, np.full(len(inputs), length, np.int32), Groups())

@@ -16,7 +16,7 @@ from typing import Any
 import flax.core
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.model.protocol import Method, PassFlags, adapter_of
@@ -104,8 +104,8 @@ def _quick_param(
 
     Flax traces one at every use of a parameter, which is a third of the time to trace a model.
     """
-    shapes = [jnp.shape(x) for x in jax.tree.leaves(scope.get_variable("params", name))]
-    if args and type(args[0]) is tuple and shapes == [args[0]]:
+    shapes = [np.shape(x) for x in jax.tree.leaves(scope.get_variable("params", name))]
+    if args and type(args[0]) in (tuple, list) and shapes == [tuple(args[0])]:
         return scope.variable("params", name, unbox=unbox).value
     return type(scope).param(scope, name, init_fn, *args, unbox=unbox, **kwargs)
 

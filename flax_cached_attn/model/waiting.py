@@ -1,6 +1,7 @@
-"""Tells a person at a terminal or in a notebook that the wait is for the compiler."""
+"""The wait for the compiler: keeps it short, and announces it at a terminal or in a notebook."""
 
 import contextlib
+import gc
 import sys
 import threading
 import time
@@ -27,7 +28,23 @@ _latest: list[_Wait] = []
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """Around whatever traces or compiles a model."""
+    """Around whatever traces or compiles a model.
+
+    Tracing makes many objects that stay alive, so Python's collector of cycles would search the
+    whole heap again and again. That is a tenth of a first call, and it is put off until the end.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with _announced():
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _announced() -> Iterator[None]:
     is_terminal = getattr(sys.stderr, "isatty", bool)()
     if not (is_terminal or type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))):
         yield

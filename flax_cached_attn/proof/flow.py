@@ -30,9 +30,9 @@ _MIXED = np.int64(-1)
 _WEIGHT = 2**16
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+@dataclasses.dataclass(eq=False, slots=True)
 class Flow:
-    """One value.
+    """One value. It is never changed, but not frozen, since that would slow the analysis.
 
     Attributes:
         tokens: Labels that broadcast to the value. `None` for a constant, which is whatever does

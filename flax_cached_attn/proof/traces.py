@@ -1,6 +1,7 @@
 """A trace of a model, and what the proof must know of the model in order to make one."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -80,14 +81,20 @@ class Trial:
     draws: frozenset[tuple[int, ...]]
     takes_any_batch: bool
 
-    @property
+    @functools.cached_property
     def batch(self) -> int:
         return next(iter(entries(self.cache).values())).batch[0]
 
-    def limit(self, of_slots: bool = False) -> int | None:
-        """The most tokens that the model's layers take, or that those with a `max_length` do."""
-        layers = [x for x in entries(self.cache).values() if x.resizable or not of_slots]
-        return min(filter(None, (layer.limit for layer in layers)), default=None)
+    @functools.cached_property
+    def limit(self) -> int | None:
+        """The most tokens that the model's layers take."""
+        return min(filter(None, (x.limit for x in entries(self.cache).values())), default=None)
+
+    @functools.cached_property
+    def slots(self) -> int | None:
+        """The least `max_length` of its layers."""
+        layers = entries(self.cache).values()
+        return min(filter(None, (x.limit for x in layers if x.resizable)), default=None)
 
 
 class Subject(NamedTuple):
@@ -110,7 +117,7 @@ class Subject(NamedTuple):
             )
 
         # With more slots than tokens, the shape of a mask shows which of the two it is over.
-        (batch, time), slots = shape, trial.limit(of_slots=True) or 0
+        (batch, time), slots = shape, trial.slots or 0
         capacity = slots if time <= slots <= max(_ONE_CAPACITY, 2 * time) else max(2 * time, 64)
         inputs = Inputs(
             self.types.shared,

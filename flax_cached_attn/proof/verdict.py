@@ -114,14 +114,14 @@ class Proof:
 
     def _lengths_from(self, length: int) -> list[int]:
         """Those to try for `length` tokens: one of a few, then less, in case of a block size."""
-        limit = max(self._trial.limit() or 2**31, length)
+        limit = max(self._trial.limit or 2**31, length)
         rung = next((rung for rung in _LENGTHS if rung >= length), bucket(length))
         times = [min(rung, limit), min(bucket(length, 2), limit), max(length, 2)]
         return [*dict.fromkeys(times + [2**n for n in range(length.bit_length() - 1, 0, -1)])]
 
     def _first_trace(self, subject: Subject, length: int) -> Trace:
         """With fewer tokens than slots, so that the shape of a mask shows what it is over."""
-        slots, limit = self._trial.limit(of_slots=True), self._trial.limit() or length
+        slots, limit = self._trial.slots, self._trial.limit or length
         for time in self._lengths_from(min(length, limit)):
             for batch in dict.fromkeys([1] * self._trial.takes_any_batch + [self._trial.batch]):
                 if trace := self._traced(subject, (batch, time - (2 < time == slots))):
