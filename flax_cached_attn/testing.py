@@ -91,10 +91,8 @@ def assert_cache_consistent(
         return kwargs | ({"positions": positions} if takes_positions else {})
 
     try:
-        audit, start = (
-            PassFlags(allocate=True, audit=True, unsized=True),
-            jnp.zeros((batch, 1), jnp.int32),
-        )
+        audit = PassFlags(allocate=True, audit=True, unsized=True)
+        start = jnp.zeros((batch, 1), jnp.int32)
         jaxpr, (_, unsized) = jax.make_jaxpr(
             lambda m, x: m.apply({}, (x,), keywords(start), audit), return_shape=True
         )(adapted, inputs[:, :1])

@@ -163,6 +163,7 @@ def attention(
         is_over_slots = not is_square if slot_masks is None else call.cache.path in slot_masks
         kind = "source" if options.static_kv else "slots" if is_over_slots else "tokens"
         mask = mask if is_square or kind != "tokens" else None
+    mask_of = _MaskOf(kind, call.cache.path, options.window, options.chunk_size, options.causal)
     numbers = [x for x in (options.scale, options.logit_softcap) if x is not None]
     fields = options.rope, options.reach, options.chunk_size
     groups = Groups(call.groups.prefix_lengths, call.groups.block_ids)
@@ -182,8 +183,7 @@ def attention(
         dataclasses.replace(groups, segment_ids=None, hidden=None),
         # Python's `hash` of `None` or of a string is another number in each process.
         code=zlib.crc32(repr(fields).encode()) % 2**24,
-        mask_of=mask is not None
-        and _MaskOf(kind, call.cache.path, options.window, options.chunk_size, options.causal),
+        mask_of=None if mask is None else mask_of,
     )
 
 

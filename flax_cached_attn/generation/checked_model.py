@@ -37,11 +37,9 @@ class CheckedModel:
         if of_draft:
             options = options.replace(cache=None, prefix_cache=None, max_length=None)
         self._of_draft, self.name = of_draft, "the draft model" if of_draft else "the model"
-        self._placement, self._traced, self._store = (
-            batch.placement,
-            batch.traced,
-            options.prefix_cache,
-        )
+        self._placement = batch.placement
+        self._traced = batch.traced
+        self._store = options.prefix_cache
         self.is_proved = options.check_model
         runner, self.info = inspected(runner, rows or len(batch.prompts))
         self.split = runner.split

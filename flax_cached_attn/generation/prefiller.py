@@ -236,12 +236,10 @@ class Prefiller(CheckedModel):
     ) -> Paused[tuple[PackedCache, Outputs]]:
         """Feeds each prompt from its token `fed` on, in runs that can be interrupted."""
         runner, info = self.prepared(runner.with_prompts(prompts)), self.info
-        tokens, lengths, first, as_before = (
-            prompts.tokens,
-            prompts.lengths,
-            fed,
-            keeping_layout(cache),
-        )
+        tokens = prompts.tokens
+        lengths = prompts.lengths
+        first = fed
+        as_before = keeping_layout(cache)
         chunks = np.zeros_like(fed) if self._traced else -(-(lengths - fed) // chunk)
         left = chunks.max()
         while left > sizer.steps:

@@ -279,12 +279,10 @@ class Rows:
 
     def _compile_ahead(self, batch: Batch, inputs: LoopInputs, tokens: Any, parents: Any) -> None:
         """Lets a new loop compile beside the prefill, where its arguments' types are plain."""
-        placement, prompts, info, sampler = (
-            self.placement,
-            batch.prompts,
-            self.target.info,
-            inputs.sampler,
-        )
+        placement = self.placement
+        prompts = batch.prompts
+        info = self.target.info
+        sampler = inputs.sampler
         kind = (
             self.size,
             self.widths[0],
@@ -300,10 +298,8 @@ class Rows:
         last = info.outputs.map(lambda x: x.update(shape=(len(prompts), *x.shape)))
         if self._loop_draws_first:
             last = last.map(lambda x: x.update(shape=(self.size, *x.shape[1:])))
-            inputs, given = (
-                inputs.replace(prefilled=last),
-                (tokens[parents], prompts.lengths[parents]),
-            )
+            inputs = inputs.replace(prefilled=last)
+            given = (tokens[parents], prompts.lengths[parents])
             state = LoopState.of_prompts(*given, last.aux, sampler.top_logprobs)
         else:
             loop.begin.compile_ahead(sampler, tokens, prompts.lengths, last, parents)

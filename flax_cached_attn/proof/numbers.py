@@ -59,11 +59,9 @@ def tokens_agree(reference: Probe, probe: Probe) -> Answer:
     """
     texts, random = _Texts(reference, probe), np.random.default_rng(0)
     size = min(_POOL + 3 * len(texts.numbers), reference.time)
-    shape, count, columns = (
-        texts.shape_for(probe),
-        -(-size // probe.time),
-        np.arange(reference.time) % size,
-    )
+    shape = texts.shape_for(probe)
+    count = -(-size // probe.time)
+    columns = np.arange(reference.time) % size
     calls = [np.zeros(shape, int), random.integers(1, 3, shape) % size]
     calls += [*(random.permutation(count * shape[0] * shape[1]) % size).reshape(count, *shape)]
     rows = np.arange(shape[0])[:, None] % texts.kinds
@@ -99,19 +97,15 @@ def recurrences_agree(reference: Probe, probe: Probe) -> Answer:
     texts = _Texts(reference, probe)
 
     def answer(gain: float, most: int) -> Answer:
-        own, between, size = (
-            min(probe.time, most),
-            min(reference.time, 5),
-            min(reference.time, most),
-        )
+        own = min(probe.time, most)
+        between = min(reference.time, 5)
+        size = min(reference.time, most)
         turns = [(probe, -(-own // 3)), (reference, between), (probe, own), (reference, between)]
         ends = np.cumsum([count for _, count in turns])
         passes = [(reference, min(size, ends[-1] - first)) for first in range(0, ends[-1], size)]
         text = texts.sequence(ends[-1])
-        expected, got = (
-            np.concatenate(texts.fed(text, passes, gain), 1),
-            texts.fed(text, turns, gain),
-        )
+        expected = np.concatenate(texts.fed(text, passes, gain), 1)
+        got = texts.fed(text, turns, gain)
         if not all(np.isfinite(x).all() for x in (expected, *got)):
             return Answer.NOT_FINITE
         # Many scans add up logarithms, and so lose precision in proportion to their length.
@@ -137,10 +131,8 @@ class _Texts:
 
     def __init__(self, reference: Probe, probe: Probe) -> None:
         self._types, self._random = reference.trace.inputs, np.random.default_rng(0)
-        self._vocabulary, analyses = (
-            reference.trace.vocabulary,
-            (reference.analysis, probe.analysis),
-        )
+        self._vocabulary = reference.trace.vocabulary
+        analyses = (reference.analysis, probe.analysis)
         self.kinds = max(reference.batch, min(probe.batch, 2))
         self.numbers = sorted({n for x in analyses for n in x.numbers if 1 < n < 2**24})[-8:]
         self._rows = [self._drawn(x, (self.kinds,)) for x in jax.tree.leaves(self._types.rows)]

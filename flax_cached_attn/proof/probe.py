@@ -1,6 +1,6 @@
 """Runs a trace on made-up weights, in float32 whatever its own types are.
 
-So a verdict holds whatever the real weights are, and one tolerance serves every model.
+So a verdict does not depend on the real weights, and one tolerance serves every model.
 """
 
 import functools
@@ -12,19 +12,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache.entry import Entry, OwnState
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.cache.operations import with_lengths
-from flax_cached_attn.core.checks import is_key
+from flax_cached_attn.core.checks import is_key, is_traced
 from flax_cached_attn.core.jaxprs import Values, as_written, inner_jaxprs
 from flax_cached_attn.proof.dataflow import Analysis
 from flax_cached_attn.proof.deferred import deferring, indices, read, whole
 from flax_cached_attn.proof.findings import Site, key_of
 from flax_cached_attn.proof.running import Notes, Run, cache_holding
-from flax_cached_attn.proof.traces import Inputs
+from flax_cached_attn.proof.traces import Inputs, Trace, types_of
 
 # Of an output that is wider than this, only some columns are computed.
 _WIDE = 1024
@@ -110,11 +111,9 @@ class Probe:
             for name, time in (("inputs", self.time), ("recurrence", self.time), ("source", 1))
         }
         run = _InFloat32(self, call)
-        results, notes = run(self.trace, inputs, notes)
-        count, (leaves, structure) = (
-            len(self.trace.outputs),
-            jax.tree.flatten(self.trace.results[1]),
-        )
+        results, notes = run(_without_tracers(self.trace, gain), inputs, notes)
+        count = len(self.trace.outputs)
+        leaves, structure = jax.tree.flatten(self.trace.results[1])
         cache = jax.tree.unflatten(structure, map(run.array, results[count:], leaves))
         states = _states(cache, lambda x, axis: jnp.moveaxis(x, axis, 0))
         return Seen([*map(_few_columns, results[:count])], states=states, **notes)
@@ -198,6 +197,14 @@ def made_up(types: Any, gain: Array) -> Any:
     turns = {aval: itertools.cycle(range(_LARGE_ARRAYS)) for aval in leaves}
     seeds = [next(turns[x]) if x.size > _SMALL else n for n, x in enumerate(leaves)]
     return jax.tree.unflatten(structure, map(array, leaves, seeds))
+
+
+def _without_tracers(trace: Trace, gain: Array) -> Trace:
+    """A model may close over a weight that its caller is tracing. That is made up as well."""
+    closed = trace.jaxpr
+    traced = {n: types_of(x) for n, x in enumerate(closed.consts) if is_traced(x)}
+    constants = dict(enumerate(closed.consts)) | made_up(traced, gain)
+    return trace._replace(jaxpr=ClosedJaxpr(closed.jaxpr, [*constants.values()]))
 
 
 def _few_columns(output: Any) -> Float[Array, "batch time features"]:

@@ -96,6 +96,20 @@ def test_a_model_equals_its_uncached_pass_or_is_refused(
     close(out.logprobs, logprobs.max(-1), 1e-3)
 
 
+def test_experts_may_close_over_a_weight_that_the_caller_traces():
+    def model(w):
+        layers = nn.Embed(VOCABULARY, 8), fca.SelfAttention(2, decode=True), nn.Dense(VOCABULARY)
+        return nn.Sequential([layers[0], lambda x: pieces.experts(x, w), *layers[1:]])
+
+    w = pieces.weights_for(["mlp"], 8)["pieces"][0]
+    variables = model(w).init(jax.random.key(0), PROMPTS)
+
+    def logprobs(w):
+        return fca.generate(model(w), variables, PROMPTS, 3).logprobs
+
+    close(jax.jit(logprobs)(w), logprobs(w))
+
+
 class Port(nn.Module):
     slip: str = ""
 
