@@ -35,7 +35,7 @@ def run(folder, command, tmp_path_factory):
 
 
 def loaded_the_model(done):
-    return "cache hit for 'jit_prefill'" in done.stderr
+    return "cache hit for 'jit_short_prompts'" in done.stderr
 
 
 def test_a_later_run_with_other_options_reuses_the_prefill(run):
