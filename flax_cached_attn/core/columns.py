@@ -35,9 +35,8 @@ def with_width(array: Shaped[Any, "batch old *rest"], width: int, padding: Any =
     """Cuts the second axis, or pads it."""
     if array.shape[1] >= width:
         return array if array.shape[1] == width else array[:, :width]
-    if isinstance(array, np.ndarray) and not is_traced(
-        padding
-    ):  # `np.pad` takes ten times as long.
+    if isinstance(array, np.ndarray) and not is_traced(padding):
+        # For the small arrays of a warm call, this is quicker than `np.pad`.
         wider = np.full((len(array), width, *array.shape[2:]), padding, array.dtype)
         wider[:, : array.shape[1]] = array
         return wider

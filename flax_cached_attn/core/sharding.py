@@ -150,10 +150,9 @@ class Placement:
             return tree
         leaves, structure = jax.tree.flatten(tree)
         away = [i for i, leaf in enumerate(leaves) if self.device or not is_concrete(type(leaf))]
-        for i, moved in zip(
-            away, jax.device_put([leaves[i] for i in away], self.device), strict=True
-        ):
-            leaves[i] = moved
+        moved = jax.device_put([leaves[i] for i in away], self.device)
+        for i, leaf in zip(away, moved, strict=True):
+            leaves[i] = leaf
         return jax.tree.unflatten(structure, leaves)
 
 

@@ -89,7 +89,7 @@ def decode(
         return repeat(speculative.speculative_step, has_match, carry)
 
     def from_prompts(carry: tuple[Array, LoopState, Outputs]) -> tuple[Array, LoopState, Outputs]:
-        """A plain step, of which the first has nothing to feed. So one sampler serves all."""
+        """A plain step. The first step feeds nothing, and samples from the prefill's outputs."""
         made, state, outputs = carry
         start = (state.fed < state.total).any(), state, outputs
         # The model runs in a loop of one round or none, since XLA may copy the cache at a branch.

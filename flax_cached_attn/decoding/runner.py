@@ -73,7 +73,7 @@ class Runner:
         in_own_loop: Whether `prefill` or `step` calls the model, so its outputs may be anything.
         watches_masks: Whether its layers must flag a token that a mask hides, since the masks read
             tokens which no later check will see.
-        proof: If there is one, it must admit every trace of the model that a program is made from.
+        proof: Unless `None`, it must admit every trace of the model that a program is made from.
         split: Where the cache goes on a mesh.
         explicit: The layouts that the model expects, if it names explicit mesh axes.
     """
@@ -276,7 +276,7 @@ class Runner:
 
         Args:
             tokens: The call's.
-            cache: The one that it goes on from.
+            cache: The cache that the call continues.
             at: For `logits_at`.
             positions: By default, those of a first call.
             extras: These tokens' `prompt_kwargs`; by default, those of generated tokens.

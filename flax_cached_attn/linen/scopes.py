@@ -102,7 +102,7 @@ def _quick_param(
 ) -> Any:
     """A scope's `param`, which does not trace an initialiser that is given the parameter's shape.
 
-    Flax traces one at every use of a parameter, which is a third of the time to trace a model.
+    Flax traces the initialiser at every use, which is a third of the time to trace a model.
     """
     shapes = [np.shape(x) for x in jax.tree.leaves(scope.get_variable("params", name))]
     if args and type(args[0]) in (tuple, list) and shapes == [tuple(args[0])]:
