@@ -60,6 +60,8 @@ def traced(stand_in: _StandIn, operands: tuple[Any, ...]) -> ClosedJaxpr:
 
 
 def _batched(axis: Any, operands: Any, axes: Any, stand_in: _StandIn, results: int) -> Any:
+    if all(at is None for at in axes):  # `jax.jacfwd` maps tangents, and no value may gain an axis.
+        return _PRIMITIVE.bind(*operands, stand_in=stand_in, results=results), [None] * results
     operands = [
         jnp.broadcast_to(x, (axis.size, *jnp.shape(x))) if at is None else jnp.moveaxis(x, at, 0)
         for x, at in zip(operands, axes, strict=True)

@@ -1,5 +1,6 @@
 """Small argument checks that every layer of the package shares."""
 
+import functools
 import numbers
 import sys
 import warnings
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.extend.core
 import numpy as np
 
 _FRAMEWORKS = ("flax_cached_attn", "flax", "jax", "contextlib")
@@ -38,6 +40,22 @@ def is_key(leaf: Any) -> bool:
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is a tracer, whose value cannot be looked at."""
     return any(issubclass(kind, jax.core.Tracer) for kind in leaf_types(trees))
+
+
+def under_jit() -> bool:
+    """Whether operations are being staged, which they are not under `grad` or `vmap` alone."""
+    return not at_top_level() and is_traced(jax.device_put(0))
+
+
+def at_top_level() -> bool:
+    """Whether no transformation is running."""
+    return jax.extend.core.get_opaque_trace_state() == _top_level()
+
+
+@functools.cache
+def _top_level() -> Any:
+    with jax.core.eval_context():
+        return jax.extend.core.get_opaque_trace_state()
 
 
 def is_concrete(kind: type) -> bool:

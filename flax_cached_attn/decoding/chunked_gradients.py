@@ -16,18 +16,41 @@ from jaxtyping import Array
 from flax_cached_attn.cache import counters
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries, map_entries
+from flax_cached_attn.core.checks import is_traced
 
-Body = Callable[[Any, Cache, Any], tuple[Cache, Any]]
+# Takes the arrays that all chunks share, the cache and a chunk. Returns the cache and an output.
+_Body = Callable[[list[Array], Cache, Any], tuple[Cache, Any]]
+
+
+def scan_chunks(
+    step: Callable[[Cache, Any], tuple[Cache, Any]], cache: Cache, chunks: Any
+) -> tuple[Cache, Any]:
+    """Scans `step(cache, chunk) -> (cache, output)` over the first axis of `chunks`.
+
+    A custom derivative treats whatever its function closes over as a constant, and a user's model
+    may close over an array that is being differentiated. So the step is traced first, and every
+    traced array that it reads becomes an argument.
+    """
+    first = jax.tree.map(lambda leaf: leaf[0], chunks)
+    closed, shapes = jax.make_jaxpr(step, return_shape=True)(cache, first)
+    jaxpr, constants = closed.jaxpr, [None if is_traced(x) else x for x in closed.consts]
+
+    def body(fixed: list[Array], cache: Cache, chunk: Any) -> tuple[Cache, Any]:
+        traced = iter(fixed)
+        values = [next(traced) if x is None else x for x in constants]
+        results = jax.core.eval_jaxpr(jaxpr, values, *jax.tree.leaves((cache, chunk)))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return _scan(body, [*filter(is_traced, closed.consts)], cache, chunks)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def scan_chunks(body: Body, fixed: Any, cache: Cache, chunks: Any) -> tuple[Cache, Any]:
-    """Scans `body(fixed, cache, chunk) -> (cache, output)` over the first axis of `chunks`."""
+def _scan(body: _Body, fixed: list[Array], cache: Cache, chunks: Any) -> tuple[Cache, Any]:
     return lax.scan(functools.partial(body, fixed), cache, chunks)
 
 
-@scan_chunks.defjvp
-def _differentiate(body: Body, primals: Any, tangents: Any) -> Any:
+@_scan.defjvp
+def _differentiate(body: _Body, primals: Any, tangents: Any) -> Any:
     fixed, cache, chunks = primals
     for path, entry in entries(cache).items():
         if any(stored.data.dtype == jnp.int8 for stored in entry.stored):
@@ -36,13 +59,13 @@ def _differentiate(body: Body, primals: Any, tangents: Any) -> Any:
                 "which passes no gradient from one call to the next. Use a float `cache_dtype`."
             )
     if len(jax.tree.leaves(chunks)[0]) == 1:
-        return jax.jvp(functools.partial(scan_chunks.fun, body), primals, tangents)
-    final = entries(scan_chunks(body, *lax.stop_gradient((fixed, cache)), chunks)[0])
+        return jax.jvp(functools.partial(_scan.fun, body), primals, tangents)
+    final = entries(_scan(body, *lax.stop_gradient((fixed, cache)), chunks)[0])
 
     def with_final_slots(path: str, entry: Any) -> Any:
         return entry.map_slots(_with_value, final[path]) if entry.resizable else entry
 
-    def scan(fixed: Any, cache: Cache, chunks: Any) -> tuple[Cache, Any]:
+    def scan(fixed: list[Array], cache: Cache, chunks: Any) -> tuple[Cache, Any]:
         def step(cache: Cache, chunk: Any) -> tuple[Cache, Any]:
             return body(fixed, map_entries(with_final_slots, cache), chunk)
 

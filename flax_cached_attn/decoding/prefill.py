@@ -1,6 +1,5 @@
 """Feeds prompts to a model, a chunk at a time."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -73,30 +72,22 @@ def in_chunks(
     Returns the cache, and each row's last outputs or else those of all `width` columns.
     """
     batch, width = tokens.shape
-    feed, fixed = functools.partial(_feed_chunk, chunk, last_only), (runner, tokens, lengths)
+
+    def feed(cache: Cache, start: Int[Array, ""]) -> tuple[Cache, Outputs]:
+        fed = jnp.full_like(lengths, start)
+        part, counts = read_columns(tokens, fed, chunk), jnp.clip(lengths - fed, 0, chunk)
+        outputs, cache = runner.feed(cache, part, counts, last_only=last_only, in_prompt=fed)
+        return cache, outputs
+
     if chunk >= width:
-        cache, outputs = feed(fixed, cache, jnp.int32(0))
+        cache, outputs = feed(cache, jnp.int32(0))
         return cache, outputs.map(lambda x: x[:, 0] if last_only else x[:, :width])
-    cache, outputs = scan_chunks(feed, fixed, cache, jnp.arange(0, width, chunk, dtype=jnp.int32))
+    cache, outputs = scan_chunks(feed, cache, jnp.arange(0, width, chunk, dtype=jnp.int32))
     if last_only:
         return cache, outputs.map(lambda x: x[(lengths - 1) // chunk, jnp.arange(batch), 0])
     return cache, outputs.map(
         lambda x: x.swapaxes(0, 1).reshape(batch, -1, *x.shape[3:])[:, :width]
     )
-
-
-def _feed_chunk(
-    chunk: int,
-    last_only: bool,
-    fixed: tuple[Runner, Array, Array],
-    cache: Cache,
-    start: Int[Array, ""],
-) -> tuple[Cache, Outputs]:
-    runner, tokens, lengths = fixed
-    fed = jnp.full_like(lengths, start)
-    part, counts = read_columns(tokens, fed, chunk), jnp.clip(lengths - fed, 0, chunk)
-    outputs, cache = runner.feed(cache, part, counts, last_only=last_only, in_prompt=fed)
-    return cache, outputs
 
 
 def unknown_outputs(info: ModelInfo, batch: int, xp: Any = jnp) -> Outputs:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.operations import select_rows
 from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.columns import first_columns, with_width
@@ -50,7 +51,7 @@ def rate_chunk(
     entropy: bool,
 ) -> tuple[PackedCache, Ratings]:
     """Feeds up to `left` of these tokens but not the last, and rates all but the first."""
-    cache, ratings = _rate_chunk(entropy, (runner, temperature), packed.cache, (tokens, left))
+    cache, ratings = _rate_chunk(runner, temperature, entropy, packed.cache, (tokens, left))
     return PackedCache.of(cache), ratings
 
 
@@ -79,8 +80,8 @@ def rate_differentiably(
     tokens = with_width(tokens, 1 + len(offsets) * chunk)
     chunks = jnp.stack([tokens[:, i : i + chunk + 1] for i in offsets])
     left = jnp.stack([lengths - 1 - i for i in offsets])
-    rate = functools.partial(_rate_chunk, entropy)
-    _, rest = scan_chunks(rate, (runners[1], temperature), cache, (chunks, left))
+    rate = functools.partial(_rate_chunk, runners[1], temperature, entropy)
+    _, rest = scan_chunks(rate, cache, (chunks, left))
 
     def joined(first: Array, rest: Array) -> Array:
         rest = rest.swapaxes(0, 1).reshape(len(first), -1, *first.shape[2:])
@@ -89,8 +90,14 @@ def rate_differentiably(
     return jax.tree.map(joined, first, rest)
 
 
-def _rate_chunk(entropy: bool, fixed: Any, cache: Any, inputs: Any) -> tuple[Any, Ratings]:
-    (runner, temperature), (tokens, left) = fixed, inputs
+def _rate_chunk(
+    runner: Runner,
+    temperature: Temperature,
+    entropy: bool,
+    cache: Cache,
+    chunk: tuple[Int[Array, "batch chunk+1"], Int[Array, " batch"]],
+) -> tuple[Cache, Ratings]:
+    tokens, left = chunk
     counts = jnp.clip(left, 0, tokens.shape[1] - 1)
     outputs, cache = runner.feed(cache, tokens[:, :-1], counts, last_only=False, is_scored=True)
     outputs = outputs.map(lambda x: first_columns(x, counts))

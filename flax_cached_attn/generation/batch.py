@@ -1,17 +1,15 @@
 """A caller's arguments, checked and in the form that the programs take."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.extend.core
 import numpy as np
 from jaxtyping import Int
 
 from flax_cached_attn.cache.operations import cache_lengths
-from flax_cached_attn.core.checks import as_array, is_traced
+from flax_cached_attn.core.checks import as_array, at_top_level, is_traced, under_jit
 from flax_cached_attn.core.columns import read_columns
 from flax_cached_attn.core.explicit_axes import ExplicitAxes
 from flax_cached_attn.core.fingerprint import fingerprint
@@ -169,25 +167,12 @@ def with_batch(
             )
             if is_queued or own.prefix_cache is not None:
                 batch = batch.replace(versions=_versions(batch))
-            return function(_adopted(batch, traced and not differentiable), *others)
+            stops_gradients = traced and not differentiable
+            result = function(_adopted(batch, stops_gradients), *others)
+            # A model or a processor may close over an array that is being differentiated.
+            return without_gradients(result) if stops_gradients else result
 
     return under_automatic_axes(parse, arguments, layout) if traced else parse(arguments)
-
-
-def under_jit() -> bool:
-    """Whether operations are being staged, which they are not under `grad` or `vmap` alone."""
-    return not at_top_level() and is_traced(jax.device_put(0))
-
-
-def at_top_level() -> bool:
-    """Whether no transformation is running."""
-    return jax.extend.core.get_opaque_trace_state() == _top_level()
-
-
-@functools.cache
-def _top_level() -> Any:
-    with jax.core.eval_context():
-        return jax.extend.core.get_opaque_trace_state()
 
 
 def _parsed(

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries, in_form_of
 from flax_cached_attn.cache.packed import PackedCache
-from flax_cached_attn.core.checks import as_array, is_traced, numpy_for
+from flax_cached_attn.core.checks import as_array, at_top_level, is_traced, numpy_for, under_jit
 from flax_cached_attn.core.columns import read_columns
 from flax_cached_attn.core.explicit_axes import ExplicitAxes
 from flax_cached_attn.core.sharding import Placement, Split, keeping_layout, under_automatic_axes
@@ -21,7 +21,7 @@ from flax_cached_attn.decoding.prefill import unknown_outputs
 from flax_cached_attn.decoding.prompts import FEATURES, Prompts
 from flax_cached_attn.decoding.runner import Outputs
 from flax_cached_attn.errors import CacheError, CacheOverflowError, ModelContractError
-from flax_cached_attn.generation.batch import Batch, at_top_level, under_jit, with_batch
+from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.options import (
     GenerateOptions,
     PrefillOptions,

@@ -15,6 +15,7 @@ from flax_cached_attn.core.checks import (
     numpy_for,
     per_row,
     to_host,
+    under_jit,
 )
 from flax_cached_attn.core.columns import first_columns, with_width
 from flax_cached_attn.core.sharding import keeping_layout
@@ -22,7 +23,7 @@ from flax_cached_attn.decoding import ratings, sizes
 from flax_cached_attn.decoding.prompts import Prompts
 from flax_cached_attn.decoding.ratings import Ratings
 from flax_cached_attn.decoding.result import Scores
-from flax_cached_attn.generation.batch import Batch, under_jit, with_batch
+from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.options import (
     GenerateOptions,
     PromptOptions,

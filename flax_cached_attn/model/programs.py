@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from jax._src import config
 
-from flax_cached_attn.core.checks import is_traced
+from flax_cached_attn.core.checks import at_top_level
 from flax_cached_attn.core.trees import statics_in, with_changes_detached
 from flax_cached_attn.model import waiting
 
@@ -77,8 +77,9 @@ class Program:
         traced = tuple([arg for number, arg in enumerate(args) if number not in self._static])
         leaves, structure = jax.tree.flatten(traced)
         shapes = tuple([getattr(leaf, "shape", ()) for leaf in leaves])
-        # Under `vmap`, a result may have an axis that the array it would replace lacks.
-        donates = "donate_argnums" in self._options and not is_traced(leaves)
+        # Under `grad`, the backward pass may read an argument. Under `vmap`, a result may have an
+        # axis that the array it would replace lacks.
+        donates = "donate_argnums" in self._options and at_top_level()
         key = structure, shapes, tuple([args[number] for number in self._static]), donates
         with self._lock:
             kept = self._kept.pop(key, None)

@@ -85,6 +85,15 @@ def test_no_gradient_flows_through_it():
     assert sum(np.abs(leaf).sum() for leaf in jax.tree.leaves(gradient)) == VOCABULARY
 
 
+@pytest.mark.parametrize(("name", "field"), [("generate", "logprobs"), ("beam_search", "scores")])
+def test_no_gradient_flows_to_what_a_method_closes_over(name, field):
+    def loss(scale):
+        options = {"method": lambda model, tokens: scale * model(tokens)}
+        return scale + getattr(getattr(fca, name)(*toy(), ids(2, 3), 2, **options), field).sum()
+
+    assert jax.jit(jax.grad(loss))(2.0) == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("staged", [False, True])
 def test_long_prompts_in_chunks_and_capacity_in_stages(staged, monkeypatch):

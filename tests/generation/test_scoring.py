@@ -1,5 +1,8 @@
 """`score`, against one uncached pass over each whole text."""
 
+from typing import Any
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +12,18 @@ from hypothesis import strategies as st
 
 import flax_cached_attn as fca
 from flax_cached_attn.decoding import sizes
-from tests.toys import VOCABULARY, Toy, close, constant, greedy, ids, toy, uncached
+from tests.toys import (
+    VOCABULARY,
+    Toy,
+    close,
+    constant,
+    greedy,
+    ids,
+    noise,
+    random_variables,
+    toy,
+    uncached,
+)
 
 FIELDS = {"windows": (None, 5)}
 token = st.integers(0, VOCABULARY - 1)
@@ -92,6 +106,49 @@ def test_the_backward_pass_holds_neither_all_logits_nor_a_cache_for_each_chunk(m
     memory = jax.jit(jax.grad(loss)).lower(variables, tokens).compile().memory_analysis()
     logits, caches = 8192 * 4096 * 4, 8192 // 16 * 8192 * 16 * 4
     assert memory.temp_size_in_bytes < min(logits, caches) / 4
+
+
+@pytest.mark.parametrize("name", ["score", "prefill"])
+@pytest.mark.parametrize("held", ["in a field", "in a closure"])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        pytest.param(jax.grad, id="grad", marks=pytest.mark.slow),
+        pytest.param(lambda f: jax.jit(jax.grad(f)), id="jit"),
+        pytest.param(lambda f: jax.jit(jax.jacfwd(f)), id="jacfwd", marks=pytest.mark.slow),
+    ],
+)
+def test_a_gradient_reaches_an_array_that_is_not_among_the_variables(
+    monkeypatch, name, held, transform
+):
+    monkeypatch.setattr(sizes, "chunk_width", lambda *_: 3)
+    prompts, following, gains = ids(2, 7), ids(2, 5, seed=1), 1 + noise(1, 1, 16) / 4
+
+    def model_with(gains, decode=True):
+        class Scaled(nn.Module):
+            gains: Any = None
+
+            @nn.compact
+            def __call__(self, tokens):
+                x = nn.Embed(VOCABULARY, 16)(tokens) * (gains if self.gains is None else self.gains)
+                x += fca.SelfAttention(2, decode=decode, causal=True)(x)
+                return nn.Dense(VOCABULARY)(x)
+
+        return Scaled(gains if held == "in a field" else None)
+
+    variables = random_variables(model_with(gains), prompts)
+
+    def ours(gains):
+        if name == "score":
+            return fca.score(model_with(gains), variables, prompts, following).logprobs.sum()
+        return fca.prefill(model_with(gains), variables, prompts, max_length=16)[0].sum()
+
+    def full(gains):
+        logits = model_with(gains, False).apply(variables, np.hstack([prompts, following]))[:, 6:-1]
+        logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), following[..., None], -1)
+        return logprobs.sum() if name == "score" else logits[:, 0].sum()
+
+    close(transform(ours)(gains), jax.jit(jax.grad(full))(gains), 1e-3)
 
 
 def test_the_gradient_of_a_temperature_beside_forbidden_tokens():
