@@ -60,7 +60,8 @@ def _differentiate(body: _Body, primals: Any, tangents: Any) -> Any:
             )
     if len(jax.tree.leaves(chunks)[0]) == 1:
         return jax.jvp(functools.partial(_scan.fun, body), primals, tangents)
-    final = entries(_scan(body, *lax.stop_gradient((fixed, cache)), chunks)[0])
+    # A second derivative goes through these slots, so their gradient must not be stopped.
+    final = entries(_scan(body, fixed, cache, chunks)[0])
 
     def with_final_slots(path: str, entry: Any) -> Any:
         return entry.map_slots(_with_value, final[path]) if entry.resizable else entry

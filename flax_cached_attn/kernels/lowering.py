@@ -76,8 +76,9 @@ Chooser = Callable[[Target], Implementation]
 
 
 def by_target(choose: Chooser, *args: Any) -> Array:
-    """`choose(target)(*args)`. It is linear wherever they are, but not differentiable.
+    """`choose(target)(*args)`. It is linear wherever they are.
 
+    Its derivative is that of the implementation in plain XLA, so callers usually define their own.
     Under `jax.vmap`, only a chooser with the method that `mapped.py` describes keeps its kernels.
     """
     leaves, tree = jax.tree.flatten(args)
@@ -211,12 +212,18 @@ def _choice() -> Any:
     def batched(leaves: Sequence[Array], axes: Sequence[int | None], *, choose: Chooser) -> Any:
         return primitive.bind(*leaves, choose=_Batched(choose, tuple(axes))), 0
 
+    def portable(choose: Chooser, leaves: Sequence[Any], changed: dict[int, Array]) -> Array:
+        return choose(Target("accelerator"))(*(changed.get(i, x) for i, x in enumerate(leaves)))
+
+    def derivative(leaves: Sequence[Array], tangents: Sequence[Any], *, choose: Chooser) -> Any:
+        """A scan that has been differentiated once has lost the custom derivatives in its body."""
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+        start = {i: leaves[i] for i in moving}
+        return jax.jvp(functools.partial(portable, choose, leaves), (start,), (moving,))
+
     def transposed(cotangent: Any, *leaves: Any, choose: Chooser) -> list[Any]:
         linear = {i: leaf.aval for i, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)}
-
-        def of_linear(given: dict[int, Array]) -> Array:
-            return choose(Target("accelerator"))(*(given.get(i, x) for i, x in enumerate(leaves)))
-
+        of_linear = functools.partial(portable, choose, leaves)
         (found,) = jax.linear_transpose(of_linear, linear)(ad.instantiate_zeros(cotangent))
         return [found.get(i) for i in range(len(leaves))]
 
@@ -228,6 +235,7 @@ def _choice() -> Any:
     primitive.def_impl(_in_xla)
     primitive.def_abstract_eval(abstract)
     batching.primitive_batchers[primitive] = batched
+    ad.primitive_jvps[primitive] = derivative
     ad.primitive_transposes[primitive] = transposed
     mlir.register_lowering(primitive, functools.partial(lower, "accelerator"))
     for platform in ("cpu", "cuda"):

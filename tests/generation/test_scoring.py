@@ -1,5 +1,6 @@
 """`score`, against one uncached pass over each whole text."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -72,8 +73,29 @@ def test_equal_prompts_are_fed_once_and_many_pairs_go_in_slices(monkeypatch):
     )
 
 
+def along_the_weights(derivative):
+    """The derivative of a loss with respect to a factor on all weights."""
+
+    def transform(loss):
+        def scaled(factor, variables, *args):
+            return loss(jax.tree.map(lambda x: factor * x, variables), *args)
+
+        return functools.partial(derivative(scaled), 1.0)
+
+    return transform
+
+
 @pytest.mark.slow
-def test_gradients_equal_those_of_a_full_pass(monkeypatch):
+@pytest.mark.parametrize(
+    "transform",
+    [
+        pytest.param(jax.value_and_grad, id="grad"),
+        pytest.param(along_the_weights(jax.hessian), id="hessian"),
+        pytest.param(along_the_weights(lambda f: jax.grad(jax.grad(f))), id="reverse twice"),
+        pytest.param(along_the_weights(lambda f: jax.jacfwd(jax.jacfwd(f))), id="forward twice"),
+    ],
+)
+def test_derivatives_equal_those_of_a_full_pass(monkeypatch, transform):
     monkeypatch.setattr(sizes, "chunk_width", lambda *_: 3)
     (model, variables), prompts, following = toy(**FIELDS), ids(2, 7), ids(2, 8, seed=1)
     lengths = {"prompt_lengths": np.array([7, 2]), "continuation_lengths": np.array([8, 4])}
@@ -90,8 +112,8 @@ def test_gradients_equal_those_of_a_full_pass(monkeypatch):
     def scored(variables, lengths):
         return fca.score(model, variables, prompts, following, **lengths).logprobs.sum()
 
-    ours = jax.jit(jax.value_and_grad(scored))(variables, lengths)
-    jax.tree.map(lambda x, y: close(x, y, 1e-3), ours, jax.jit(jax.value_and_grad(full))(variables))
+    ours = jax.jit(transform(scored))(variables, lengths)
+    jax.tree.map(lambda x, y: close(x, y, 1e-3), ours, jax.jit(transform(full))(variables))
 
 
 @pytest.mark.slow
