@@ -21,7 +21,8 @@ from flax_cached_attn.proof.running import body_of, is_ours
 from flax_cached_attn.proof.traces import Trace
 
 _POSITIONS = hash("positions")
-_COMPARING = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
+_INEQUALITIES = {"lt", "le", "gt", "ge"}
+_COMPARING = _INEQUALITIES | {"eq", "ne", "is_finite"}
 _BOUNDING = {"min", "max", "clamp", "rem", "div"}
 # The most elements that an array may have in a trace that is run only for the proof.
 _LARGE = 2**27
@@ -37,6 +38,7 @@ class Analysis:
         offsets: For each sum that is the tokens' positions plus a number, that number.
         choices: For each comparison of activations, which token each of its results belongs to.
         numbers: The integers with which the model compares ids or positions.
+        named_ids: Those that it tests for equality, as with a separator's id, even in a recurrence.
         fresh_draws: Random draws that give each of a call's tokens a number of its own, so that
             every call needs a new key.
         fixed_draws: The other draws from the model's keys, which every call must repeat.
@@ -63,6 +65,7 @@ class Analysis:
         self.offsets: dict[tuple[int, ...], int] = {}
         self.choices: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
         self.numbers: set[int] = set()
+        self.named_ids: set[int] = set()
         self.fresh_draws: list[Site] = []
         self.fixed_draws: list[Site] = []
         self._codes: set[int] = set()
@@ -158,6 +161,8 @@ class Analysis:
             return [self._signal(equation.primitive, op)]
         if all(0 in getattr(aval, "shape", [0]) for aval in op.results):
             return [Flow()] * len(op.results)
+        if name in ("eq", "ne"):
+            self.named_ids.update(op.small_integers())
         if name == "shard_map":  # It may hold layers, which read the cache. Numbers will judge it.
             op.flows = [f.replace(notes=f.notes & ~self.tracker.unread) for f in op.flows]
         elif is_unread:
@@ -178,10 +183,11 @@ class Analysis:
         if (labels := results[0].tokens) is not None and name in _COMPARING | _BOUNDING:
             if not results[0].is_activation:
                 self.numbers.update(op.small_integers())
-            elif (
-                name in _COMPARING and is_float(op.operands[0]) and labels.size == tracker.own.size
-            ):
-                self.choices[key_of(tracker.site)] = tracker.places(labels)
+            elif name in _COMPARING and is_float(op.operands[0]):
+                if labels.size == tracker.own.size:
+                    self.choices[key_of(tracker.site)] = tracker.places(labels)
+                if name in _INEQUALITIES and op.is_threshold():
+                    results = [results[0].replace(is_threshold=True)]
         return [x.replace(value=value) for x in results] if value or results[0].value else results
 
     def _noted(self, flow: Flow, aval: Any) -> Flow:

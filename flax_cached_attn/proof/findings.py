@@ -30,11 +30,18 @@ class Cause(enum.Enum):
         "position, as `table[positions]` does."
     )
     STEERING = (
-        "{name} lets the ids or positions of other tokens decide what a token gives, at {place}. "
+        "{name} compares, counts or sorts the ids or positions of several tokens, at {place}. "
         "With a cache, a call holds only some of a row's tokens, and other requests in its other "
         "rows. Decide for each token by its own id and position, as with `jnp.where`, or by a "
         "fixed setting. Give each token of an image its features in `prompt_kwargs`, and count "
         "tokens with `Positions` or `Recurrent`."
+    )
+    THRESHOLD = (
+        "{name} looks across tokens at whether their activations pass a threshold, at {place}. "
+        "With a cache, a call holds only some of a row's tokens, and other requests in its other "
+        "rows. Whether that changes a result depends on the weights, so it cannot be checked. "
+        "Decide for each token alone with `jnp.where`, give a loop a fixed number of rounds, and "
+        "route tokens to experts by the indices from `argmax` or `top_k`."
     )
     ROW = (
         "{name} uses values that follow a row's index in the batch, at {place}. Generation adds, "
@@ -105,7 +112,7 @@ class Cause(enum.Enum):
 
 # The analysis refuses a model for the first kind of finding, and leaves the second to numbers.
 BREACHES = {Cause.POSITION, Cause.ROW, Cause.MIXING, Cause.STEERING}
-BREACHES |= {Cause.CACHE, Cause.NOISE, Cause.SELECTION}
+BREACHES |= {Cause.THRESHOLD, Cause.CACHE, Cause.NOISE, Cause.SELECTION}
 DOUBTS = {Cause.UNKNOWN, Cause.CUT, Cause.CUSTOM}
 # What `init_cache` holds against a model. In a loop of the user's own, each call can have another
 # key and each row keeps its place. Outputs that differ between calls do not show which is at fault.

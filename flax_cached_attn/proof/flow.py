@@ -46,6 +46,8 @@ class Flow:
         is_activation: Weights have entered it, so it is more than a function of ids and positions.
         is_choice: It comes from discrete choices among activations, as a router of experts makes.
             To count or sort those across tokens is often harmless.
+        is_threshold: Among those choices is whether an activation passes a threshold. Trained
+            weights may pass one that made-up weights never do, so numbers cannot judge its uses.
         is_keyed: It is a constant that comes from a random key among the model's arguments.
     """
 
@@ -58,6 +60,7 @@ class Flow:
     is_lost: bool = False
     is_activation: bool = False
     is_choice: bool = False
+    is_threshold: bool = False
     is_keyed: bool = False
 
     def replace(self, **changes: Any) -> "Flow":
@@ -65,7 +68,7 @@ class Flow:
 
     def key(self) -> Any:
         tokens = None if self.tokens is None else (self.tokens.shape, self.tokens.tobytes())
-        marks = self.is_lost, self.is_activation, self.is_choice, self.is_keyed
+        marks = self.is_lost, self.is_activation, self.is_choice, self.is_threshold, self.is_keyed
         return tokens, self.varies, marks, self.notes
 
     def differs_along(self, axes: Iterable[int]) -> bool:
@@ -174,7 +177,11 @@ class Tracker:
                 is_keyed=any(flow.is_keyed for flow in flows),
             )
 
-        is_routed = any(f.is_choice or (f.is_lost and f.notes & self.doubts) for f in flows)
+        is_threshold = any(flow.is_threshold for flow in flows)
+        is_routed = any(
+            (f.is_choice and not f.is_threshold) or (f.is_lost and f.notes & self.doubts)
+            for f in flows
+        )
         is_activation = any(
             f.is_activation or (f.tokens is None and f.varies and is_float(aval))
             for f, aval, _ in operands
@@ -186,7 +193,8 @@ class Tracker:
                 return self.lost(operands, result)
             if not any(_is_mixed(flow.tokens) for flow, _, _ in with_tokens):
                 cut = None if any(map(_is_mixed, parts)) else self.last_cut(notes)
-                notes |= self.note(Cause.MIXING if is_activation else Cause.STEERING, cut)
+                cause = Cause.MIXING if is_activation else Cause.STEERING
+                notes |= self.note(Cause.THRESHOLD if is_threshold else cause, cut)
             tokens = np.full((1,) * len(shape), _MIXED)
         for axis in [axis for axis in along if _differs(tokens, axis)]:
             sources = [f for f, _, axes in operands if axis in (axes[a] for a in f.varies)]
@@ -195,9 +203,14 @@ class Tracker:
         is_choice = all(flow.is_choice for flow, _, _ in with_tokens) or (
             not is_float(result) and any(f.is_activation and is_float(x) for f, x, _ in operands)
         )
-        code = self._code(operands, shape, along, notes)
         return Flow(
-            tokens, frozenset(along), code, notes, None, None, False, is_activation, is_choice
+            tokens=tokens,
+            varies=frozenset(along),
+            code=self._code(operands, shape, along, notes),
+            notes=notes,
+            is_activation=is_activation,
+            is_choice=is_choice,
+            is_threshold=is_threshold and is_choice,
         )
 
     def lost(self, operands: Sequence[tuple[Any, ...]], result: Any) -> Flow:

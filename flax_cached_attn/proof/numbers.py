@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache.leaves import entries
@@ -72,6 +72,9 @@ def tokens_agree(reference: Probe, probe: Probe) -> Answer:
         for number, chosen in enumerate(calls):
             at, is_extreme = random.integers(0, probe.time, shape[0]), (chosen == 2) & (number == 1)
             seen = texts.call(probe, pool.chosen(chosen), gain, at=at, is_extreme=is_extreme)
+            # An extreme token may overflow, and a one-hot dispatch then gives the others NaN too.
+            if is_extreme.any() and _has_nan(seen, ~is_extreme):
+                continue
             layers.append((expected.inputs[rows, chosen][~is_extreme], seen.inputs[~is_extreme]))
             if stand_ins.SOURCE in probe.analysis.signals:
                 layers.append((expected.source[rows[:, 0]], seen.source))
@@ -96,20 +99,22 @@ def recurrences_agree(reference: Probe, probe: Probe) -> Answer:
     """
     texts = _Texts(reference, probe)
 
-    def answer(gain: float, most: int) -> Answer:
+    def first_difference(gain: float, most: int) -> Answer:
         own = min(probe.time, most)
         between = min(reference.time, 5)
-        size = min(reference.time, most)
         turns = [(probe, -(-own // 3)), (reference, between), (probe, own), (reference, between)]
-        ends = np.cumsum([count for _, count in turns])
+        found = (answer(x, turns, gain, most) for x in texts.sequences(sum(n for _, n in turns)))
+        return next((x for x in found if x is not Answer.SAME), Answer.SAME)
+
+    def answer(text: Tokens, turns: list[tuple[Probe, int]], gain: float, most: int) -> Answer:
+        size, ends = min(reference.time, most), np.cumsum([count for _, count in turns])
         passes = [(reference, min(size, ends[-1] - first)) for first in range(0, ends[-1], size)]
-        text = texts.sequence(ends[-1])
         expected = np.concatenate(texts.fed(text, passes, gain), 1)
         got = texts.fed(text, turns, gain)
         if not all(np.isfinite(x).all() for x in (expected, *got)):
             return Answer.NOT_FINITE
         # Many scans add up logarithms, and so lose precision in proportion to their length.
-        tolerance = _tolerance(reference, probe) * max(own / 256, 1)
+        tolerance = _tolerance(reference, probe) * max(min(probe.time, most) / 256, 1)
         for part, end in zip(got, ends, strict=True):
             wanted = rows_of(expected, np.arange(len(part)))[:, end - part.shape[1] : end]
             if not _is_close(wanted, part, tolerance):
@@ -118,7 +123,7 @@ def recurrences_agree(reference: Probe, probe: Probe) -> Answer:
 
     # A long product of made-up gates may underflow where that of real gates, near 1, does not.
     longest = max(probe.time, reference.time)
-    return _first_finite(answer(gain, most) for most in (longest, 8) for gain in _GAINS)
+    return _first_finite(first_difference(gain, most) for most in (longest, 8) for gain in _GAINS)
 
 
 class _Texts:
@@ -135,6 +140,7 @@ class _Texts:
         analyses = (reference.analysis, probe.analysis)
         self.kinds = max(reference.batch, min(probe.batch, 2))
         self.numbers = sorted({n for x in analyses for n in x.numbers if 1 < n < 2**24})[-8:]
+        self._named_ids = sorted({n for x in analyses for n in x.named_ids if n >= 0})[:8]
         self._rows = [self._drawn(x, (self.kinds,)) for x in jax.tree.leaves(self._types.rows)]
         self._empty, limits = reference.empty_states(), [x.limit for x in analyses]
         for analysis in analyses:  # These see the slots, and so cannot see past the last.
@@ -153,6 +159,17 @@ class _Texts:
         return Tokens(
             ids, extras, np.broadcast_to(np.arange(length).clip(0, self._limit - 1), shape)
         )
+
+    def sequences(self, length: int) -> Iterator[Tokens]:
+        """A random sequence, and then two for each id that the model names, such as a separator.
+
+        One has that id at the even positions and the other at the odd, so it meets every split.
+        """
+        yield (text := self.sequence(length))
+        is_even = np.arange(length) % 2 == 0
+        for number in self._named_ids if text.ids.ndim == 2 else ():
+            for places in (is_even, ~is_even):
+                yield text._replace(ids=np.where(places, np.int32(number), text.ids))
 
     def pools(self, size: int) -> Iterator[Tokens]:
         """Unrelated tokens, among which are those that the model treats apart.
@@ -217,6 +234,11 @@ def _first_finite(answers: Iterable[Answer]) -> Answer:
 
 def _tolerance(*probes: Probe) -> float:
     return _COARSE_TOLERANCE if any(probe.rounds for probe in probes) else _TOLERANCE
+
+
+def _has_nan(seen: Seen, tokens: Bool[np.ndarray, "rows time"]) -> bool:
+    """Whether a layer's input or an output is NaN for any of these tokens."""
+    return any((np.isnan(x).any(-1) & tokens).any() for x in (seen.inputs, *seen.outputs))
 
 
 def _is_finite(values: Float[np.ndarray, "... features"]) -> bool:

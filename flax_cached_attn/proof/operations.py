@@ -79,6 +79,17 @@ class Operation:
         known = [f.value for f, x in pairs if f.value and x.size <= 8 and x.dtype.kind in "iu"]
         return [n for x in known if not x.reads for n in np.ravel(x.compute(None)).tolist()]  # type: ignore[arg-type]
 
+    def is_threshold(self) -> bool:
+        """For an inequality of floats: whether its outcome depends on the scale of the weights.
+
+        The signs of a token's several features, as in `gates > 0`, are alike at any scale.
+        """
+        constants = [f.value.compute(None) for f in self.flows if f.value and not f.value.reads]  # type: ignore[arg-type]
+        has_features = self.results[0].size > self.tracker.own.size
+        if has_features and any(not np.any(constant) for constant in constants):
+            return False
+        return any(flow.is_activation and not flow.is_choice for flow in self.flows)
+
     def writes_some_tokens(self, update: int) -> bool:
         """Whether this operand has some of the call's tokens, and lacks others."""
         tokens, everything = self.flows[update].tokens, np.bitwise_or.reduce(self.tracker.own, None)
@@ -137,7 +148,7 @@ def _window(op: Operation) -> list[Flow]:
 
 def _sort(op: Operation) -> list[Flow]:
     axis = op.params.get("dimension", op.params.get("axis", op.params.get("reduction_dimension")))
-    is_routing = any(flow.is_activation for flow in op.flows)
+    is_routing = any(flow.is_activation and not flow.is_threshold for flow in op.flows)
     return op.lost() if is_routing and op.differs_along([axis]) else op.across([axis])
 
 

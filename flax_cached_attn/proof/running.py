@@ -24,6 +24,8 @@ from flax_cached_attn.proof.traces import Inputs, Trace
 
 # What a run gathers from the signals of the stand-ins: arrays, by name.
 Notes = dict[str, Array]
+# With made-up weights a loop may never end. It gets so many rounds, and one more for each token.
+_MOST_ROUNDS = 1024
 _LAYERS_OWN = attend_in_cache.__name__, attend_in_source.__name__  # type: ignore[attr-defined]
 
 
@@ -152,13 +154,16 @@ class Run:
         def goes_on(carry: list[Array]) -> Array:
             return self._closed(site, condition, [*inputs[:first], *carry], notes)[0][0]
 
-        def body(state: tuple[list[Array], Notes]) -> tuple[list[Array], Notes]:
-            arguments, rows = [*inputs[first:end], *state[0]], goes_on(state[0])
-            results, notes = self._closed(site, params["body_jaxpr"], arguments, state[1])
-            return [by_rows(rows, *pair) for pair in zip(results, state[0], strict=True)], notes
+        def body(state: tuple[int, list[Array], Notes]) -> tuple[int, list[Array], Notes]:
+            rounds, carry, notes = state
+            arguments, rows = [*inputs[first:end], *carry], goes_on(carry)
+            results, notes = self._closed(site, params["body_jaxpr"], arguments, notes)
+            pairs = zip(results, carry, strict=True)
+            return rounds + 1, [by_rows(rows, *pair) for pair in pairs], notes
 
-        carry = self._arrays(inputs[end:], site[-1].invars[end:])
-        return lax.while_loop(lambda state: goes_on(state[0]).any(), body, (carry, notes))
+        most = _MOST_ROUNDS + self.positions.size
+        start = 0, self._arrays(inputs[end:], site[-1].invars[end:]), notes
+        return lax.while_loop(lambda x: (x[0] < most) & goes_on(x[1]).any(), body, start)[1:]
 
     def _scan(self, site: Site, inputs: list[Any], notes: Notes) -> tuple[Any, Notes]:
         (fixed, carried), params = scan_counts(site[-1]), site[-1].params

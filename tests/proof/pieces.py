@@ -70,6 +70,39 @@ def numbered(x, w, at):
     return jax.vmap(merge)(x, at)
 
 
+def routed_by_threshold(x, w, by_sorting):
+    """Of the tokens that a router rates above a threshold, only the first few are changed."""
+    is_chosen = nn.sigmoid(x @ w[:, :1]) > 0.999
+    rank = jnp.argsort(jnp.argsort(~is_chosen, 1), 1) if by_sorting else is_chosen.cumsum(1) - 1
+    return jnp.where(is_chosen & (rank < 8), -x, x)
+
+
+def with_outliers_kept(x):
+    """As in LLM.int8(): a column is not rounded if any token has a large value in it."""
+    return jnp.where((abs(x) > 60).any((0, 1)), x, jnp.round(x * 32) / 32)
+
+
+def dispatched_by_gates(x, w):
+    """Two experts with room for all. Their tokens are those whose gate is above zero."""
+    flat = x.reshape(-1, len(w))
+    is_chosen = nn.relu(flat @ w[:, :2]) > 0
+    dispatch = jax.nn.one_hot(is_chosen.cumsum(0) * is_chosen - 1, len(flat))
+    results = jnp.einsum("nec,nd,edf->ecf", dispatch, flat, jnp.stack([w, w.T]))
+    return x + jnp.tanh(jnp.einsum("nec,ecf->nf", dispatch, results)).reshape(x.shape)
+
+
+def halting(x, w):
+    """Each token goes round a loop until it has gathered enough confidence."""
+
+    def of_token(x):
+        def body(state):
+            return jnp.tanh(state[0] @ w), state[1] + 0.3 + nn.sigmoid(state[0] @ w[:, 0])
+
+        return jax.lax.while_loop(lambda state: state[1] < 1, body, (x, 0.0))[0]
+
+    return x + jax.vmap(jax.vmap(of_token))(x)
+
+
 def in_pieces(x, w):
     return jnp.concatenate([jnp.tanh(x[:, i : i + 16] @ w) for i in range(0, x.shape[1], 16)], 1)
 
@@ -102,6 +135,8 @@ SOUND = {
         jnp.isnan(x).any(), jnp.nan_to_num, lambda x: x, x
     ),
     "experts with room for all": lambda x, w, at: experts(x, w, capacity=at.size),
+    "experts chosen by their gates": lambda x, w, at: dispatched_by_gates(x, w),
+    "a loop for each token": lambda x, w, at: halting(x, w),
     "sorted experts": lambda x, w, at: experts(x, w),
     "gathered experts": lambda x, w, at: gathered_experts(x, w),
 }
@@ -133,6 +168,12 @@ UNSOUND = {
     "experts with room for the request": lambda x, w, at: experts(x, w, capacity=20),
     "experts with room for half": lambda x, w, at: experts(x, w, capacity=-(-at.size // 2)),
     "a count of large activations": lambda x, w, at: jnp.where((x > 1e3).sum() > 2, x / 2, x),
+    "an exit once all are sure": lambda x, w, at: jnp.where(
+        (nn.softmax(x @ w).max(-1) > 0.999).all(), x, -x
+    ),
+    "a threshold with a capacity": lambda x, w, at: routed_by_threshold(x, w, by_sorting=False),
+    "a threshold and a sort": lambda x, w, at: routed_by_threshold(x, w, by_sorting=True),
+    "outliers that are not rounded": lambda x, w, at: with_outliers_kept(x),
     "numbered by nonzero": numbered,
     "the greatest position": lambda x, w, at: jax.lax.cond(at.max() > 40, lambda: -x, lambda: x),
     "the batch size": lambda x, w, at: x / len(x) ** 0.5,

@@ -123,6 +123,27 @@ def test_a_step_may_not_look_at_other_rows_or_tokens(axis):
         fca.generate(Stepping(), Stepping().init(jax.random.key(0), ids(1, 2)), [[1], [2]], 1)
 
 
+@pytest.mark.parametrize("separator", [0, 700])
+@pytest.mark.parametrize("sees_the_first", [True, False])
+def test_a_separator_must_work_at_the_start_of_a_call(separator, sees_the_first):
+    def shift(last, inputs, lengths):
+        x, tokens = inputs
+        is_new = (tokens == separator) & ((jnp.arange(x.shape[1])[None] > 0) | sees_the_first)
+        earlier = jnp.concatenate([last, x[:, :-1]], 1)
+        return at(x, lengths[:, None] - 1), jnp.where(is_new[..., None], 0, earlier)
+
+    class Shifting(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            x = nn.Embed(1000, 8)(tokens)
+            x += fca.Recurrent(True).parallel(shift, jnp.zeros((len(x), 1, 8)), (x, tokens))
+            return nn.Dense(1000)(x)
+
+    refused = pytest.raises(fca.ModelContractError, match="gives to `Recurrent`")
+    with contextlib.nullcontext() if sees_the_first else refused:
+        fca.generate(Shifting(), Shifting().init(jax.random.key(0), ids(1, 2)), [[1]], 2)
+
+
 def test_rounding_in_a_deep_model_is_no_breach():
     model, variables = made("a decay", layers=48, dtype=jnp.bfloat16)
     assert fca.generate(model, variables, ids(1, 4), 1).lengths.tolist() == [1]

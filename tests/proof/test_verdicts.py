@@ -110,6 +110,28 @@ def test_experts_may_close_over_a_weight_that_the_caller_traces():
     close(jax.jit(logprobs)(w), logprobs(w))
 
 
+def test_a_loop_that_made_up_weights_never_end_does_not_hang_the_proof():
+    class Looping(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            rates = self.param("rates", nn.initializers.ones, (1, 1, 8))
+            x = pieces.experts(nn.Embed(VOCABULARY, 8)(tokens), jnp.eye(8))
+            _, done = jax.lax.while_loop(
+                lambda state: state[0].min() < 2,
+                lambda state: (state[0] + rates, state[0]),
+                (0 * rates, 0 * rates),
+            )
+            x = fca.SelfAttention(2, decode=True)(x + jnp.tanh(done))
+            return nn.Dense(VOCABULARY)(x)
+
+    variables = Looping().init(jax.random.key(0), PROMPTS)
+    checked, unchecked = (
+        fca.generate(Looping(), variables, PROMPTS, 2, check_model=x).logprobs
+        for x in (True, False)
+    )
+    close(checked, unchecked)
+
+
 class Port(nn.Module):
     slip: str = ""
 
