@@ -170,7 +170,9 @@ def _compare(split: str, whole: np.ndarray, output: np.ndarray, tolerance: float
         raise AssertionError(
             f"Fed as {split}, row {row} differs from one prefill at position {step}, by "
             f"{errors[row, step]:.3g} where {bound:.3g} is allowed. Look for a `Recurrent` "
-            "whose function loses some of its state or reads the padding, or raise `tolerance`."
+            "whose function loses some of its state or reads the padding, and for an "
+            "`attention_fn` or an expert that scales by all of its tokens. If this is only "
+            "rounding, raise `tolerance`."
         )
 
 

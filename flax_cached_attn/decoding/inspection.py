@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from flax_cached_attn.attention import agreement
-from flax_cached_attn.cache import allocation, counters, stacks
+from flax_cached_attn.cache import allocation, counters, mapped_rows, stacks
 from flax_cached_attn.cache.allocation import resized
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.leaves import entries
@@ -47,6 +47,7 @@ class ModelInfo:
         has_segments: Whether it gives its layers `segment_ids`.
         draws: The shapes of the random numbers that it draws for one token.
         cache_specs: If it names explicit mesh axes, the layout of each leaf of its cache.
+        mapped: As for `Runner`.
         finds_blocks: Whether it gives its layers `block_ids` itself.
         sees_ahead: Whether it gives them those or `prefix_lengths`.
         proof: That it can be cached, once that has been asked for.
@@ -65,6 +66,7 @@ class ModelInfo:
     is_small: bool
     draws: frozenset[tuple[int, ...]]
     cache_specs: Specs = ()
+    mapped: frozenset[str] = frozenset()
     proof: Proof | None = None
     refused_chunks: set[int] = dataclasses.field(default_factory=set)
     loops: set[Hashable] = dataclasses.field(default_factory=set)
@@ -178,16 +180,21 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
     absorb_changes(runner)
     allocation.require_cache(runner.model.name, shapes)
     try:
-        found = entries(shapes)
+        entries(shapes)
     except CacheError as error:
         raise ModelContractError(str(error)) from None
+    # Between steps a caller holds the cache, which must then be as the model has it.
+    mapped = frozenset() if runner.in_own_loop else mapped_rows.paths_in(shapes, batch)
+    if mapped:
+        shapes = jax.eval_shape(functools.partial(mapped_rows.as_batch, paths=mapped), shapes)
+    found = entries(shapes)
     for path, entry in found.items():
         if entry.batch != (batch,):
             raise ModelContractError(
                 f"The layer at '{path}' sees batch shape {entry.batch} when the model is given "
-                f"{batch} rows. Generation needs one row of cache for each row of tokens. Give "
-                "the layer the whole batch, and not one row under `vmap`. Fold further axes into "
-                "the batch outside the model, or call `apply` yourself."
+                f"{batch} rows. There must be one row of cache for each row of tokens. Give "
+                "the layer the whole batch, and not a part of it under `vmap`. Fold further axes "
+                "into the batch outside the model, or call `apply` yourself."
             )
     segmented = [call for call in calls.calls if call.has_segments]
     if segmented and not runner.in_own_loop:
@@ -216,6 +223,7 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
         is_small=sum(math.prod(x.shape) for x in runner.model.weights.arrays) < _SMALL_MODEL,
         draws=draws_in(jaxpr),
         cache_specs=tuple(runner.explicit.last_cache) if runner.explicit else (),
+        mapped=mapped,
     )
 
 

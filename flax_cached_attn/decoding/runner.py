@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from flax_cached_attn.cache import operations, stacks
+from flax_cached_attn.cache import mapped_rows, operations, stacks
 from flax_cached_attn.cache.entry import PAST_A_TABLE, Cache, by_rows
 from flax_cached_attn.cache.leaves import entries
 from flax_cached_attn.cache.packed import PackedCache
@@ -74,6 +74,7 @@ class Runner:
         watches_masks: Whether its layers must flag a token that a mask hides, since the masks read
             tokens which no later check will see.
         proof: Unless `None`, it must admit every trace of the model that a program is made from.
+        mapped: The paths of the layers that the model maps over its rows.
         split: Where the cache goes on a mesh.
         explicit: The layouts that the model expects, if it names explicit mesh axes.
     """
@@ -88,6 +89,7 @@ class Runner:
     in_own_loop: bool = dataclasses.field(default=False, metadata=_STATIC)
     watches_masks: bool = dataclasses.field(default=False, metadata=_STATIC)
     proof: Proof | None = dataclasses.field(default=None, metadata=_STATIC)
+    mapped: frozenset[str] = dataclasses.field(default=frozenset(), metadata=_STATIC)
     split: Split | None = dataclasses.field(default=None, metadata=_STATIC)
     explicit: ExplicitAxes | None = dataclasses.field(default=None, metadata=_STATIC)
 
@@ -322,9 +324,9 @@ class Runner:
         run = call if self.explicit is None else functools.partial(self.explicit.run, call)
         rows, shape = (inputs.tokens, self.row_keywords(inputs)), inputs.tokens.shape
         model, shared = inputs.shared
-        result, cache = run(model, shared, inputs.cache, rows)
+        result, cache = run(model, shared, mapped_rows.as_stack(inputs.cache, self.mapped), rows)
         expected = shape if inputs.logits_at is None else (shape[0], 1)
-        return self._outputs(result, shape, expected), cache
+        return self._outputs(result, shape, expected), mapped_rows.as_batch(cache, self.mapped)
 
     def _outputs(self, result: Any, given: tuple[int, ...], expected: tuple[int, int]) -> Outputs:
         """Checks a result. `given` is the call's `[batch, time]`, and `expected` the logits'."""

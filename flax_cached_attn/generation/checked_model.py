@@ -14,7 +14,7 @@ from flax_cached_attn.decoding.inspection import inspected
 from flax_cached_attn.decoding.prompt_arguments import check_zeros_continue
 from flax_cached_attn.decoding.prompts import Prompts
 from flax_cached_attn.decoding.runner import Runner
-from flax_cached_attn.errors import CacheOverflowError
+from flax_cached_attn.errors import CacheOverflowError, ModelContractError
 from flax_cached_attn.generation.batch import Batch, without_gradients
 from flax_cached_attn.prefix.store import PrefixCache
 from flax_cached_attn.proof.verdict import Proof
@@ -42,8 +42,19 @@ class CheckedModel:
         self._store = options.prefix_cache
         self.is_proved = options.check_model
         runner, self.info = inspected(runner, rows or len(batch.prompts))
-        self.split = runner.split
-        self._settings: dict[str, Any] = {"explicit": runner.explicit, "split": runner.split}
+        runner, self.split = runner.replace(mapped=self.info.mapped), runner.split
+        self._settings: dict[str, Any] = {
+            "explicit": runner.explicit,
+            "split": runner.split,
+            "mapped": runner.mapped,
+        }
+
+        if runner.mapped and not of_draft and (options.return_cache or options.cache is not None):
+            raise ModelContractError(
+                f"The layer at '{min(runner.mapped)}' is given one row at a time under `vmap`, so "
+                "its cache has no batch axis, which `cache` and `return_cache` need. Give the "
+                "layer the whole batch, or use `prefix_cache`."
+            )
 
         self._max_length = options.max_length
         self._cache: Any = None
