@@ -316,13 +316,8 @@ def _show_mask(
         rule &= queries - keys <= behind[..., None, :, None]
     if layer.window:
         rule &= queries - keys < layer.window
-    whole = (
-        *(batch or [1]),
-        mask.shape[-3],
-        time,
-        time,
-    )  # Under `vmap` there may be no batch axis.
-    both = [jnp.broadcast_to(x, whole) for x in (mask, rule)]
+    rows = batch or [1]  # Under `vmap` there may be no batch axis.
+    both = [jnp.broadcast_to(x, (*rows, mask.shape[-3], time, time)) for x in (mask, rule)]
     is_causal = bool(layer.causal or layer.window or layer.chunk_size)
     MASK.bind(jnp.stack(both, -5), is_causal=is_causal)
 
