@@ -21,8 +21,7 @@ from flax_cached_attn.proof.running import body_of, is_ours
 from flax_cached_attn.proof.traces import Trace
 
 _POSITIONS = hash("positions")
-_INEQUALITIES = {"lt", "le", "gt", "ge"}
-_COMPARING = _INEQUALITIES | {"eq", "ne", "is_finite"}
+_COMPARING = {"lt", "le", "gt", "ge", "eq", "ne", "is_finite"}
 _BOUNDING = {"min", "max", "clamp", "rem", "div"}
 # The most elements that an array may have in a trace that is run only for the proof.
 _LARGE = 2**27
@@ -38,7 +37,8 @@ class Analysis:
         offsets: For each sum that is the tokens' positions plus a number, that number.
         choices: For each comparison of activations, which token each of its results belongs to.
         numbers: The integers with which the model compares ids or positions.
-        named_ids: Those that it tests for equality, as with a separator's id, even in a recurrence.
+        named_ids: Those that it tests for equality or marks in a constant table, as it does a
+            separator's id, even in a recurrence.
         fresh_draws: Random draws that give each of a call's tokens a number of its own, so that
             every call needs a new key.
         fixed_draws: The other draws from the model's keys, which every call must repeat.
@@ -163,6 +163,8 @@ class Analysis:
             return [Flow()] * len(op.results)
         if name in ("eq", "ne"):
             self.named_ids.update(op.small_integers())
+        elif name == "gather":
+            self.named_ids.update(op.marked_in_table())
         if name == "shard_map":  # It may hold layers, which read the cache. Numbers will judge it.
             op.flows = [f.replace(notes=f.notes & ~self.tracker.unread) for f in op.flows]
         elif is_unread:
@@ -183,11 +185,12 @@ class Analysis:
         if (labels := results[0].tokens) is not None and name in _COMPARING | _BOUNDING:
             if not results[0].is_activation:
                 self.numbers.update(op.small_integers())
-            elif name in _COMPARING and is_float(op.operands[0]):
-                if labels.size == tracker.own.size:
-                    self.choices[key_of(tracker.site)] = tracker.places(labels)
-                if name in _INEQUALITIES and op.is_threshold():
-                    results = [results[0].replace(is_threshold=True)]
+            elif (
+                name in _COMPARING and is_float(op.operands[0]) and labels.size == tracker.own.size
+            ):
+                self.choices[key_of(tracker.site)] = tracker.places(labels)
+        if any(x.is_choice for x in results) and op.has_rare_outcomes(name, self.trace.vocabulary):
+            results = [x.replace(is_rare=x.is_choice) for x in results]
         return [x.replace(value=value) for x in results] if value or results[0].value else results
 
     def _noted(self, flow: Flow, aval: Any) -> Flow:

@@ -26,8 +26,8 @@ class Cause(enum.Enum):
         "{name} mixes or moves tokens outside the cached layers, at {place}. With a cache, a call "
         "holds only its own tokens, and other requests in its other rows. Put a convolution, a "
         "shift, pooling or a recurrence in `Recurrent`, and attend with this package's layers and "
-        "`decode=True`. Take a mean or a scale for each token alone, and look up each token's own "
-        "position, as `table[positions]` does."
+        "`decode=True`. Take a mean, a scale or the decision to exit early for each token alone, "
+        "and look up each token's own position, as `table[positions]` does."
     )
     STEERING = (
         "{name} compares, counts or sorts the ids or positions of several tokens, at {place}. "
@@ -37,11 +37,11 @@ class Cause(enum.Enum):
         "tokens with `Positions` or `Recurrent`."
     )
     THRESHOLD = (
-        "{name} looks across tokens at whether their activations pass a threshold, at {place}. "
-        "With a cache, a call holds only some of a row's tokens, and other requests in its other "
-        "rows. Whether that changes a result depends on the weights, so it cannot be checked. "
-        "Decide for each token alone with `jnp.where`, give a loop a fixed number of rounds, and "
-        "route tokens to experts by the indices from `argmax` or `top_k`."
+        "{name} looks across tokens at their predictions, or at whether their activations pass a "
+        "threshold, at {place}. With a cache, a call holds only some of a row's tokens, and other "
+        "requests in its other rows. Whether that changes a result depends on the weights, so it "
+        "cannot be checked. Decide for each token alone with `jnp.where`, give a loop a fixed "
+        "number of rounds, and route tokens to experts by a router's `argmax` or `top_k`."
     )
     ROW = (
         "{name} uses values that follow a row's index in the batch, at {place}. Generation adds, "

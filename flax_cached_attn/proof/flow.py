@@ -46,8 +46,8 @@ class Flow:
         is_activation: Weights have entered it, so it is more than a function of ids and positions.
         is_choice: It comes from discrete choices among activations, as a router of experts makes.
             To count or sort those across tokens is often harmless.
-        is_threshold: Among those choices is whether an activation passes a threshold. Trained
-            weights may pass one that made-up weights never do, so numbers cannot judge its uses.
+        is_rare: One of those choices has an outcome that made-up weights may never reach, such as
+            that an activation passes a threshold, so numbers cannot judge its uses.
         is_keyed: It is a constant that comes from a random key among the model's arguments.
     """
 
@@ -60,7 +60,7 @@ class Flow:
     is_lost: bool = False
     is_activation: bool = False
     is_choice: bool = False
-    is_threshold: bool = False
+    is_rare: bool = False
     is_keyed: bool = False
 
     def replace(self, **changes: Any) -> "Flow":
@@ -68,7 +68,7 @@ class Flow:
 
     def key(self) -> Any:
         tokens = None if self.tokens is None else (self.tokens.shape, self.tokens.tobytes())
-        marks = self.is_lost, self.is_activation, self.is_choice, self.is_threshold, self.is_keyed
+        marks = self.is_lost, self.is_activation, self.is_choice, self.is_rare, self.is_keyed
         return tokens, self.varies, marks, self.notes
 
     def differs_along(self, axes: Iterable[int]) -> bool:
@@ -177,10 +177,9 @@ class Tracker:
                 is_keyed=any(flow.is_keyed for flow in flows),
             )
 
-        is_threshold = any(flow.is_threshold for flow in flows)
+        is_rare = any(flow.is_rare for flow in flows)
         is_routed = any(
-            (f.is_choice and not f.is_threshold) or (f.is_lost and f.notes & self.doubts)
-            for f in flows
+            (f.is_choice and not f.is_rare) or (f.is_lost and f.notes & self.doubts) for f in flows
         )
         is_activation = any(
             f.is_activation or (f.tokens is None and f.varies and is_float(aval))
@@ -194,7 +193,7 @@ class Tracker:
             if not any(_is_mixed(flow.tokens) for flow, _, _ in with_tokens):
                 cut = None if any(map(_is_mixed, parts)) else self.last_cut(notes)
                 cause = Cause.MIXING if is_activation else Cause.STEERING
-                notes |= self.note(Cause.THRESHOLD if is_threshold else cause, cut)
+                notes |= self.note(Cause.THRESHOLD if is_rare else cause, cut)
             tokens = np.full((1,) * len(shape), _MIXED)
         for axis in [axis for axis in along if _differs(tokens, axis)]:
             sources = [f for f, _, axes in operands if axis in (axes[a] for a in f.varies)]
@@ -210,7 +209,7 @@ class Tracker:
             notes=notes,
             is_activation=is_activation,
             is_choice=is_choice,
-            is_threshold=is_threshold and is_choice,
+            is_rare=is_rare and is_choice,
         )
 
     def lost(self, operands: Sequence[tuple[Any, ...]], result: Any) -> Flow:

@@ -91,6 +91,15 @@ def dispatched_by_gates(x, w):
     return x + jnp.tanh(jnp.einsum("nec,ecf->nf", dispatch, results)).reshape(x.shape)
 
 
+def predicted(x, w, classes=VOCABULARY):
+    return (x @ jnp.resize(w, (len(w), classes))).argmax(-1)
+
+
+def skipped_if_idle(x, w):
+    is_chosen = (predicted(x, w, 3) == 0)[..., None]
+    return jax.lax.cond(is_chosen.any(), lambda: jnp.where(is_chosen, -x, x), lambda: x)
+
+
 def halting(x, w):
     """Each token goes round a loop until it has gathered enough confidence."""
 
@@ -136,6 +145,8 @@ SOUND = {
     ),
     "experts with room for all": lambda x, w, at: experts(x, w, capacity=at.size),
     "experts chosen by their gates": lambda x, w, at: dispatched_by_gates(x, w),
+    "an exit for each token": lambda x, w, at: jnp.where((predicted(x, w) == 2)[..., None], x, -x),
+    "an expert that is skipped if idle": lambda x, w, at: skipped_if_idle(x, w),
     "a loop for each token": lambda x, w, at: halting(x, w),
     "sorted experts": lambda x, w, at: experts(x, w),
     "gathered experts": lambda x, w, at: gathered_experts(x, w),
@@ -170,6 +181,15 @@ UNSOUND = {
     "a count of large activations": lambda x, w, at: jnp.where((x > 1e3).sum() > 2, x / 2, x),
     "an exit once all are sure": lambda x, w, at: jnp.where(
         (nn.softmax(x @ w).max(-1) > 0.999).all(), x, -x
+    ),
+    "an exit once two heads agree": lambda x, w, at: jnp.where(
+        (predicted(x, w, 12) == predicted(x, -w, 12)).all(), x, -x
+    ),
+    "an exit once all predict an id": lambda x, w, at: jnp.where(
+        (predicted(x, w) == 2).all(), x, -x
+    ),
+    "a change after an id is predicted": lambda x, w, at: jnp.where(
+        jnp.isin(predicted(x, w), jnp.array([2, 3])).cumsum(1)[..., None] > 0, x, -x
     ),
     "a threshold with a capacity": lambda x, w, at: routed_by_threshold(x, w, by_sorting=False),
     "a threshold and a sort": lambda x, w, at: routed_by_threshold(x, w, by_sorting=True),

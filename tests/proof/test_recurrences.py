@@ -123,12 +123,17 @@ def test_a_step_may_not_look_at_other_rows_or_tokens(axis):
         fca.generate(Stepping(), Stepping().init(jax.random.key(0), ids(1, 2)), [[1], [2]], 1)
 
 
-@pytest.mark.parametrize("separator", [0, 700])
+@pytest.mark.parametrize(("separator", "table"), [(0, None), (700, None), (700, jnp.bfloat16)])
 @pytest.mark.parametrize("sees_the_first", [True, False])
-def test_a_separator_must_work_at_the_start_of_a_call(separator, sees_the_first):
+def test_a_separator_must_work_at_the_start_of_a_call(separator, table, sees_the_first):
+    def is_separator(tokens):
+        if table is None:
+            return tokens == separator
+        return jnp.asarray((np.arange(1000) == separator).astype(table))[tokens] > 0
+
     def shift(last, inputs, lengths):
         x, tokens = inputs
-        is_new = (tokens == separator) & ((jnp.arange(x.shape[1])[None] > 0) | sees_the_first)
+        is_new = is_separator(tokens) & ((jnp.arange(x.shape[1])[None] > 0) | sees_the_first)
         earlier = jnp.concatenate([last, x[:, :-1]], 1)
         return at(x, lengths[:, None] - 1), jnp.where(is_new[..., None], 0, earlier)
 
