@@ -4,7 +4,7 @@ Such a layer sees no batch axis, and the transform stacks its entry once for eac
 differs from an entry with a batch axis only in its marker, so generation holds it as such an entry.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax.numpy as jnp
 
@@ -20,21 +20,20 @@ def paths_in(cache: Cache, batch: int) -> frozenset[str]:
 
 def as_batch(cache: Cache, paths: Collection[str]) -> Cache:
     """The cache as generation holds it."""
-
-    def held(path: str, entry: Entry) -> Entry:
-        if path not in paths:
-            return entry
-        return entry.replace(marker=jnp.zeros(entry.marker.shape[:-1], jnp.int8))
-
-    return map_entries(held, cache) if paths else cache
+    return _with_markers(cache, paths, lambda entry: entry.marker.shape[:-1])
 
 
 def as_stack(cache: Cache, paths: Collection[str]) -> Cache:
     """The cache as the model has it."""
+    return _with_markers(cache, paths, lambda entry: entry.index.shape)
 
-    def stacked(path: str, entry: Entry) -> Entry:
+
+def _with_markers(
+    cache: Cache, paths: Collection[str], shape_for: Callable[[Entry], tuple[int, ...]]
+) -> Cache:
+    def marked(path: str, entry: Entry) -> Entry:
         if path not in paths:
             return entry
-        return entry.replace(marker=jnp.zeros(entry.index.shape, jnp.int8))
+        return entry.replace(marker=jnp.zeros(shape_for(entry), jnp.int8))
 
-    return map_entries(stacked, cache) if paths else cache
+    return map_entries(marked, cache) if paths else cache

@@ -195,8 +195,8 @@ def _inspect(key: Any, batch: int, takes_any_batch: bool) -> ModelInfo:
                 f"{batch} rows. There must be one row of cache for each row of tokens. Give "
                 "the layer the whole batch, and not a part of it under `vmap`. Fold further axes "
                 "into the batch outside the model, or call `apply` yourself. `generate` and "
-                "`score` also take a layer that `vmap` gives one row with no batch axis, if it "
-                "maps the 'cache' collection on axis 0."
+                "`score` also take a layer that `vmap` gives one row with no batch axis, if "
+                "`vmap` maps the 'cache' collection on axis 0."
             )
     segmented = [call for call in calls.calls if call.has_segments]
     if segmented and not runner.in_own_loop:

@@ -76,9 +76,9 @@ Chooser = Callable[[Target], Implementation]
 
 
 def by_target(choose: Chooser, *args: Any) -> Array:
-    """`choose(target)(*args)`. It is linear wherever they are.
+    """`choose(target)(*args)`, which is linear wherever the implementations are.
 
-    Its derivative is that of the implementation in plain XLA, so callers usually define their own.
+    The derivative is that of the implementation in plain XLA, so callers usually define their own.
     Under `jax.vmap`, only a chooser with the method that `mapped.py` describes keeps its kernels.
     """
     leaves, tree = jax.tree.flatten(args)

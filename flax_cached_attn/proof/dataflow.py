@@ -12,7 +12,7 @@ from flax_cached_attn.attention import stand_ins
 from flax_cached_attn.cache.entry import Entry
 from flax_cached_attn.cache.leaves import map_entries
 from flax_cached_attn.core.jaxprs import DRAWS, scan_counts
-from flax_cached_attn.proof import indices
+from flax_cached_attn.proof import indices, rare_values
 from flax_cached_attn.proof.findings import Cause, Site, key_of
 from flax_cached_attn.proof.flow import Flow, Tracker, is_float, notes_of
 from flax_cached_attn.proof.indices import Example, Known
@@ -21,7 +21,7 @@ from flax_cached_attn.proof.running import body_of, is_ours
 from flax_cached_attn.proof.traces import Trace
 
 _POSITIONS = hash("positions")
-_COMPARING = {"lt", "le", "gt", "ge", "eq", "ne", "is_finite"}
+_COMPARING = rare_values.COMPARISONS | {"is_finite"}
 _BOUNDING = {"min", "max", "clamp", "rem", "div"}
 # The most elements that an array may have in a trace that is run only for the proof.
 _LARGE = 2**27
@@ -37,8 +37,8 @@ class Analysis:
         offsets: For each sum that is the tokens' positions plus a number, that number.
         choices: For each comparison of activations, which token each of its results belongs to.
         numbers: The integers with which the model compares ids or positions.
-        named_ids: Those that it tests for equality or marks in a constant table, as it does a
-            separator's id, even in a recurrence.
+        named_ids: The integers that the model tests for equality or marks in a constant table, even
+            in a recurrence. A separator's id is among them.
         fresh_draws: Random draws that give each of a call's tokens a number of its own, so that
             every call needs a new key.
         fixed_draws: The other draws from the model's keys, which every call must repeat.
@@ -162,9 +162,9 @@ class Analysis:
         if all(0 in getattr(aval, "shape", [0]) for aval in op.results):
             return [Flow()] * len(op.results)
         if name in ("eq", "ne"):
-            self.named_ids.update(op.small_integers())
+            self.named_ids.update(rare_values.small_integers(op))
         elif name == "gather":
-            self.named_ids.update(op.marked_in_table())
+            self.named_ids.update(rare_values.marked_in_table(op))
         if name == "shard_map":  # It may hold layers, which read the cache. Numbers will judge it.
             op.flows = [f.replace(notes=f.notes & ~self.tracker.unread) for f in op.flows]
         elif is_unread:
@@ -184,12 +184,13 @@ class Analysis:
         results = op.lost() if follows_at else RULES.get(name, Operation.lost)(op)
         if (labels := results[0].tokens) is not None and name in _COMPARING | _BOUNDING:
             if not results[0].is_activation:
-                self.numbers.update(op.small_integers())
+                self.numbers.update(rare_values.small_integers(op))
             elif (
                 name in _COMPARING and is_float(op.operands[0]) and labels.size == tracker.own.size
             ):
                 self.choices[key_of(tracker.site)] = tracker.places(labels)
-        if any(x.is_choice for x in results) and op.has_rare_outcomes(name, self.trace.vocabulary):
+        is_choice = any(x.is_choice for x in results)
+        if is_choice and rare_values.has_rare_outcomes(op, name, self.trace.vocabulary):
             results = [x.replace(is_rare=x.is_choice) for x in results]
         return [x.replace(value=value) for x in results] if value or results[0].value else results
 

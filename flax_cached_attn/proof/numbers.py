@@ -163,7 +163,7 @@ class _Texts:
     def sequences(self, length: int) -> Iterator[Tokens]:
         """A random sequence, and then two for each id that the model names, such as a separator.
 
-        One has that id at the even positions and the other at the odd, so it meets every split.
+        The two hold that id at the even and at the odd positions, so the id meets every split.
         """
         yield (text := self.sequence(length))
         is_even = np.arange(length) % 2 == 0

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from flax_cached_attn.proof.findings import Cause
-from flax_cached_attn.proof.flow import Axes, Flow, Tracker, compressed, is_float
+from flax_cached_attn.proof.flow import Axes, Flow, Tracker, compressed
 from flax_cached_attn.proof.indices import Example, first_position
 
 _ELEMENTWISE = """
@@ -30,10 +30,6 @@ ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 _MOVING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "slice", "tile", "gather"}
 # It adds these where an array is on a mesh.
 _MOVING |= {"reshard", "sharding_constraint", "mesh_cast", "pvary"}
-# A vocabulary of this size is no larger than a router's choice, and cannot be told from it.
-_FEW_CHOICES = 8
-# A table with more different values than this does not mark special ids.
-_FEW_VALUES = 8
 # The rules account for the parameters that name axes and sizes. Others here change no value.
 _ACCOUNTED_FOR = {
     "axes", "axis", "dimension", "dimensions", "shape", "dimension_numbers", "sizes", "slice_sizes",
@@ -76,42 +72,6 @@ class Operation:
     def differs_along(self, axes: Collection[int]) -> bool:
         pairs = zip(self.flows, self.operands, strict=True)
         return any(flow.differs_along(axes) for flow, aval in pairs if aval.ndim)
-
-    def small_integers(self) -> list[int]:
-        """Those of the operands that are a few integers in the model's code."""
-        pairs = zip(self.flows, self.operands, strict=True)
-        known = [f.value for f, x in pairs if f.value and x.size <= 8 and x.dtype.kind in "iu"]
-        return [n for x in known if not x.reads for n in np.ravel(x.compute(None)).tolist()]  # type: ignore[arg-type]
-
-    def marked_in_table(self) -> list[int]:
-        """For a lookup in a constant table of a few values: an index of each uncommon value."""
-        table = self.flows[0].value
-        if not table or table.reads or self.operands[0].ndim != 1:
-            return []
-        values = table.compute(None)  # type: ignore[arg-type]
-        _, firsts, counts = np.unique(values, return_index=True, return_counts=True)
-        return np.delete(firsts, counts.argmax()).tolist() if len(counts) <= _FEW_VALUES else []
-
-    def has_rare_outcomes(self, name: str, vocabulary: int) -> bool:
-        """For a choice: whether trained weights may reach an outcome that made-up ones do not.
-
-        They may pass a threshold, predict a given id, or make two predictions agree. In contrast,
-        any weights spread tokens over a router's experts, and give either sign to `gates > 0`.
-        """
-        per_token = self.operands[0].size // self.tracker.own.size
-        if name in ("argmax", "argmin", "top_k", "sort"):
-            return _FEW_CHOICES < vocabulary == per_token
-        if name not in ("eq", "ne", "lt", "le", "gt", "ge"):
-            return False
-        first, second = self.flows
-        has_features = self.results[0].size > self.tracker.own.size
-        if name in ("eq", "ne"):  # `x != x` finds NaN, and `gates == gates.max()` is a router's.
-            is_pair = first is not second and first.is_activation and second.is_activation
-            return is_pair and not (has_features and is_float(self.operands[0]))
-        constants = [f.value.compute(None) for f in self.flows if f.value and not f.value.reads]  # type: ignore[arg-type]
-        if not is_float(self.operands[0]) or (has_features and not all(map(np.any, constants))):
-            return False
-        return any(flow.is_activation and not flow.is_choice for flow in self.flows)
 
     def writes_some_tokens(self, update: int) -> bool:
         """Whether this operand has some of the call's tokens, and lacks others."""

@@ -24,7 +24,7 @@ from flax_cached_attn.proof.traces import Inputs, Trace
 
 # What a run gathers from the signals of the stand-ins: arrays, by name.
 Notes = dict[str, Array]
-# With made-up weights a loop may never end. It gets so many rounds, and one more for each token.
+# Made-up weights may never end a loop, so each gets this many rounds, plus one for each token.
 _MOST_ROUNDS = 1024
 _LAYERS_OWN = attend_in_cache.__name__, attend_in_source.__name__  # type: ignore[attr-defined]
 
