@@ -14,8 +14,8 @@ from benchmarks import limits
 from benchmarks.harness import Report, on_cpu, size, speedup
 
 FEATURES, HEADS = size((768, 12), (128, 2))
-FLAX = "Flax's layer"
-BACKENDS = {"Ours": "auto", 'Ours, `backend="xla"`': "xla"}
+FLAX, IN_XLA = "Flax's layer", 'Ours, `backend="xla"`'
+BACKENDS = {"Ours": "auto", IN_XLA: "xla"}
 
 
 def _noise(*shape: int) -> jax.Array:
@@ -83,6 +83,8 @@ def against_flax(report: Report) -> None:
         report.times(table, f"A step, {state}", timings, "µs", per=steps)
         ratio, goal = speedup(timings, "Ours", FLAX), 1 if filled else 25
         report.target(f"A layer's step, {state}, over Flax's", ratio, at_least=goal)
+        ratio = speedup(timings, IN_XLA, FLAX)
+        report.target(f"A layer's step in XLA, {state}, over Flax's", ratio, at_least=1.2)
 
 
 def window(report: Report) -> None:

@@ -77,7 +77,7 @@ class Call:
     has not wrapped yet, so no kernel tells the two apart. Padded queries give zeros.
 
     Padded queries, and the keys and scales of stale slots, may be NaN. Float values are always
-    finite (see `storage.with_finite_values`), though only `xla.attend_on_gpu` depends on that.
+    finite (see `storage.with_finite_values`), though only `joined_heads.attend` depends on that.
 
     Attributes:
         offsets: The position of each row's first query.

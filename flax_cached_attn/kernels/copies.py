@@ -86,9 +86,11 @@ class Write:
         layer: Array | None = None,
     ) -> Array:
         if layer is None:
-            # A GPU's compiler copies the cache in order to read a block of it and write it back.
-            if platform == "cuda":
-                return _write_on_a_gpu(buffer, tokens, offsets, lengths)
+            # A GPU's compiler copies the cache in order to read a block of it and write it back. A
+            # CPU's does if a matmul reads the whole result, as one does after a short chunk.
+            is_short = is_at_most(tokens.shape[1], SHORT_CHUNK)
+            if platform == "cuda" or (platform == "cpu" and is_short):
+                return _scatter(buffer, tokens, offsets, lengths)
             return _write(buffer, tokens, offsets, lengths, wrap=self.wrap)
         stack = buffer.reshape(-1, *buffer.shape[-tokens.ndim :])
         if platform == "accelerator" and tokens.shape[1] > SHORT_CHUNK:  # a long scatter is slow
@@ -249,7 +251,7 @@ def _write_by_slots(buffer: Array, tokens: Array, offset: Array, length: Array) 
     return buffer.at[slots].set(tokens, mode="drop", unique_indices=True)
 
 
-def _write_on_a_gpu(buffer: Array, tokens: Array, offsets: Array, lengths: Array) -> Array:
+def _scatter(buffer: Array, tokens: Array, offsets: Array, lengths: Array) -> Array:
     if tokens.shape[:2] != (1, 1) or tokens.ndim < 3:
         return jax.vmap(_write_by_slots)(buffer, tokens, offsets, lengths)
     # XLA turns a scatter to one place into three kernels, so each head is a place.

@@ -1,29 +1,34 @@
-"""A short chunk on a GPU, in XLA operations that read the cache once, where it lies.
+"""Attention for few queries, in XLA operations that read the cache once, where it lies.
 
 For a matmul with each KV head, the compiler would transpose the whole cache. So the cache is
 viewed as `[batch, slots, kv_heads * dim]`, and each query is zero but for its own head's columns.
 The spare arithmetic costs little in a step that is bound by memory.
-
-Stale values are multiplied by a weight of zero and not masked, since a mask would be a copy of
-them. That is exact because the cache stores only finite values.
 """
 
-import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Shaped
 
 from flax_cached_attn.kernels.call import Call, Stored
 from flax_cached_attn.kernels.lowering import Target
 from flax_cached_attn.kernels.reference import real_queries
 from flax_cached_attn.kernels.sums import summed_product
 
+Einsum = Callable[[str, Array, Array], Array]
+
 
 def attend(call: Call, target: Target) -> Float[Array, "batch time heads value_dim"]:
+    """One pass over every slot.
+
+    Stale values are multiplied by a weight of zero and not masked, since a mask would be a copy of
+    them. That is exact because the cache stores only finite values.
+    """
     (batch, time, heads, _), kv_heads = call.query.shape, call.kv_heads
     by_sums = target.converts_in_memory(call.key.data.dtype, call.operand_dtype)
-    score, weigh = (_score_by_sums, _weigh_by_sums) if by_sums else (_score, _weigh)
+    einsum = einsum_in(call.operand_dtype, call)
 
     def scale_of(stored: Stored) -> Array | float:
         if stored.scale is None:
@@ -37,7 +42,8 @@ def attend(call: Call, target: Target) -> Float[Array, "batch time heads value_d
     visible = jnp.broadcast_to(visible, (batch, heads, time, call.capacity))
     visible = visible.reshape(*query.shape[:-1], call.capacity)
 
-    scores = call.capped(score(call, query) * (scale_of(call.key) * call.scale))
+    scores = _score_by_sums(call, query) if by_sums else score(einsum, query, call.key.data)
+    scores = call.capped(scores * (scale_of(call.key) * call.scale))
     if call.bias is not None:
         scores += call.bias_at(queries, slots).reshape(-1, *scores.shape[1:])
     lowest = jnp.finfo(scores.dtype).min
@@ -51,36 +57,50 @@ def attend(call: Call, target: Target) -> Float[Array, "batch time heads value_d
     weight = weights.sum(-1, keepdims=True)
     if call.sinks is not None:
         weight += jnp.exp(sinks - peak)
-    total = weigh(call, jnp.where(visible, weights * scale_of(call.value), 0))
+    weights = jnp.where(visible, weights * scale_of(call.value), 0)
+    total = _weigh_by_sums(call, weights) if by_sums else weigh(einsum, weights, call.value.data)
     output = (total / jnp.where(weight == 0, 1, weight)).reshape(batch, heads, time, -1)
     return jnp.where(real_queries(call), output.swapaxes(1, 2), 0).astype(call.query.dtype)
 
 
-def _score(
-    call: Call, query: Float[Array, "batch kv_heads rows dim"]
+def score(
+    einsum: Einsum,
+    query: Float[Array, "batch kv_heads rows dim"],
+    key: Float[Array, "batch slots kv_heads dim"],
 ) -> Float[Array, "batch kv_heads rows slots"]:
     batch, kv_heads, rows, _ = query.shape
-    spread = jnp.where(_own_head(call), query[:, :, :, None], 0).reshape(batch, kv_heads * rows, -1)
-    return _matmul(call, "brd,bsd->brs", spread, call.key).reshape(batch, kv_heads, rows, -1)
+    spread = jnp.where(_own_head(kv_heads), query[:, :, :, None], 0)
+    scores = einsum("brd,bsd->brs", spread.reshape(batch, kv_heads * rows, -1), _joined(key))
+    return scores.reshape(batch, kv_heads, rows, -1)
 
 
-def _weigh(
-    call: Call, weights: Float[Array, "batch kv_heads rows slots"]
+def weigh(
+    einsum: Einsum,
+    weights: Float[Array, "batch kv_heads rows slots"],
+    value: Float[Array, "batch slots kv_heads dim"],
 ) -> Float[Array, "batch kv_heads rows dim"]:
     batch, kv_heads, rows, slots = weights.shape
-    total = _matmul(call, "brs,bsd->brd", weights.reshape(batch, -1, slots), call.value)
-    return jnp.where(_own_head(call), total.reshape(batch, kv_heads, rows, kv_heads, -1), 0).sum(3)
+    total = einsum("brs,bsd->brd", weights.reshape(batch, -1, slots), _joined(value))
+    total = total.reshape(batch, kv_heads, rows, kv_heads, -1)
+    return jnp.where(_own_head(kv_heads), total, 0).sum(3)
 
 
-def _own_head(call: Call) -> Array:
-    return jnp.eye(call.kv_heads, dtype=bool)[None, :, None, :, None]
+def einsum_in(operand: jnp.dtype, call: Call) -> Einsum:
+    """The call's matmul, on operands of this type."""
+
+    def einsum(subscripts: str, x: Array, y: Array) -> Array:
+        options = {"precision": call.precision, "preferred_element_type": call.score_dtype}
+        return jnp.einsum(subscripts, x.astype(operand), y.astype(operand), **options)
+
+    return einsum
 
 
-def _matmul(call: Call, subscripts: str, x: Array, stored: Stored) -> Array:
-    joined = stored.data.reshape(*stored.data.shape[:2], -1)
-    einsum = functools.partial(jnp.einsum, preferred_element_type=call.score_dtype)
-    operands = (operand.astype(call.operand_dtype) for operand in (x, joined))
-    return einsum(subscripts, *operands, precision=call.precision)
+def _own_head(kv_heads: int) -> Bool[np.ndarray, "1 kv_heads 1 kv_heads 1"]:
+    return np.eye(kv_heads, dtype=bool)[None, :, None, :, None]
+
+
+def _joined(x: Shaped[Array, "batch slots kv_heads dim"]) -> Shaped[Array, "batch slots width"]:
+    return x.reshape(*x.shape[:2], -1)
 
 
 def _score_by_sums(call: Call, query: Array) -> Array:

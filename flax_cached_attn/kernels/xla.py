@@ -1,8 +1,9 @@
 """Attention in plain XLA operations, block by block with an online softmax.
 
-On a CPU the loop over key blocks stops at the filled length. On an accelerator a loop whose trip
-count depends on data can cost a trip to the host, so a short chunk makes one masked pass with no
-control flow at all, and generation lets the capacity grow with the filled length.
+On a CPU the loop over key blocks stops at the filled length, and a step on a cache that is mostly
+full makes one pass instead. On an accelerator a loop whose trip count depends on data can cost a
+trip to the host, so a short chunk always makes one masked pass with no control flow at all, and
+generation lets the capacity grow with the filled length.
 """
 
 import dataclasses
@@ -32,15 +33,24 @@ from flax_cached_attn.kernels.reference import real_queries
 
 # How many scores a GPU holds at a time.
 _MOST_SCORES = 1 << 25
+# With more queries, over all heads, the spare arithmetic of joined heads costs a CPU too much.
+_MOST_JOINED_ROWS = 64
 
 
 class _Plan(NamedTuple):
-    """Block sizes, the dtype of the matmuls' operands, and how to cut slots out of the cache."""
+    """How attention is divided and multiplied.
+
+    Attributes:
+        operand: The dtype of the matmuls' operands.
+        slots: Cuts a block out of the cache.
+        joins_heads: Whether to use the matmuls of `joined_heads`, or one for each KV head.
+    """
 
     query_block: int
     key_block: int
     operand: jnp.dtype
     slots: Callable[[Array, Array, int], Array]
+    joins_heads: bool = False
 
 
 class _Sums(NamedTuple):
@@ -62,18 +72,30 @@ class _InXla(Attend):
 
 
 def for_target(target: Target) -> Callable[[Call], Array]:
-    if target.platform == "cpu":
-        return attend_on_cpu
     # Joining the heads would undo a split of them over devices.
+    if target.platform == "cpu":
+        return functools.partial(attend_on_cpu, may_join_heads=not target.partitioned)
     if target.platform == "cuda" and not target.partitioned:
         return functools.partial(attend_on_gpu, target=target)
     return attend_on_accelerator
 
 
-def attend_on_cpu(call: Call) -> Float[Array, "batch time heads value_dim"]:
+def attend_on_cpu(call: Call, may_join_heads: bool) -> Float[Array, "batch time heads value_dim"]:
     call = in_one_buffer(call)
-    key_block = min_dim(128, call.capacity)
-    return _blockwise(call, _Plan(128, key_block, call.score_dtype, slots_on_a_cpu))
+    _, time, heads, _ = call.query.shape
+    plan = _Plan(128, min_dim(128, call.capacity), call.score_dtype, slots_on_a_cpu)
+    if not (may_join_heads and is_at_most(time * heads, _MOST_JOINED_ROWS)):
+        return _blockwise(call, plan)
+    plan = plan._replace(key_block=min_dim(256, call.capacity), joins_heads=True)
+    if call.key.data.dtype != call.operand_dtype:  # XLA would convert the whole cache.
+        return _blockwise(call, plan)
+    in_one_pass = functools.partial(joined_heads.attend, target=Target("cpu"))
+    if is_at_most(call.capacity, 2 * plan.key_block):
+        return in_one_pass(call)
+    # A block is copied before it is multiplied, which makes a slot about three times as dear.
+    first, stop = _slots_in_reach(call, jnp.int32(0), time)
+    in_blocks = functools.partial(_blockwise, plan=plan)
+    return lax.cond(stop - first > call.capacity // 3, in_one_pass, in_blocks, call)
 
 
 def attend_on_accelerator(call: Call) -> Float[Array, "batch time heads value_dim"]:
@@ -197,11 +219,15 @@ def _key_block(
         scale = lax.dynamic_slice_in_dim(stored.scale, start, size, axis=1)
         return data.astype(query.dtype), scale.swapaxes(1, 2)[:, :, None].astype(call.score_dtype)
 
-    matmul = functools.partial(
-        jnp.einsum, precision=call.precision, preferred_element_type=call.score_dtype
-    )
+    einsum = joined_heads.einsum_in(plan.operand, call)
+    if plan.joins_heads:
+        score = functools.partial(joined_heads.score, einsum)
+        weigh = functools.partial(joined_heads.weigh, einsum)
+    else:
+        score = functools.partial(einsum, "bkrd,bskd->bkrs")
+        weigh = functools.partial(einsum, "bkrs,bskd->bkrd")
     (key, key_scale), (value, value_scale) = block_of(call.key), block_of(call.value)
-    scores = call.capped(matmul("bkrd,bskd->bkrs", query, key) * (key_scale * call.scale))
+    scores = call.capped(score(query, key) * (key_scale * call.scale))
     if call.bias is not None:
         scores += call.bias_at(queries, slots).reshape(-1, *scores.shape[1:])
     lowest = jnp.finfo(scores.dtype).min
@@ -210,7 +236,7 @@ def _key_block(
     weights = jnp.where(visible, jnp.exp(scores - peak), 0)
     scaled = jnp.where(visible, weights * value_scale, 0).astype(query.dtype)
     # A zero weight does not cancel a NaN in a stale slot.
-    total = matmul("bkrs,bskd->bkrd", scaled, jnp.where(live, value, 0))
+    total = weigh(scaled, jnp.where(live, value, 0))
     return _Sums(peak, weights.sum(-1, keepdims=True), total)
 
 

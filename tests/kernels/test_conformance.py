@@ -44,6 +44,9 @@ HALF = {"dtype": "bfloat16"}
 BOTH = {"bias": True, "sinks": True}
 CASES = {
     "decode": Case(((0, 1), (5, 0), (299, 1), (130, 1)), 1, 300),
+    "mostly empty": Case(((0, 1), (5, 0), (299, 1)), 1, 1000),
+    "mostly full": Case(((0, 2), (5, 0), (998, 2)), 2, 1000, **BOTH),
+    "window in a long cache": Case(((600, 1), (850, 1)), 1, 1000, window=40, softcap=3.0),
     "odd sizes": Case(((3, 5), (0, 2), (0, 0)), 5, 11, heads=(3, 3), dims=(7, 19)),
     "wide tokens": Case(((41, 2), (6, 1)), 2, 50, heads=(9, 9), dims=(64, 64)),
     "one kv head": Case(((61, 3), (2, 1)), 3, 70, heads=(5, 1), dims=(40, 72), softcap=2.0),
@@ -233,9 +236,9 @@ SLOW = [name for name in KERNELS if name not in ("auto", *dispatch.BACKENDS)] + 
     "kernel", [pytest.param(k, marks=pytest.mark.slow if k in SLOW else ()) for k in KERNELS]
 )
 def test_backend(kernel, name):
-    # XLA's form for a GPU relies on the cache to store only finite values; no other kernel does.
-    on_gpu = kernel in ("auto", "xla") and jax.default_backend() == "gpu"
-    call, expected = build(CASES[name], 6e4 if on_gpu or "as on a GPU" in kernel else np.nan)
+    # XLA's one pass relies on the cache to store only finite values; no other kernel does.
+    in_one_pass = kernel in ("auto", "xla") or "as on a GPU" in kernel
+    call, expected = build(CASES[name], 6e4 if in_one_pass else np.nan)
     attend, why_not = KERNELS[kernel]
     if reason := why_not(call):
         if kernel in dispatch.BACKENDS:

@@ -49,7 +49,7 @@ def test_matmul(shape, dtype, transposed):
 
 
 def test_auto_is_native_except_where_that_cannot_run():
-    call, expected = build(CASES["decode"])
+    call, expected = build(CASES["decode"], stale_value=6e4)
     attend = jax.jit(dispatch.attend)
     assert "fca_attend" in attend.lower(call).as_text()
     exported = jax.export.export(attend)(call)
