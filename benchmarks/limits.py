@@ -24,7 +24,7 @@ BYTES = size(1 << 30, 1 << 20)
 def _probe() -> tuple[ctypes.CDLL, int] | None:
     if not on_cpu() or not shutil.which("cc"):
         return None
-    width = {"amx": 64, "avx512": 64, "avx2": 32}.get(native.status().instruction_set, 16)
+    width = {"avx512": 64, "avx2": 32}.get(native.status().instruction_set, 16)
     with tempfile.TemporaryDirectory() as folder:
         flags = [
             "-O3",

@@ -201,7 +201,7 @@ def _stored(
     positions = index[:, None] + steps if tokens.positions is None else tokens.positions
     key = key if options.rope is None else options.rope(key, positions)
     value = key if options.value_dim else tokens.value
-    valid = (tokens.lengths >= 0) & (tokens.lengths <= time)
+    valid, written = (tokens.lengths >= 0) & (tokens.lengths <= time), None
 
     if entry is None:
         read = [Stored(x) for x in storage.with_finite_values(key, value)]
@@ -223,7 +223,7 @@ def _stored(
         else:
             # Of several segments, only the last is kept.
             last = Run(tokens.lengths if starts is None else tokens.lengths - starts, starts, time)
-            after, read, offsets = _appended(
+            after, read, offsets, written = _appended(
                 after, last.to_left(new), last.lengths, options.backend
             )
             valid = after.fault == 0
@@ -233,7 +233,8 @@ def _stored(
                 (Stored(x.data, x.scale, y.straight_through), Stored(y.data, y.scale))
                 for x, y in both
             ]
-            read, unstored, offsets = [old for old, _ in pairs], (pairs[0][1], pairs[-1][1]), index
+            read, unstored = [old for old, _ in pairs], (pairs[0][1], pairs[-1][1])
+            offsets, written = index, None
 
     call = Call(
         query=None,  # type: ignore[arg-type]
@@ -241,7 +242,8 @@ def _stored(
         value=read[-1],
         unstored=unstored,
         offsets=offsets,
-        lengths=jnp.where(valid, tokens.lengths, 0),
+        # The very array that the writes take, by which `fusion/appends.py` knows that they belong.
+        lengths=jnp.where(valid, tokens.lengths, 0) if written is None else written,
         window=options.window,
         uncached=entry is None,
     )
@@ -258,14 +260,18 @@ def _stored(
 
 def _appended(
     entry: Linear | Ring, new: Sequence[Array], lengths: Int[Array, " batch"], backend: str
-) -> tuple[Linear | Ring, list[Stored], Int[Array, " batch"]]:
-    """The entry with these keys and values; what their queries read; and the first one's place."""
+) -> tuple[Linear | Ring, list[Stored], Int[Array, " batch"], Int[Array, " batch"]]:
+    """Writes these keys and values.
+
+    Returns:
+        The new entry; what their queries read; the first one's place in that; and how many each
+        row has taken, which is none if it has a fault.
+    """
     after = counters.advance(entry, lengths, new[0].shape[1])
-    append = functools.partial(
-        storage.append, entry, lengths=after.index - entry.index, backend=backend
-    )
+    written = after.index - entry.index
+    append = functools.partial(storage.append, entry, lengths=written, backend=backend)
     kept, read, offsets = zip(*map(append, entry.stored, new), strict=True)
-    return after.with_stored(kept), list(read), offsets[0]
+    return after.with_stored(kept), list(read), offsets[0], written
 
 
 def _on_any_device(

@@ -27,6 +27,9 @@ def write_columns(
     new: Shaped[Array, "batch count *rest"],
 ) -> Shaped[Array, "batch width *rest"]:
     """Columns past the end are dropped."""
+    if new.shape == (1, 1):  # For a GPU, XLA turns a scatter to one place into three kernels.
+        is_new = jnp.arange(array.shape[1], dtype=jnp.int32)[None] == first[:, None]
+        return jnp.where(is_new, new.astype(array.dtype), array)
     columns = first[:, None] + jnp.arange(new.shape[1], dtype=jnp.int32)[None]
     return jnp.asarray(array).at[jnp.arange(len(array))[:, None], columns].set(new, mode="drop")
 

@@ -6,7 +6,7 @@ from typing import Any
 from jax.extend.core import Literal
 
 Values = Sequence[Any]
-_CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "on_a_cpu"}
+_CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "with_kernels"}
 # The operation with which a cached layer marks its results for the proof.
 STAND_IN = "stand_in"
 # The operations that draw random numbers, which are their last result.

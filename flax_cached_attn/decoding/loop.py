@@ -12,8 +12,9 @@ from flax_cached_attn.cache.operations import resize_cache
 from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.columns import with_width
 from flax_cached_attn.core.sharding import while_loop
-from flax_cached_attn.decoding import proposals, speculative
+from flax_cached_attn.decoding import proposals, sizes, speculative
 from flax_cached_attn.decoding.caches import inserted, set_rows
+from flax_cached_attn.decoding.counters_loop import while_loop_with_joined
 from flax_cached_attn.decoding.proposals import Proposal
 from flax_cached_attn.decoding.runner import Outputs
 from flax_cached_attn.decoding.state import LoopInputs, LoopState, feed_last, plain_step, sample
@@ -68,12 +69,17 @@ def decode(
     After the first step it goes on only while `least_busy` rows are busy.
     """
 
+    # On an accelerator each counter would be a kernel of its own, and some a copy too.
+    loop: Callable[..., Any] = while_loop
+    if sizes.on_accelerator():
+        loop = functools.partial(while_loop_with_joined, state.total)
+
     def goes_on(made: Array, state: LoopState) -> Array:
         enough = state.busy(inputs.flush).sum(dtype=jnp.int32) >= jnp.where(made, least_busy, 1)
         return enough & ~state.is_out_of_room(inputs, room) & (made < steps)
 
     def repeat(step: Step, condition: Callable[[LoopState], Any], carry: Any) -> Any:
-        return while_loop(
+        return loop(
             lambda carry: goes_on(*carry) & condition(carry[1]),
             lambda carry: (carry[0] + 1, step(inputs, carry[1])),
             carry,

@@ -232,12 +232,11 @@ def emit(
     remaining = state.remaining(sampler)
     offered = jnp.minimum(counts, remaining)
     counts = jnp.minimum(offered, jnp.minimum(first(broken), first(is_eos) + 1))
-    reasons = FinishReason.EOS, FinishReason.NON_FINITE, FinishReason.LENGTH
-    finish = jnp.select(
-        [~state.running, first(is_eos) < counts, counts < offered, counts == remaining],
-        [state.finish, *map(int, reasons)],
-        RUNNING,
-    )
+    # Unlike `jnp.select`, this has no reduction, which would be one more kernel on a GPU.
+    finish = jnp.where(counts == remaining, int(FinishReason.LENGTH), RUNNING)
+    finish = jnp.where(counts < offered, int(FinishReason.NON_FINITE), finish)
+    finish = jnp.where(first(is_eos) < counts, int(FinishReason.EOS), finish)
+    finish = jnp.where(state.running, finish, state.finish)
     new = {"tokens": tokens, "logprobs": logprobs, "aux": outputs.aux}
     if state.top_tokens is not None:
         best, ids = lax.top_k(reported, state.top_tokens.shape[-1])

@@ -7,24 +7,28 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from flax_cached_attn.fusion import appends
 from flax_cached_attn.fusion.assembly import run_natively
 from flax_cached_attn.fusion.graph import Graph, Node
 from flax_cached_attn.fusion.rewrites import left_to_xla
 from flax_cached_attn.fusion.rules import SMALL, Kind
 from flax_cached_attn.kernels import native
-from flax_cached_attn.kernels.lowering import Target, on_a_cpu
+from flax_cached_attn.kernels.lowering import Target, with_kernels
 
 Result = TypeVar("Result")
 
 
 def fused(function: Callable[[], Result], backend: str) -> Result:
-    """`function()`, which a CPU runs in as few native calls as its operations allow."""
-    if native.is_allowed(backend) and Target.default().platform == "cpu":
-        return on_a_cpu(function, _run)
+    """`function()`, in as few calls of our kernels as its operations and its device allow."""
+    platform = Target.default().platform
+    if platform == "cuda" or (platform == "cpu" and native.is_allowed(backend)):
+        return with_kernels(function, _run)
     return function()
 
 
 def _run(jaxpr: Any, target: Target, *arguments: Any) -> list[Any]:
+    if target.platform != "cpu":
+        return appends.run(jaxpr, target, *arguments)
     graph = Graph(jaxpr, arguments, target)
     numbers, stages = _stages(graph.nodes), collections.defaultdict(list)
     for node in graph.nodes:

@@ -8,7 +8,7 @@ import jax
 from jaxtyping import Array, Float
 
 from flax_cached_attn.kernels import mapped
-from flax_cached_attn.kernels.call import SHORT_CHUNK, Call
+from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored
 from flax_cached_attn.kernels.lowering import Target, by_target
 
 # The features that a layer's user knows by another name than `Call` does.
@@ -31,6 +31,9 @@ BASIC = frozenset({"window", "scale", "precision", "uncached"})
 INT8 = frozenset({"key.scale", "value.scale"})
 MASKS = frozenset({"mask", "key_mask", "mask_is_over_new_tokens"})
 SPANS = frozenset({"ahead", "behind"})
+
+# Gives the output, and the keys and values with the new tokens in them.
+Appending = Callable[[Call], tuple[Array, tuple[Stored, Stored]]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,6 +82,10 @@ class Attend(abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, target: Target) -> Callable[[Call], Array]: ...
+
+    def appending(self, target: Target, call: Call) -> Appending | None:
+        """A kernel that also writes the call's `unstored` tokens to its cache, if there is one."""
+        return None
 
     def under_vmap(
         self, target: Target, call: Call

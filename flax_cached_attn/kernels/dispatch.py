@@ -9,8 +9,10 @@ import jax
 from jaxtyping import Array, Float
 
 from flax_cached_attn.kernels import cuda, derivatives, native, reference, xla
-from flax_cached_attn.kernels.backend import Attend, Backend
+from flax_cached_attn.kernels.backend import Appending, Attend, Backend
 from flax_cached_attn.kernels.call import Call, resolved_precision
+from flax_cached_attn.kernels.cuda import trial
+from flax_cached_attn.kernels.cuda.plan import Plan
 from flax_cached_attn.kernels.lowering import Target, by_target, why_unavailable
 from flax_cached_attn.kernels.native import library
 
@@ -63,7 +65,8 @@ def cost_follows_length(backend: str = "auto") -> bool:
     check_backend(backend)
     target = Target.default()
     if backend == "auto":
-        backend = _preferred(target, ("native", "cuda"))
+        # Not asked of a trial, since each variant of the kernel has its own.
+        backend = "cuda" if target.platform == "cuda" and not trial.why_never(target) else "xla"
     return target.platform in declaration(backend).follows_length_on
 
 
@@ -72,14 +75,14 @@ def describe_automatic() -> str:
 
     On a CPU, a further line follows for each native build that is missing.
     """
-    target, status = Target.default(), native.status()
-    missing = []
+    target, missing = Target.default(), []
     if target.platform == "cpu":
+        status = native.status()
         reason, missing = status.reason, library.describe_missing()
         best = f"native ({status.instruction_set}), because they are built and this CPU runs them"
     else:
-        reason = why_unavailable() or cuda.why_not_automatic(target)
-        best = "cuda, because NVRTC is installed and this GPU runs them"
+        reason = why_unavailable() or trial.why_not_typically(target)
+        best = "cuda, because a step and a prefill matched XLA on this GPU"
     return "\n".join([best if reason is None else f"xla, because {reason}", *missing])
 
 
@@ -97,17 +100,26 @@ class Automatic(Attend):
     able: tuple[str, ...]
 
     def __call__(self, target: Target) -> Callable[[Call], Array]:
-        backend = _preferred(target, self.able)
-        if backend == "cuda":
-            return functools.partial(cuda.attend, target=target)
-        return native.attend if backend == "native" else xla.for_target(target)
+        if "native" in self.able and target.is_one_cpu and native.status().automatic:
+            return native.attend
+        in_xla = xla.for_target(target)
 
+        def attend(call: Call) -> Array:
+            plan = self._plan(target, call, appends=False)
+            return in_xla(call) if plan is None else cuda.run(plan, call)[0]
 
-def _preferred(target: Target, able: tuple[str, ...]) -> str:
-    """What `"auto"` runs on this target: one of the backends in `able`, or else `"xla"`."""
-    if "native" in able and target.is_one_cpu and native.status().automatic:
-        return "native"
-    return "cuda" if "cuda" in able and cuda.why_not_automatic(target) is None else "xla"
+        return attend
+
+    def appending(self, target: Target, call: Call) -> Appending | None:
+        plan = self._plan(target, call, appends=True)
+        return None if plan is None else functools.partial(cuda.run, plan)
+
+    def _plan(self, target: Target, call: Call, appends: bool) -> Plan | None:
+        """That of the CUDA kernel, if it has earned this call."""
+        if "cuda" not in self.able or target.platform != "cuda":
+            return None
+        plan = Plan.of(call, target.multiprocessors, appends)
+        return None if trial.why_not_automatic(target, plan) else plan
 
 
 def _chosen(call: Call, backend: str) -> Callable[[Call], Array]:
@@ -116,14 +128,21 @@ def _chosen(call: Call, backend: str) -> Callable[[Call], Array]:
         raise ValueError(
             f"backend={backend!r} cannot serve this call: {reason}. backend='auto' serves any call."
         )
-    if backend == "native":
-        return functools.partial(by_target, _Native())
+    if backend in ("native", "cuda"):
+        return functools.partial(by_target, _Named(backend))
     return declared.attend
 
 
 @dataclasses.dataclass(frozen=True)
-class _Native(Attend):
-    """Chooses the native kernel for any target, as `backend="native"` asks."""
+class _Named(Attend):
+    """Chooses one of our own kernels for any target and with no trial, as its name asks."""
+
+    backend: str
 
     def __call__(self, target: Target) -> Callable[[Call], Array]:
-        return native.attend
+        return declaration(self.backend).attend
+
+    def appending(self, target: Target, call: Call) -> Appending | None:
+        if self.backend != "cuda":
+            return None
+        return functools.partial(cuda.run, Plan.of(call, target.multiprocessors, appends=True))

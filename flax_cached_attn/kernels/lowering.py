@@ -33,12 +33,14 @@ class Target:
         custom_calls: Whether it may call kernels that are not XLA's own.
         gpu: One of the NVIDIA GPUs that it is for, if they are known.
         partitioned: Whether the compiler will split it over devices.
+        is_shared: Whether other processes may run it together with this one.
     """
 
     platform: str
     custom_calls: bool = False
     gpu: Any = None
     partitioned: bool = False
+    is_shared: bool = False
 
     @classmethod
     def default(cls) -> "Target":
@@ -46,7 +48,7 @@ class Target:
         chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
         device = chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
         if device.platform == "gpu" and "cuda" in device.client.platform_version.lower():
-            return cls("cuda", True, device)
+            return cls("cuda", True, device, is_shared=jax.process_count() > 1)
         return cls("cpu" if device.platform == "cpu" else "accelerator", True)
 
     @property
@@ -88,8 +90,15 @@ def by_target(choose: Chooser, *args: Any) -> Array:
     )
 
 
-def on_a_cpu(function: Callable[[], Result], run: Callable[..., Sequence[Array]]) -> Result:
-    """`function()`; or, where it is lowered for one CPU, `run(its jaxpr, target, *its inputs)`.
+def chooser_of(equation: Any) -> Chooser | None:
+    """What chooses the kernel, if this is a call of `by_target`."""
+    flat = equation.params["choose"] if equation.primitive.name == "by_target" else None
+    # Under `vmap` it has no `tree`, and its operands have other axes than the kernel's.
+    return flat.choose if hasattr(flat, "tree") else None  # type: ignore[union-attr]
+
+
+def with_kernels(function: Callable[[], Result], run: Callable[..., Sequence[Array]]) -> Result:
+    """`function()`; or, where its target takes our kernels, `run(its jaxpr, target, *its inputs)`.
 
     It is not differentiable.
     """
@@ -105,10 +114,10 @@ def on_a_cpu(function: Callable[[], Result], run: Callable[..., Sequence[Array]]
     return jax.tree.unflatten(jax.tree.structure(types), outputs)
 
 
-def in_isolation(trial: Callable[[], Any]) -> None:
+def in_isolation(trial: Callable[[], Result]) -> Result:
     """Runs a trial in a thread, which has none of the caller's trace, mesh or settings."""
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(trial).result()
+        return thread.submit(trial).result()
 
 
 @functools.cache
@@ -187,8 +196,9 @@ def _target(platform: str, module: Any) -> Target:
     axes = module.axis_context
     if hasattr(axes, "manual_axes"):  # inside `shard_map`
         alone = all(size == 1 or name in axes.manual_axes for name, size in axes.mesh.shape.items())
+        devices = axes.mesh.size
     else:
-        alone = axes.num_devices == 1
+        alone, devices = axes.num_devices == 1, axes.num_devices
     if module.lowering_parameters.for_export:
         return Target(platform, partitioned=not alone)
     backend = module.backend if platform == "cuda" else None
@@ -196,7 +206,17 @@ def _target(platform: str, module: Any) -> Target:
     # A program can be lowered for a GPU on a machine that has none.
     gpus = [gpu for gpu in gpus if hasattr(gpu, "compute_capability")]
     oldest = min(gpus, key=lambda gpu: float(gpu.compute_capability), default=None)
-    return Target(platform, alone, oldest, partitioned=not alone)
+    is_shared = devices > 1 and jax.process_count() > 1
+    return Target(platform, alone, oldest, partitioned=not alone, is_shared=is_shared)
+
+
+def _register(primitive: Any, lower: Callable[..., Any]) -> None:
+    """`lower` takes the name of the platform before the arguments of a lowering rule."""
+    from jax.interpreters import mlir
+
+    mlir.register_lowering(primitive, functools.partial(lower, "accelerator"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
 
 
 @functools.cache
@@ -237,9 +257,7 @@ def _choice() -> Any:
     batching.primitive_batchers[primitive] = batched
     ad.primitive_jvps[primitive] = derivative
     ad.primitive_transposes[primitive] = transposed
-    mlir.register_lowering(primitive, functools.partial(lower, "accelerator"))
-    for platform in ("cpu", "cuda"):
-        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
+    _register(primitive, lower)
     return primitive
 
 
@@ -262,21 +280,20 @@ def _deferred() -> Any:
             return own, {i: x for i, x in outputs.items() if i not in own}
 
         all_calls = jax.vmap(one_call, tuple(axes), out_axes=(0, None))
-        own, shared = on_a_cpu(lambda: all_calls(*inputs), params["run"])
+        own, shared = with_kernels(lambda: all_calls(*inputs), params["run"])
         outputs = [x for _, x in sorted((own | shared).items())]
         return outputs, [0 if i in own else None for i in range(len(outputs))]
 
     def lower(platform: str, context: Any, *operands: Any, jaxpr: Any, run: Any) -> Any:
         target = _target(platform, context.module_context)
         plain = functools.partial(as_traced, jaxpr=jaxpr)
-        chosen = functools.partial(run, jaxpr, target) if target.is_one_cpu else plain
+        chosen = functools.partial(run, jaxpr, target) if target.custom_calls else plain
         return mlir.lower_fun(chosen, multiple_results=True)(context, *operands)
 
-    primitive = Primitive("on_a_cpu")
+    primitive = Primitive("with_kernels")
     primitive.multiple_results = True
     primitive.def_impl(as_traced)
     primitive.def_abstract_eval(lambda *_, jaxpr, run: [v.aval for v in jaxpr.outvars])
     batching.primitive_batchers[primitive] = batched
-    mlir.register_lowering(primitive, functools.partial(lower, "accelerator"))
-    mlir.register_lowering(primitive, functools.partial(lower, "cpu"), platform="cpu")
+    _register(primitive, lower)
     return primitive

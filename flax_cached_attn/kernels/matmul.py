@@ -62,7 +62,7 @@ class Matmul:
     def __call__(self, target: Target) -> Callable[[Array, Array, Layer], Array]:
         has_float16 = any(jnp.float16 == dtype for dtype in (self.stored, self.rounded))
         if target.is_one_cpu and native.is_allowed(self.backend) and not has_float16:
-            return self._native
+            return self._on_a_cpu
         is_step_before_ampere = target.is_before_ampere and self.rows <= _MOST_SUMMED_ROWS
         converts = target.converts_in_memory(self.stored, self.operand)
         if is_step_before_ampere and converts and self._groups == 1:
@@ -70,6 +70,8 @@ class Matmul:
         kernel: Callable[..., Array] = (
             Matmul._tied if is_step_before_ampere or self.stored == jnp.int8 else Matmul._in_xla
         )
+        if target.platform == "cpu" and self.operand == jnp.bfloat16:
+            return functools.partial(self._summed_in_float32, kernel)
         if target.platform == "cuda" and not target.partitioned and self._groups == 1:
             if self._rounds_in_a_step and target.gpu is not None and not target.is_before_ampere:
                 kernel = Matmul._rounding_as_read
@@ -109,6 +111,11 @@ class Matmul:
         x, weights = lax.optimization_barrier((x, weights))
         return self._in_xla(x, weights, layer)
 
+    def _summed_in_float32(self, kernel: Callable[..., Array], *operands: Any) -> Array:
+        """XLA's library for CPUs multiplies bfloat16 as it is only if the result is float32."""
+        wide = dataclasses.replace(self, result=jnp.dtype(jnp.float32))
+        return kernel(wide, *operands).astype(self.result)
+
     def _rounding_as_read(
         self, x: Float[Array, "rows depth"], weights: Float[Array, "_ _"], layer: Layer
     ) -> Float[Array, "rows columns"]:
@@ -131,6 +138,11 @@ class Matmul:
         flat = dataclasses.replace(self, shape=shape, batch=0, summed=range(axis, axis + 1))
         y = kernel(flat, x.reshape(-1, self._depth), weights.reshape(-1, shape[1]), layer)
         return self._as_result(y, x)
+
+    def _on_a_cpu(self, x: Array, weights: Array, layer: Layer) -> Array:
+        is_copied = layer is not None or self.stored != self.operand
+        is_ours = self.rows <= native.most_rows(self.operand, is_copied)
+        return (self._native if is_ours else self(Target("cpu")))(x, weights, layer)
 
     def _native(self, x: Array, weights: Array, layer: Layer) -> Array:
         batch = math.prod(self.shape[: self.batch])

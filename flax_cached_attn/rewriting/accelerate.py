@@ -15,8 +15,9 @@ from flax_cached_attn.core.jaxprs import equations
 from flax_cached_attn.core.quantized import DEQUANTIZE, dequantized
 from flax_cached_attn.fusion.stages import fused
 from flax_cached_attn.kernels.copies import Write
+from flax_cached_attn.kernels.lowering import chooser_of
 from flax_cached_attn.kernels.matmul import FLOATS
-from flax_cached_attn.rewriting.interpreter import chooser_of, evaluate
+from flax_cached_attn.rewriting.interpreter import evaluate
 from flax_cached_attn.rewriting.views import View, built
 
 Result = TypeVar("Result")

@@ -28,7 +28,7 @@ from flax_cached_attn.fusion.stages import fused
 from flax_cached_attn.kernels import mapped, native
 from flax_cached_attn.kernels.backend import Attend
 from flax_cached_attn.kernels.copies import Take, Write, layer_of
-from flax_cached_attn.kernels.lowering import Chooser, Target, by_target
+from flax_cached_attn.kernels.lowering import Chooser, Target, by_target, chooser_of
 from flax_cached_attn.kernels.matmul import FLOATS, Matmul
 from flax_cached_attn.rewriting import experts, reads
 from flax_cached_attn.rewriting.experts import Chosen
@@ -43,13 +43,6 @@ def evaluate(
 ) -> list[Any]:
     """The results of a jaxpr, some of which may be views. `backend` is for the new kernels."""
     return interpret(closed, arguments, functools.partial(_apply, backend=backend), constants)
-
-
-def chooser_of(equation: Any) -> Chooser | None:
-    """What chooses the kernel, if this is a call of `by_target`."""
-    flat = equation.params["choose"] if equation.primitive.name == "by_target" else None
-    # Under `vmap` it has no `tree`, and its operands have other axes than the kernel's.
-    return flat.choose if hasattr(flat, "tree") else None  # type: ignore[union-attr]
 
 
 def _apply(equation: Any, inputs: list[Any], backend: str) -> Values:
@@ -458,7 +451,7 @@ _RULES: dict[str, Callable[[Any, Values, str], Any]] = {
     "jit": _call,
     "closed_call": _call,
     "eval_jaxpr": _call,
-    "on_a_cpu": _call,
+    "with_kernels": _call,
     "remat2": _call,
     "custom_jvp_call": _call,
     "custom_vjp_call": _call,

@@ -8,6 +8,7 @@ shapes are those of a 1-billion-parameter Llama with three of its layers, at bat
 import dataclasses
 import functools
 import math
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,9 @@ from flax_cached_attn.decoding import beams, loop, prefill, sizes
 from flax_cached_attn.decoding.inspection import inspect_model
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.decoding.state import LoopInputs
+from flax_cached_attn.fusion import stages
+from flax_cached_attn.kernels.cuda import trial
+from flax_cached_attn.kernels.lowering import Target
 from flax_cached_attn.model.protocol import adapt
 from flax_cached_attn.models.decoder import Decoder
 from flax_cached_attn.sampling.options import SamplingOptions
@@ -42,6 +46,8 @@ device = functools.cache(absent_gpus.device)
 def as_if_the_gpu_were_here(monkeypatch):
     monkeypatch.setattr(sizes, "on_accelerator", lambda: True)
     monkeypatch.setattr("flax_cached_attn.decoding.runner.unrolls_scans", lambda: True)
+    monkeypatch.setattr(stages, "Target", SimpleNamespace(default=lambda: Target("cuda")))
+    monkeypatch.setattr(trial, "_failure", lambda gpu, variant: None)  # Nothing can run there.
 
 
 def backend(setup):
@@ -197,7 +203,18 @@ def test_a_step_on_an_h100_writes_nothing_of_the_size_of_a_weight(is_scanned, ba
     results = [shape for k in kernels if not k.updates_in_place for _, shape in k.results]
     assert max(map(math.prod, results)) < least
     assert sum("cosine" in kernel.name for kernel in kernels) == 1  # for all the layers
-    print(f"{len(kernels)} kernels for {LAYERS} layers")
+
+
+def test_how_many_kernels_a_greedy_step_has_on_an_h100():
+    def count(layers):
+        model = llamas.UserLlama(dataclasses.replace(CONFIG, layers=layers), jnp.bfloat16, False)
+        (repeat,) = hlo.control_flow(decode_loop(H100_CUDA, model, 1, stored="bfloat16"))
+        return sum(len(hlo.kernels(part)) for part in repeat.called)
+
+    half, whole = count(8), count(16)
+    per_layer, rest = (whole - half) / 8, 2 * half - whole
+    print(f"{whole} kernels: {per_layer} for each layer, and {rest} more")
+    assert per_layer <= 14 and rest <= 18
 
 
 @cases("setup, batch", (T4, 1), (T4, BATCH), (T4_BFLOAT16, 1), (T4_BFLOAT16, BATCH))

@@ -51,6 +51,10 @@ def test_a_step_with_bias_and_sinks_copies_no_cache_and_has_no_loop(gpu, dtype, 
         ("bfloat16", "int8", 128, 512, {}),
         ("bfloat16", "bfloat16", 64, 2048, {"window": 100}),
         ("bfloat16", "bfloat16", 512, 512, {}),
+        ("bfloat16", "bfloat16", 128, 1, {"appends": True}),
+        ("bfloat16", "int8", 128, 5, {"appends": True, "window": 100}),
+        ("float32", "float32", 64, 1, {"appends": True}),
+        ("float32", "float32", 64, 512, {"precision": "highest"}),
         ("float16", "float16", 128, 5, {"softcap": 30.0}),
         ("float16", "int8", 128, 1, {}),
         ("float32", "bfloat16", 96, 1, {}),
@@ -62,11 +66,17 @@ def test_the_cuda_kernel_assembles(dtype, stored, size, time, options, tmp_path)
     rows = jax.ShapeDtypeStruct((1,), "int32")
     cache = Stored(jax.ShapeDtypeStruct((1, SLOTS, HEADS, size), stored))
     query = jax.ShapeDtypeStruct((1, time, 4 * HEADS, size), dtype)
+    if appends := (options := dict(options)).pop("appends", False):
+        options["unstored"] = (Stored(jax.ShapeDtypeStruct((1, time, HEADS, size), stored)),) * 2
     call = Call(query=query, key=cache, value=cache, offsets=rows, lengths=rows, **options)
-    (source := tmp_path / "kernel.ptx").write_text(launch.ptx(Plan.of(call, 132).source()))
+    plan = Plan.of(call, 132, appends)
+    (source := tmp_path / "kernel.ptx").write_text(launch.ptx(plan.source()))
     folders = importlib.util.find_spec("nvidia").submodule_search_locations
     ptxas = next(path for folder in folders for path in Path(folder).glob("*/bin/ptxas"))
-    subprocess.run([ptxas, "-v", "-arch=sm_90", source, "-o", tmp_path / "kernel"], check=True)
+    for architecture in ("sm_80", "sm_90"):
+        command = [ptxas, "-v", f"-arch={architecture}", source, "-o", tmp_path / "kernel"]
+        report = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+        assert plan.may_spill or " 0 bytes spill stores" in report, report
 
 
 def test_a_backward_pass_holds_few_scores(monkeypatch):

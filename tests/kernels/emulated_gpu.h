@@ -9,6 +9,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <tuple>
 #include <vector>
 
 #define KERNEL(threads) void

@@ -30,10 +30,13 @@ def is_emulated(request):
 
 
 @pytest.fixture(scope="module")
-def run(is_emulated):
-    if is_emulated:
-        return lambda plan, call: emulation.attend(call, plan)
-    return jax.jit(cuda.run, static_argnums=0)
+def run_and_write(is_emulated):
+    return emulation.run if is_emulated else jax.jit(cuda.run, static_argnums=0)
+
+
+@pytest.fixture(scope="module")
+def run(run_and_write):
+    return lambda plan, call: run_and_write(plan, call)[0]
 
 
 @st.composite
@@ -66,6 +69,26 @@ def test_any_shape_on_any_number_of_multiprocessors(run, number):
         call, expected = build(case)
         plan = Plan.of(dataclasses.replace(call, precision="highest"), multiprocessors)
         close(run(dataclasses.replace(plan, splits=splits), call), expected, TOLERANCES[case.dtype])
+
+    check()
+
+
+@pytest.mark.parametrize("number", range(2))
+def test_it_writes_the_real_tokens_to_their_slots_and_nothing_else(run_and_write, number):
+    @seed(number)
+    @settings(max_examples=5, derandomize=False)
+    @given(cases(), st.integers(1, 3))
+    def check(case, splits):
+        call, expected = build(dataclasses.replace(case, unstored=True))
+        plan = Plan.of(dataclasses.replace(call, precision="highest"), 132, appends=True)
+        output, cache = run_and_write(dataclasses.replace(plan, splits=splits), call)
+        close(output, expected, TOLERANCES[case.dtype])
+        arrays = map(jax.tree.leaves, (cache, (call.key, call.value), call.unstored))
+        for found, before, tokens in zip(*arrays, strict=True):
+            written = before.copy()
+            for row, (offset, length) in enumerate(case.rows):
+                written[row, (offset + np.arange(length)) % case.capacity] = tokens[row, :length]
+            assert np.asarray(found).tobytes() == written.tobytes()
 
     check()
 

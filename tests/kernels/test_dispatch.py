@@ -46,17 +46,16 @@ def test_a_refusal_uses_the_names_of_a_layers_fields():
 
 
 @pytest.mark.parametrize(
-    ("platform", "tested", "following"),
+    ("platform", "capability", "following"),
     [
-        ("cpu", (), {"auto", "xla", "native"}),
-        ("cuda", (), {"cuda"}),
-        ("cuda", (9.0,), {"auto", "cuda"}),
-        ("accelerator", (), {"pallas"}),
+        ("cpu", None, {"auto", "xla", "native"}),
+        ("cuda", "7.5", {"cuda"}),
+        ("cuda", "8.0", {"auto", "cuda"}),
+        ("accelerator", None, {"pallas"}),
     ],
 )
-def test_whose_cost_follows_the_filled_length(monkeypatch, platform, tested, following):
-    gpu = types.SimpleNamespace(compute_capability="9.0") if platform == "cuda" else None
+def test_whose_cost_follows_the_filled_length(monkeypatch, platform, capability, following):
+    gpu = capability and types.SimpleNamespace(compute_capability=capability)
     monkeypatch.setattr(Target, "default", lambda: Target(platform, True, gpu))
-    monkeypatch.setattr(cuda, "_TESTED_GPUS", tested)
-    monkeypatch.setattr(cuda, "why_not_on", lambda target: None if target.gpu else "no GPU")
+    monkeypatch.setattr(cuda.launch, "library", lambda: None)
     assert set(filter(dispatch.cost_follows_length, ["auto", *dispatch.BACKENDS])) == following

@@ -2,10 +2,13 @@
 //
 // A row is one query head of one token. A block takes the rows of one KV head, so that a group of
 // heads reads its keys once. Its warps divide the rows if there are many, and the keys if there
-// are few. If that leaves the GPU idle, `SPLITS` blocks share the keys, and `merge` follows.
+// are few. If that leaves the GPU idle, `SPLITS` blocks share the keys, and XLA merges their sums.
 //
 // Keys are numbered from the call's first token, so earlier ones are negative. Only the keys that
 // some row may see are read, so the cost follows the filled length and stale slots do no harm.
+//
+// If the call's own keys are `UNSTORED`, every block reads them from beside the cache. One block
+// can then write them to it, if it `APPENDS`, with no need to wait: nothing reads those slots.
 
 constexpr int GROUP = HEADS / KV_HEADS, ROWS = TIME * GROUP;
 constexpr int THREADS = 32 * ROW_WARPS * KEY_WARPS;
@@ -14,6 +17,10 @@ constexpr int ROW_BLOCKS = (ROWS + BLOCK_ROWS - 1) / BLOCK_ROWS;
 constexpr int BLOCK_KEYS = KEY_WARPS * WARP_KEYS;
 constexpr bool SCALED = sizeof(Stored) == 1;
 constexpr float LOG2_E = 1.4426950408889634f, LOWEST = -3.4028234e38f;
+
+// A token's numbers. If they are `PACKED`, its queries, keys and values follow one another.
+constexpr int QUERY_WIDTH = HEADS * KEY_DIM, KEY_WIDTH = KV_HEADS * KEY_DIM;
+constexpr int PACKED_WIDTH = QUERY_WIDTH + KEY_WIDTH + KV_HEADS * VALUE_DIM;
 
 using QueryShare = Share<Query, KEY_DIM, 4>;
 using KeyShare = Share<Stored, KEY_DIM, 4>;
@@ -46,7 +53,30 @@ struct Merged {
     }
   }
 
-  DEVICE Query output() const { return narrowed<Query>(weight == 0 ? 0 : total / weight); }
+  DEVICE float output() const { return weight == 0 ? 0 : total / weight; }
+  DEVICE float log_weight() const { return weight == 0 ? LOWEST : peak + log2f(weight); }
+};
+
+// The keys, the values or the scales of either: `BYTES` for each KV head of each token.
+template <int BYTES>
+struct Part {
+  static constexpr int PIECE = BYTES < 16 ? BYTES : 16, PIECES = BYTES / PIECE;
+  struct alignas(PIECE) Piece { char bytes[PIECE]; };
+
+  char* cache;      // [batch, capacity, kv_heads, BYTES]
+  const char* own;  // [batch, time, kv_heads, BYTES], if they are `UNSTORED`
+
+  DEVICE Part(void* cache, const void* own)
+      : cache(static_cast<char*>(cache)), own(static_cast<const char*>(own)) {}
+
+  DEVICE char* at_slot(int batch, int slot, int kv_head) const {
+    return cache + ((1LL * batch * CAPACITY + slot) * KV_HEADS + kv_head) * BYTES;
+  }
+
+  DEVICE const char* of_token(int batch, int token, int kv_head) const {
+    constexpr int STRIDE = PACKED ? PACKED_WIDTH * sizeof(Stored) : KV_HEADS * BYTES;
+    return own + (1LL * batch * TIME + token) * STRIDE + kv_head * BYTES;
+  }
 };
 
 // What one block attends to. The counters are clamped, so damaged ones read nothing out of bounds.
@@ -67,7 +97,8 @@ struct Work {
     last_token = min((first_row + BLOCK_ROWS - 1) / GROUP, length - 1);
     first_slot = offset % CAPACITY;
     begin = WINDOW ? max(first_token - WINDOW + 1, -held) : -held;
-    end = last_token < first_token ? begin : min(last_token + 1, begin + CAPACITY);
+    end = UNSTORED ? last_token + 1 : min(last_token + 1, begin + CAPACITY);
+    if (last_token < first_token) end = begin;
 
     int share = (end - begin + SPLITS * BLOCK_KEYS - 1) / (SPLITS * BLOCK_KEYS) * BLOCK_KEYS;
     begin += split * share;
@@ -77,6 +108,12 @@ struct Work {
   // Where a row is in `[batch, time, heads]`.
   DEVICE long long place_of(int row) const {
     return (1LL * batch * TIME + row / GROUP) * HEADS + kv_head * GROUP + row % GROUP;
+  }
+
+  DEVICE const Query* query_of(int row, const Query* query) const {
+    long long token = 1LL * batch * TIME + row / GROUP;
+    int head = kv_head * GROUP + row % GROUP;
+    return query + token * (PACKED ? PACKED_WIDTH : QUERY_WIDTH) + head * KEY_DIM;
   }
 
   DEVICE bool is_real(int row) const { return row / GROUP < length; }
@@ -89,21 +126,32 @@ struct Work {
     return sees(first_token, last_key) && sees(last_token, first_key);
   }
 
-  // Starts copying `BYTES` for each of a stage's keys out of `[batch, capacity, kv_heads, BYTES]`.
+  // Starts copying one part of each of a stage's keys.
   template <int BYTES>
-  DEVICE void fetch(void* to, int stride, const void* cache, int first_key) const {
-    constexpr int PIECE = BYTES < 16 ? BYTES : 16, PIECES = BYTES / PIECE;
-    const char* from = static_cast<const char*>(cache);
-    from += (1LL * batch * CAPACITY * KV_HEADS + kv_head) * BYTES;
+  DEVICE void fetch(void* to, int stride, const Part<BYTES>& part, int first_key) const {
+    constexpr int PIECE = Part<BYTES>::PIECE, PIECES = Part<BYTES>::PIECES;
     int start = (first_slot + CAPACITY + first_key) % CAPACITY;
     UNROLLED for (int round = 0; round < BLOCK_KEYS * PIECES; round += THREADS) {
       unsigned i = round + thread_index();
       if (BLOCK_KEYS * PIECES % THREADS && i >= BLOCK_KEYS * PIECES) break;
-      int key = i / PIECES, byte = i % PIECES * PIECE;
-      bool wanted = first_key + key < end;
+      int key = i / PIECES, byte = i % PIECES * PIECE, token = first_key + key;
+      bool wanted = token < end;
       int slot = wanted ? start + key - (start + key < CAPACITY ? 0 : CAPACITY) : 0;
-      start_copy<PIECE>(static_cast<char*>(to) + key * stride + byte,
-                        from + 1LL * slot * (KV_HEADS * BYTES) + byte, wanted);
+      const char* from = UNSTORED && wanted && token >= 0 ? part.of_token(batch, token, kv_head)
+                                                          : part.at_slot(batch, slot, kv_head);
+      start_copy<PIECE>(static_cast<char*>(to) + key * stride + byte, from + byte, wanted);
+    }
+  }
+
+  // Writes one part of this KV head's real tokens to their slots.
+  template <int BYTES>
+  DEVICE void append(const Part<BYTES>& part) const {
+    using Piece = typename Part<BYTES>::Piece;
+    constexpr int PIECES = Part<BYTES>::PIECES;
+    for (int i = thread_index(); i < length * PIECES; i += THREADS) {
+      int token = i / PIECES, slot = (first_slot + token) % CAPACITY;
+      reinterpret_cast<Piece*>(part.at_slot(batch, slot, kv_head))[i % PIECES] =
+          reinterpret_cast<const Piece*>(part.of_token(batch, token, kv_head))[i % PIECES];
     }
   }
 };
@@ -133,7 +181,7 @@ struct Warp {
       UNROLLED for (int half = 0; half < 2; ++half) {
         QueryShare share = {};
         int row = row_of(tile, half);
-        if (work.is_real(row)) share.load(query + work.place_of(row) * KEY_DIM, place);
+        if (work.is_real(row)) share.load(work.query_of(row, query), place);
         UNROLLED for (int i = 0; i < 2 * STEPS; ++i) {
           queries[tile][i / 2][i % 2 * 2 + half] = word_at(share, i);
         }
@@ -246,27 +294,42 @@ struct Warp {
   }
 };
 
-// `output` is `[batch, time, heads, VALUE_DIM]` of `Query`, or with splits `[..., SPLITS]` of
-// `Partial`. The scales are read only if the cache is int8.
-KERNEL(THREADS) attend(const Query* query, const Stored* keys, const Stored* values,
-                       const float* key_scales, const float* value_scales, const int* offsets,
-                       const int* lengths, void* output) {
+// `output` is `[batch, time, heads, VALUE_DIM]` of `Query`. With splits it is `[batch, time, heads,
+// SPLITS, 2, VALUE_DIM]` of floats: each split's output, and the logarithm of its weight.
+// The scales are read only if the cache is int8. `UPDATED` has an unused parameter for each part of
+// the cache that is written, since XLA passes those again as results.
+KERNEL(THREADS) attend(Stored* cached_keys, Stored* cached_values, float* cached_key_scales,
+                       float* cached_value_scales, const Stored* own_keys, const Stored* own_values,
+                       const float* own_key_scales, const float* own_value_scales,
+                       const Query* query, const int* offsets, const int* lengths,
+                       void* output UPDATED) {
   const Work work(offsets, lengths);
+  const Part<KEY_DIM * sizeof(Stored)> keys(cached_keys, own_keys + PACKED * QUERY_WIDTH);
+  const Part<VALUE_DIM * sizeof(Stored)> values(
+      cached_values, own_values + PACKED * (QUERY_WIDTH + KEY_WIDTH));
+  const Part<4> key_scales(cached_key_scales, own_key_scales);
+  const Part<4> value_scales(cached_value_scales, own_value_scales);
+
   Stage* stages = reinterpret_cast<Stage*>(shared_memory());
   auto fetch = [&](int number) {
     Stage& stage = stages[number % STAGES];
     if (int key = work.begin + number * BLOCK_KEYS; key < work.end) {
-      work.fetch<KEY_DIM * sizeof(Stored)>(stage.keys, KEY_STRIDE, keys, key);
-      work.fetch<VALUE_DIM * sizeof(Stored)>(stage.values, VALUE_STRIDE, values, key);
+      work.fetch(stage.keys, KEY_STRIDE, keys, key);
+      work.fetch(stage.values, VALUE_STRIDE, values, key);
       if constexpr (SCALED) {
-        work.fetch<4>(stage.key_scales, 4, key_scales, key);
-        work.fetch<4>(stage.value_scales, 4, value_scales, key);
+        work.fetch(stage.key_scales, 4, key_scales, key);
+        work.fetch(stage.value_scales, 4, value_scales, key);
       }
     }
     close_copy_group();
   };
 
   for (int number = 0; number < STAGES - 1; ++number) fetch(number);
+  // The last split has the fewest keys.
+  if (APPENDS && work.first_row == 0 && work.split == SPLITS - 1) {
+    work.append(keys), work.append(values);
+    if constexpr (SCALED) work.append(key_scales), work.append(value_scales);
+  }
   Warp warp(work, query);
   for (int number = 0, key = work.begin; key < work.end; ++number, key += BLOCK_KEYS) {
     wait_for_copies<STAGES - 2>();
@@ -285,18 +348,12 @@ KERNEL(THREADS) attend(const Query* query, const Stored* keys, const Stored* val
     Merged merged(partials + i / VALUE_DIM * KEY_WARPS, KEY_WARPS, dimension);
     if (!work.is_real(row)) merged.total = merged.weight = 0;
     if constexpr (SPLITS == 1) {
-      static_cast<Query*>(output)[work.place_of(row) * VALUE_DIM + dimension] = merged.output();
+      Query* to = static_cast<Query*>(output) + work.place_of(row) * VALUE_DIM;
+      to[dimension] = narrowed<Query>(merged.output());
     } else {
-      Partial& partial = static_cast<Partial*>(output)[work.place_of(row) * SPLITS + work.split];
-      partial.total[dimension] = merged.total;
-      if (dimension == 0) partial.peak = merged.peak, partial.weight = merged.weight;
+      float* to = static_cast<float*>(output);
+      to += (work.place_of(row) * SPLITS + work.split) * 2 * VALUE_DIM;
+      to[dimension] = merged.output(), to[VALUE_DIM + dimension] = merged.log_weight();
     }
   }
-}
-
-// A block for each row of the output, and a thread for each dimension.
-KERNEL(VALUE_DIM) merge(const Partial* partials, Query* output) {
-  long long row = block_index();
-  int dimension = thread_index();
-  output[row * VALUE_DIM + dimension] = Merged(partials + row * SPLITS, SPLITS, dimension).output();
 }

@@ -9,6 +9,7 @@ import ctypes.util
 import functools
 import importlib.util
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -22,24 +23,31 @@ def launch(
     name: str,
     output: jax.ShapeDtypeStruct,
     *arguments: Array,
+    updated: int = 0,
     blocks: int,
     threads: int,
     shared_bytes: int = 0,
-) -> Array:
-    """Runs the kernel `name`, whose parameters point to the arguments and then to the output."""
+) -> Sequence[Array]:
+    """Runs the kernel `name`, whose parameters point to the arguments and then to the output.
+
+    It may change its first `updated` arguments in place. They follow the output among the results,
+    and the kernel has a further parameter for each, which points to the same memory.
+    """
+    results = [output, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments[:updated])]
     code = re.sub(r'["\\\n\t]', lambda found: f"\\{ord(found[0]):02X}", ptx(source))
     sizes = {"grid_x": blocks, "block_x": threads, "shared_mem_bytes": shared_bytes}
     sizes |= dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
     fields = [f'name = "{name}"', 'kernel_type = "ptx"', f'kernel_data = "{code}"']
     fields += [f"{field} = {size} : i32" for field, size in sizes.items()]
-    fields.append(f"output_indices = [{len(arguments)} : i32]")
-    config = f"{{{', '.join(fields)}}}"
+    places = (f"{len(arguments) + i} : i32" for i in range(len(results)))
+    fields.append(f"output_indices = [{', '.join(places)}]")
     return jax.ffi.ffi_call(
         TARGET,
-        output,
+        results,
         vmap_method="sequential",
+        input_output_aliases={i: i + 1 for i in range(updated)},
         custom_call_api_version=2,
-        legacy_backend_config=config,
+        legacy_backend_config=f"{{{', '.join(fields)}}}",
     )(*arguments)
 
 

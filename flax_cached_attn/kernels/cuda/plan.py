@@ -23,6 +23,8 @@ class Plan:
     Attributes:
         operand: The type that the tensor cores are given.
         full_float32: Whether float32 matmuls keep all their bits, and not only those of TF32.
+        unstored: Whether the queries' own keys and values are outside the cache.
+        appends: Whether the kernel then writes them to it.
         row_warps: How many warps of a block divide its rows.
         key_warps: How many divide its keys.
         warp_tiles: A warp's rows, in tiles of 16.
@@ -45,6 +47,8 @@ class Plan:
     scale: float
     softcap: float
     full_float32: bool
+    unstored: bool
+    appends: bool
     row_warps: int
     key_warps: int
     warp_tiles: int
@@ -53,7 +57,7 @@ class Plan:
     splits: int = 1
 
     @classmethod
-    def of(cls, call: Call, multiprocessors: int) -> "Plan":
+    def of(cls, call: Call, multiprocessors: int, appends: bool = False) -> "Plan":
         batch, time, heads, key_dim = call.query.shape
         query, stored, value_dim = call.query.dtype, call.key.data.dtype, call.output_shape[-1]
         # int8 codes are exact in bfloat16. Their scaled weights would underflow float16.
@@ -78,6 +82,8 @@ class Plan:
             scale=call.scale,
             softcap=float(call.softcap or 0),
             full_float32=time <= SHORT_CHUNK or call.precision not in _TF32_PRECISIONS,
+            unstored=call.unstored is not None,
+            appends=appends,
             row_warps=row_warps,
             key_warps=4 // row_warps,
             warp_tiles=2 if narrow and batch * time * heads >= 256 * multiprocessors else 1,
@@ -99,6 +105,22 @@ class Plan:
         return dataclasses.replace(self, row_warps=self.row_warps // 2)
 
     @property
+    def packed(self) -> bool:
+        """Whether a token's queries, keys and values lie in one array, which one kernel makes."""
+        return self.unstored and self.query == self.stored
+
+    @property
+    def updated(self) -> int:
+        """How many arrays it changes in place: keys and values, and for int8 their scales."""
+        return self.appends * (4 if self.stored == "int8" else 2)
+
+    @property
+    def may_spill(self) -> bool:
+        """Whether heads are wider than the widest at which `ptxas` keeps every plan in registers."""
+        widest = 64 if self.operand == "float32" and self.full_float32 else 128
+        return max(self.key_dim, self.value_dim) > widest
+
+    @property
     def threads(self) -> int:
         return 32 * self.row_warps * self.key_warps
 
@@ -107,11 +129,6 @@ class Plan:
         rows = self.time * self.heads // self.kv_heads
         row_blocks = math.ceil(rows / (16 * self.warp_tiles * self.row_warps))
         return self.batch * self.kv_heads * row_blocks * self.splits
-
-    @property
-    def partial_floats(self) -> int:
-        """The size of a `Partial`: its sums, their peak and weight, and padding."""
-        return self.value_dim + 4
 
     @property
     def key_stride(self) -> int:
@@ -126,13 +143,16 @@ class Plan:
     @property
     def shared_bytes(self) -> int:
         stage = self.key_warps * self.warp_keys * (self.key_stride + self.value_stride + 8)
-        partials = self.threads // 2 * self.warp_tiles * 4 * self.partial_floats
+        # A `Partial` has its sums, their peak and weight, and padding.
+        partials = self.threads // 2 * self.warp_tiles * 4 * (self.value_dim + 4)
         return max(self.stages * stage, partials)
 
-    def source(self, hardware: str | None = None) -> str:
-        """The kernel's whole source. `hardware` takes the place of `hardware.cuh`."""
-        sizes = {n: getattr(self, n) for n in ("key_stride", "value_stride", "shared_bytes")}
-        lines = [hardware or _read("hardware.cuh")]
+    def source(self) -> str:
+        """The kernel's whole source."""
+        derived = "packed", "key_stride", "value_stride", "shared_bytes"
+        sizes = {name: getattr(self, name) for name in derived}
+        lines = [_read("hardware.cuh")]
+        lines.append(f"#define UPDATED {', void*' * self.updated}")
         for name, value in (vars(self) | sizes).items():
             if isinstance(value, str):
                 lines.append(f"using {name.title()} = {TYPES[value]};")

@@ -1,5 +1,8 @@
 """The C++ kernels for CPUs, as JAX functions. Their source is in `src/`."""
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +17,22 @@ from flax_cached_attn.kernels.native.library import status
 def is_allowed(backend: str) -> bool:
     """Whether a layer with this `backend` may use the kernels for its matmuls and copies."""
     return backend in ("auto", "native") and status().automatic
+
+
+def most_rows(operand: Any, is_copied: bool) -> float:
+    """Up to how many rows the native matmul is used. XLA's own library multiplies more.
+
+    `python -m benchmarks matmuls` measures the lead, which docs/backends.md sets beside these.
+
+    Args:
+        operand: The type in which XLA would multiply.
+        is_copied: Whether XLA would first copy the weights, to convert them or out of a stack.
+    """
+    if status().instruction_set == "baseline":
+        return 32 if is_copied else 8
+    if status().leaves_bfloat16_unused and operand == jnp.bfloat16:
+        return 256 if is_copied else 32
+    return math.inf if is_copied else 256
 
 
 def _check_device(target: Target) -> str | None:

@@ -6,11 +6,12 @@ import functools
 import os
 import platform
 import re
+import warnings
 from pathlib import Path
 
 import jax
 
-from flax_cached_attn.kernels import lowering
+from flax_cached_attn.kernels import lowering, trials
 from flax_cached_attn.kernels.native.cores import usable_cores
 
 SWITCH = "FLAX_CACHED_ATTN_NATIVE"
@@ -24,11 +25,14 @@ _REMEDY = "install a recent C++17 compiler and reinstall the package"
 class Status:
     """Which library is loaded, and why `"auto"` does not use it, if it does not.
 
-    With `"amx"` it is that for AVX-512, and multiplies many rows on Intel's matrix unit.
+    Attributes:
+        leaves_bfloat16_unused: Whether the processor has instructions for bfloat16, such as AMX,
+            which only XLA's matmul uses.
     """
 
     instruction_set: str | None
     reason: str | None = None
+    leaves_bfloat16_unused: bool = False
 
     @property
     def automatic(self) -> bool:
@@ -64,17 +68,32 @@ def status() -> Status:
         why = f"the native kernels were built against a later jaxlib than JAX {jax.__version__}'s"
         return Status(None, f"{why}; upgrade JAX, or reinstall the package")
     library.fca_limit_threads(usable_cores())
-    if not wanted and hasattr(library, "fca_request_amx") and library.fca_request_amx():
-        library.fca_use_amx(True)
-        name = "amx"
     for handler in _HANDLERS:
         jax.ffi.register_ffi_target(
             handler, jax.ffi.pycapsule(getattr(library, handler)), platform="cpu"
         )
-    if wanted or name != "baseline":
-        return Status(name, lowering.why_unavailable())
-    why = "is slower than XLA" if platform.machine() == "x86_64" else "is untested on this hardware"
-    return Status(name, f"the baseline build {why}; set {SWITCH}=baseline to use it anyway")
+    reason = lowering.why_unavailable()
+    if name == "baseline" and not wanted:
+        reason = reason or _why_not_baseline()
+    return Status(name, reason, bool(library.fca_leaves_bfloat16_unused()))
+
+
+def _why_not_baseline() -> str | None:
+    """Why `"auto"` does not take the four-lane build, if it does not."""
+    from flax_cached_attn.kernels.native import trial  # It calls the kernels, which import this.
+
+    anyway = f"set {SWITCH}=baseline to use it anyway"
+    if platform.machine() == "x86_64":
+        return f"the baseline build is slower than XLA; {anyway}"
+    if platform.machine() not in ("aarch64", "arm64"):
+        return f"the baseline build is untested on this hardware; {anyway}"
+    if jax.process_count() > 1:
+        return f"{trials.NOT_AMONG_PROCESSES}; {anyway}, in all of them"
+    if failure := trial.failure():
+        reason = f"the NEON kernels {failure}"
+        warnings.warn(f"XLA runs in place of our kernels, because {reason}.", stacklevel=2)
+        return reason
+    return None
 
 
 def describe_missing() -> list[str]:

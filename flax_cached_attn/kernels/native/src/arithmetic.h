@@ -116,7 +116,6 @@ struct InBFloat16 {
   // These instructions have been timed only on AMD's processors.
   static bool Pays() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
   static FCA_INLINE Vec Cells(const BFloat16* p) { return Read<Vec>(p); }
-  static FCA_INLINE Vec Cells(const int8_t* p) { return Rounded(Load(p), Load(p + kLanes)); }
   static FCA_INLINE Vec Cells(const RoundedFloat* p) {
     return Rounded(Read<Vec>(p), Read<Vec>(p + kLanes));
   }

@@ -1,6 +1,5 @@
 // The entry points for jax.ffi. Every shape is checked here, before a kernel sees a pointer.
 
-#include "amx.h"
 #include "attention_handler.h"
 #include "buffers.h"
 #include "distinct.h"
@@ -17,15 +16,6 @@ template <class T>
 void RunFastest(const Matmul<T>& m, Index all_rows, const Workers& workers, bool transposed,
                 [[maybe_unused]] bool narrow) {
   [[maybe_unused]] constexpr bool kInt8 = std::is_same_v<T, int8_t>, kBFloat16 = std::is_class_v<T>;
-#ifdef FCA_AMX
-  if constexpr (kInt8 || kBFloat16) {
-    using Tiled = amx::Matmul<T>;
-    if (amx::in_use && all_rows > m.kFewRows && !transposed && Tiled::Fits(m.depth, m.columns)) {
-      const Index parts = !narrow ? 3 : kInt8 ? 2 : 1;
-      return Tiled{m.x, m.weights, m.y, m.rows, m.depth, m.columns, parts}.Run(workers);
-    }
-  }
-#endif
   [[maybe_unused]] const auto ran_in = [&](auto arithmetic) {
     const Matmul<T, decltype(arithmetic)> other{m.x, m.weights, m.y, m.rows, m.depth, m.columns};
     if (!narrow || !arithmetic.Pays() || !other.Fits(transposed)) return false;
@@ -219,10 +209,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 
 extern "C" void fca_limit_threads(int count) { Workers::most_threads = std::max(count, 1); }
 
-#ifdef FCA_AMX
-extern "C" int fca_request_amx() { return amx::Request(); }
-extern "C" void fca_use_amx(int wanted) { amx::in_use = wanted; }
+// Whether the processor has instructions for bfloat16 that these kernels leave unused.
+extern "C" int fca_leaves_bfloat16_unused() {
+#ifdef __AVX512F__
+  return __builtin_cpu_supports("avx512bf16") && !InBFloat16::Pays();
+#else
+  return 0;
 #endif
+}
 
 // The version of XLA's interface that this was built against.
 extern "C" int fca_ffi_major() { return XLA_FFI_API_MAJOR; }
