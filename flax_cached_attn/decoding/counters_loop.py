@@ -24,13 +24,14 @@ def while_loop_with_joined(
     places = [i for i, leaf in enumerate(leaves) if jax.typeof(leaf) == jax.typeof(like)]
 
     def joined(carry: Carry) -> Joined:
-        leaves = structure.flatten_up_to(carry)
+        leaves = jax.tree.leaves(carry)
         others = [None if i in places else leaf for i, leaf in enumerate(leaves)]
         return jnp.stack([leaves[i] for i in places]), others
 
     def apart(both: Joined) -> Carry:
         counters = dict(zip(places, both[0], strict=True))
-        return structure.unflatten(counters.get(i, leaf) for i, leaf in enumerate(both[1]))
+        leaves = [counters.get(i, leaf) for i, leaf in enumerate(both[1])]
+        return jax.tree.unflatten(structure, leaves)
 
     return apart(
         while_loop(lambda x: goes_on(apart(x)), lambda x: joined(body(apart(x))), joined(carry))

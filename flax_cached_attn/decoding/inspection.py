@@ -22,10 +22,10 @@ from flax_cached_attn.decoding import runner as running
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.errors import CacheError, ModelContractError
 from flax_cached_attn.kernels.dispatch import Automatic
+from flax_cached_attn.kernels.lowering import chooser_of
 from flax_cached_attn.model import waiting
 from flax_cached_attn.model.protocol import AttentionLog, CallLog, PassFlags
 from flax_cached_attn.proof.verdict import Proof
-from flax_cached_attn.kernels.lowering import chooser_of
 
 # A model that takes one of these batch sizes, and not only the caller's, is taken to take any.
 _UNUSUAL_BATCHES = 11, 14

@@ -74,7 +74,7 @@ def sample_call(
 
     def keys_and_values(slots: int) -> tuple[Stored, Stored]:
         def part(seed: int) -> Stored:
-            data = numbers(2, slots, 2, dims[seed], dtype=stored, seed=seed)
+            data: Any = numbers(2, slots, 2, dims[seed], dtype=stored, seed=seed)
             scale = (1 + np.abs(numbers(2, slots, 2, seed=seed))) / 128
             return Stored(data, scale if data.dtype == np.int8 else None)
 
@@ -83,8 +83,8 @@ def sample_call(
     key, value = keys_and_values(capacity)
     fields: dict[str, Any] = {
         "query": numbers(2, time, 2 * group, dims[0], dtype=query, seed=2),
-        "offsets": np.int32([capacity + 40 if has_window else 147, 5]),
-        "lengths": np.int32([time, time // 2]),
+        "offsets": np.array([capacity + 40 if has_window else 147, 5], np.int32),
+        "lengths": np.array([time, time // 2], np.int32),
     }
     return Call(
         key=key,

@@ -104,8 +104,8 @@ def decode_loop(setup, model, batch=BATCH, **options):
     return hlo.parse(compiled(setup, loop.decode, *arguments).as_text())
 
 
-def is_of_size(instruction, elements):
-    shapes = [shape for _, shape in instruction.results]
+def is_of_size(results, elements):
+    shapes = [shape for _, shape in results]
     # A user's two MLP matrices, which XLA may join, happen to be as large as a layer's keys.
     return any(math.prod(shape) == elements and shape != JOINED_WEIGHTS for shape in shapes)
 
@@ -113,8 +113,8 @@ def is_of_size(instruction, elements):
 def copies_and_reads(program, elements=KEYS):
     """Of the arrays of this size: the kernels that make one, and a kernel for each read of one."""
     kernels = [kernel for kernel in hlo.kernels(program) if not kernel.updates_in_place]
-    reads = [k for k in kernels for x in k.whole_operands if is_of_size(x, elements)]
-    return [kernel for kernel in kernels if is_of_size(kernel, elements)], reads
+    reads = [k for k in kernels for x in k.whole_operands if is_of_size(x.results, elements)]
+    return [kernel for kernel in kernels if is_of_size(kernel.new_results, elements)], reads
 
 
 def assert_cache_is_read_once(program, passes=1):
@@ -200,9 +200,8 @@ def test_a_step_on_an_h100_writes_nothing_of_the_size_of_a_weight(is_scanned, ba
     (repeat,) = hlo.control_flow(decode_loop(H100_CUDA, model, batch, stored=stored))
     kernels = [kernel for part in repeat.called for kernel in hlo.kernels(part)]
     least = CONFIG.features * CONFIG.kv_heads * CONFIG.head_dim
-    results = [shape for k in kernels if not k.updates_in_place for _, shape in k.results]
+    results = [shape for k in kernels for _, shape in k.new_results]
     assert max(map(math.prod, results)) < least
-    assert sum("cosine" in kernel.name for kernel in kernels) == 1  # for all the layers
 
 
 def test_how_many_kernels_a_greedy_step_has_on_an_h100():

@@ -31,6 +31,13 @@ class Instruction:
         return self.opcode in ("scatter", "dynamic-update-slice")
 
     @property
+    def new_results(self):
+        """The results that are not an operand, changed in place."""
+        aliased = map(int, re.findall(r"\{(\d+)\}: \(\d+, \{\}\)", self.text))
+        kept = set(range(len(self.results))) - set(aliased)
+        return [] if self.updates_in_place else [self.results[i] for i in sorted(kept)]
+
+    @property
     def whole_operands(self):
         """Its operands but for those of which it only looks up a part."""
         if self.opcode != "fusion":

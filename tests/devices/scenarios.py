@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import flax_cached_attn as fca
 from flax_cached_attn.core.checks import to_host
-from flax_cached_attn.decoding import loop
+from flax_cached_attn.decoding import loop, sizes
 from tests.models.folders import CHECKPOINTS, TOKENS, logits_of
 from tests.toys import (
     close,
@@ -152,6 +152,12 @@ def every_kind_of_generation():
     parts = fca.generate(model, variables, prompts, 3, prefix_lengths=prefixes, max_rows=2)
     assert parts.reused.tolist() == [0, 0, 4, 0]
     close(parts.logprobs, whole.logprobs, 1e-4)
+
+
+def with_the_loop_of_an_accelerator():
+    sizes.on_accelerator = lambda: True
+    for axis_type in (AxisType.Explicit, AxisType.Auto):
+        bundled(axis_type)
 
 
 def shared_keys_blocks_and_masks():

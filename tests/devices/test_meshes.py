@@ -39,6 +39,7 @@ def finish(*processes):
         "explicit_mesh",
         "own_loop",
         "every_kind_of_generation",
+        "with_the_loop_of_an_accelerator",
         "a_model_that_names_explicit_axes",
         "scanned_stacks_stay_in_place",
         "shared_keys_blocks_and_masks",

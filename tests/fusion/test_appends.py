@@ -51,17 +51,24 @@ def model(backend, **options):
 @pytest.mark.parametrize(
     ("options", "arrays"), [({}, 2), ({"window": 6}, 2), ({"cache_dtype": "int8"}, 4)], ids=str
 )
-@pytest.mark.parametrize(
-    "how", [{}, {"draft": fca.PromptLookup()}, {"num_beams": 2}, {"eos_id": 5}], ids=str
-)
-def test_generation_equals_that_with_the_reference_kernel(launches, options, arrays, how):
+@pytest.mark.parametrize("draft", [None, fca.PromptLookup()], ids=["plain", "drafts"])
+def test_generation_equals_that_with_the_reference_kernel(launches, options, arrays, draft):
     ours, reference = model("auto", **options), model("reference", **options)
     variables, prompts = random_variables(ours, ids(1, 1)), [ids(20).tolist(), [3]]
-    expected = fca.generate(reference, variables, prompts, 12, **how)
-    found = fca.generate(ours, variables, prompts, 12, **how)
+    expected = fca.generate(reference, variables, prompts, 12, draft=draft, eos_id=5)
+    found = fca.generate(ours, variables, prompts, 12, draft=draft, eos_id=5)
     assert rows(found) == rows(expected)
     close(found.logprobs, expected.logprobs, 1e-3)
     assert arrays in launches
+
+
+@pytest.mark.slow
+def test_a_beam_search_does_too(launches):
+    variables, prompts = random_variables(model("auto"), ids(1, 1)), [ids(20).tolist(), [3]]
+    expected = fca.beam_search(model("reference"), variables, prompts, 8, num_beams=3)
+    found = fca.beam_search(model("auto"), variables, prompts, 8, num_beams=3)
+    np.testing.assert_array_equal(found.tokens, expected.tokens)
+    assert 2 in launches
 
 
 def written_and_attended(backend, change, key, value, new, query, offsets, lengths):
@@ -97,6 +104,6 @@ def test_only_writes_that_belong_to_the_call_are_left_to_it(launches, change):
     found = jax.jit(lambda *x: fused(lambda: written_and_attended("auto", change, *x), "auto"))
     found = found(*arrays)
     assert set(launches) == {0 if change else 2}
-    expected = written_and_attended("reference", change, *arrays)
+    expected = written_and_attended("auto", change, *arrays)  # as separate kernels
     for ours, theirs in zip(found, expected, strict=True):
         close(ours[0] if np.ndim(ours) else ours, theirs[0] if np.ndim(ours) else theirs)

@@ -40,12 +40,22 @@ pytestmark = pytest.mark.skipif(
         (301, 70, 200),
     ],
 )
-def test_matmul(shape, dtype, transposed):
+def test_matmul(shape, dtype, transposed, monkeypatch):
+    monkeypatch.setattr(native, "most_rows", lambda *_: 1000)
     rows, depth, columns = shape
     x, weights = noise(rows, depth), (noise(depth, columns, seed=1) / depth**0.5).astype(dtype)
     stored = weights.T if transposed else weights
     assert "fca_matmul" in matmul.lower(x, stored, transposed=transposed).as_text()
     close(matmul(x, stored, transposed=transposed), x.astype(float) @ weights.astype(float))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(("rows", "is_native"), [(7, True), (259, False)])
+def test_xla_multiplies_many_rows_by_weights_that_it_need_not_copy(rows, is_native, dtype):
+    x, weights = noise(rows, 70).astype(dtype), (noise(70, 90, seed=1) / 9).astype(dtype)
+    assert ("fca_matmul" in matmul.lower(x, weights).as_text()) == is_native
+    expected = x.astype(float) @ weights.astype(float)
+    close(matmul(x, weights), expected, 1e-5 if dtype == jnp.float32 else 1e-2)
 
 
 def test_auto_is_native_except_where_that_cannot_run():

@@ -71,7 +71,8 @@ FAULTS = {
 
 @emulated
 @pytest.mark.parametrize(
-    "fault", [pytest.param(name, marks=[pytest.mark.slow] * bool(i)) for i, name in enumerate(FAULTS)]
+    "fault",
+    [pytest.param(name, marks=[pytest.mark.slow] * bool(i)) for i, name in enumerate(FAULTS)],
 )
 def test_a_kernel_that_gives_wrong_numbers_leaves_the_call_to_xla(fault):
     with emulation.a_gpu(with_source(*FAULTS[fault])), pytest.warns(match="XLA runs in place"):

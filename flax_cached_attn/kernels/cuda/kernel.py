@@ -18,7 +18,11 @@ def run(
     unused = jnp.zeros(1, jnp.float32)
 
     def parts(key: Stored, value: Stored) -> list[Array]:
-        return [key.data, value.data, *(unused if x.scale is None else x.scale for x in (key, value))]
+        return [
+            key.data,
+            value.data,
+            *(unused if x.scale is None else x.scale for x in (key, value)),
+        ]
 
     query, own = call.query, parts(*call.unstored) if call.unstored else [unused] * 4
     if plan.packed:  # XLA then rotates and joins them in one kernel, where it would launch three.
@@ -54,4 +58,4 @@ def _merged(splits: Float[Array, "*rows splits 2 dim"]) -> Float[Array, "*rows d
     outputs, logs = ([splits[..., i, j, :] for i in range(splits.shape[-3])] for j in (0, 1))
     peak = functools.reduce(jnp.maximum, logs)
     weights = [jnp.exp2(log - peak) for log in logs]
-    return sum(map(jnp.multiply, weights, outputs)) / sum(weights)
+    return jnp.divide(sum(map(jnp.multiply, weights, outputs)), sum(weights))

@@ -67,6 +67,9 @@ class Plan:
         # Registers hold the queries and the sums of two tiles only if heads are narrow.
         narrow = key_dim * operand.itemsize + 4 * value_dim <= 384
         row_warps = 1 if rows <= 16 else 2 if rows <= 32 else 4
+        full_float32 = time <= SHORT_CHUNK or call.precision not in _TF32_PRECISIONS
+        # Full float32 holds each number as two parts, which leaves registers for fewer keys.
+        most_keys = 16 if full_float32 and operand == jnp.float32 else 64
         plan = cls(
             query=query.name,
             stored=stored.name,
@@ -81,13 +84,13 @@ class Plan:
             window=min(call.window or 0, 2**30),
             scale=call.scale,
             softcap=float(call.softcap or 0),
-            full_float32=time <= SHORT_CHUNK or call.precision not in _TF32_PRECISIONS,
+            full_float32=full_float32,
             unstored=call.unstored is not None,
             appends=appends,
             row_warps=row_warps,
             key_warps=4 // row_warps,
             warp_tiles=2 if narrow and batch * time * heads >= 256 * multiprocessors else 1,
-            warp_keys=16 * row_warps,
+            warp_keys=min(16 * row_warps, most_keys),
         )
         while plan.shared_bytes > _SHARED_LIMIT:
             plan = plan._with_less_shared_memory()
@@ -116,7 +119,7 @@ class Plan:
 
     @property
     def may_spill(self) -> bool:
-        """Whether heads are wider than the widest at which `ptxas` keeps every plan in registers."""
+        """Whether its heads are wider than any that `ptxas` always keeps in registers."""
         widest = 64 if self.operand == "float32" and self.full_float32 else 128
         return max(self.key_dim, self.value_dim) > widest
 

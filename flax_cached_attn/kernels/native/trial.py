@@ -58,7 +58,8 @@ def _copies(table: Float[Array, "rows size"]) -> Pair:
 
 def _elementwise(x: Float[Array, "size size"]) -> Pair:
     program, given = Program(), Layout.new(x.shape, np.dtype(np.float32))
-    loads, results, expected = [Expression.of(given), Expression.of(given.transposed((1, 0)))], [], []
+    loads = [Expression.of(given), Expression.of(given.transposed((1, 0)))]
+    results, expected = [], []
     for count, names in ((1, ("rsqrt", "tanh", "logistic")), (2, ("sub", "mul", "div", "max"))):
         for name in names:
             results.append(Layout.new(x.shape, given.buffer.dtype))
