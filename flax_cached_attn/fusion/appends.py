@@ -88,8 +88,6 @@ def _attend_and_write(choose: Attend, target: Target, call: Call) -> Any:
     key, value = jax.tree.map(lambda write: write.buffer, cache)
     tokens = jax.tree.map(lambda write: write.tokens, cache)
     before = jax.tree.map(_array, dataclasses.replace(call, key=key, value=value, unstored=tokens))
-    if before.window is not None and time + before.window - 1 > before.capacity:
-        return None  # A new token would take the slot of a key that is still being read.
     if (kernel := choose.appending(target, before)) is None:
         return None
     output, updated = kernel(before)

@@ -74,7 +74,8 @@ class Call:
     `window` and `behind` allow.
 
     Position `p` lives in slot `p % capacity`. A cache that has not wrapped is just a ring that
-    has not wrapped yet, so no kernel tells the two apart. Padded queries give zeros.
+    has not wrapped yet, so no kernel tells the two apart. A ring that holds the new tokens has
+    room for them and for the first one's whole window. Padded queries give zeros.
 
     Padded queries, and the keys and scales of stale slots, may be NaN. Float values are always
     finite (see `storage.with_finite_values`), though only `joined_heads.attend` depends on that.

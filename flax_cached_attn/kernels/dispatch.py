@@ -79,7 +79,7 @@ def describe_automatic() -> str:
     if target.platform == "cpu":
         status = native.status()
         reason, missing = status.reason, library.describe_missing()
-        best = f"native ({status.instruction_set}), because they are built and this CPU runs them"
+        best = f"native ({status.instruction_set}), because {library.why_taken(status)}"
     else:
         reason = why_unavailable() or trial.why_not_typically(target)
         best = "cuda, because a step and a prefill matched XLA on this GPU"

@@ -140,8 +140,7 @@ class Matmul:
         return self._as_result(y, x)
 
     def _on_a_cpu(self, x: Array, weights: Array, layer: Layer) -> Array:
-        is_copied = layer is not None or self.stored != self.operand
-        is_ours = self.rows <= native.most_rows(self.operand, is_copied)
+        is_ours = self.rows <= native.most_rows(self.stored, self.operand)
         return (self._native if is_ours else self(Target("cpu")))(x, weights, layer)
 
     def _native(self, x: Array, weights: Array, layer: Layer) -> Array:

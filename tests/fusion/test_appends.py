@@ -15,7 +15,7 @@ from tests.toys import VOCABULARY, close, ids, noise, random_variables, rows
 
 pytestmark = pytest.mark.skipif(
     not emulation.IS_POSSIBLE or jax.default_backend() != "cpu",
-    reason="needs Linux, a C++ compiler and no GPU",
+    reason="needs Linux on x86-64, a C++ compiler and no GPU",
 )
 
 
@@ -81,8 +81,7 @@ def written_and_attended(backend, change, key, value, new, query, offsets, lengt
     )
     early = key.sum() if change == "an earlier reader" else 0
     value = key if change == "values that are the keys" else value
-    window = key.shape[1] if change == "a ring with no slack" else None
-    call = Call(query=query, key=Stored(key), value=Stored(value), window=window, **places)
+    call = Call(query=query, key=Stored(key), value=Stored(value), **places)
     return dispatch.attend(call, backend), key, value, early
 
 
@@ -94,16 +93,14 @@ def written_and_attended(backend, change, key, value, new, query, offsets, lengt
         "other lengths",
         "an earlier reader",
         "values that are the keys",
-        "a ring with no slack",
     ],
 )
 def test_only_writes_that_belong_to_the_call_are_left_to_it(launches, change):
-    offsets = np.int32([30 if change == "a ring with no slack" else 9, 0])
     arrays = [noise(2, n, 2, 16, seed=i) for i, n in enumerate((12, 12, 2, 2))]
-    arrays = [*map(jnp.asarray, (*arrays, offsets, np.int32([2, 1])))]
+    arrays = [*map(jnp.asarray, (*arrays, np.int32([9, 0]), np.int32([2, 1])))]
     found = jax.jit(lambda *x: fused(lambda: written_and_attended("auto", change, *x), "auto"))
     found = found(*arrays)
     assert set(launches) == {0 if change else 2}
-    expected = written_and_attended("auto", change, *arrays)  # as separate kernels
+    expected = written_and_attended("reference", change, *arrays)
     for ours, theirs in zip(found, expected, strict=True):
         close(ours[0] if np.ndim(ours) else ours, theirs[0] if np.ndim(ours) else theirs)

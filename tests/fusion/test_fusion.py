@@ -11,6 +11,7 @@ from jax import lax
 
 import flax_cached_attn as fca
 from flax_cached_attn.fusion.rules import Kind, kind_of
+from flax_cached_attn.kernels import native
 from flax_cached_attn.kernels.copies import write
 from flax_cached_attn.kernels.native.layouts import Layout
 from flax_cached_attn.kernels.native.program import Expression, Program
@@ -18,6 +19,11 @@ from tests.rewriting.test_rewriting import needs_kernels, stepper
 from tests.toys import close, ids, noise, toy
 
 pytestmark = needs_kernels
+
+
+@pytest.fixture(autouse=True)
+def as_many_rows_in_every_build(monkeypatch):
+    monkeypatch.setattr(native, "most_rows", lambda *_: 256)
 
 
 def native_calls(function, *args):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import platform
 import shutil
 import subprocess
 import sys
@@ -30,12 +31,12 @@ extern "C" void run(int blocks, int threads, int shared_bytes, void** pointers) 
   emulate(blocks, threads, shared_bytes, [&] { call(attend, pointers); });
 }
 """
-IS_POSSIBLE = sys.platform == "linux" and shutil.which("c++")
+IS_POSSIBLE = sys.platform == "linux" and platform.machine() == "x86_64" and shutil.which("c++")
 
 
 def why_not(call):
     if not IS_POSSIBLE:
-        return "the emulation needs Linux and a C++ compiler"
+        return "the emulation needs Linux on x86-64 and a C++ compiler"
     return cuda.BACKEND.why_not(call)
 
 

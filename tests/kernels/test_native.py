@@ -49,13 +49,16 @@ def test_matmul(shape, dtype, transposed, monkeypatch):
     close(matmul(x, stored, transposed=transposed), x.astype(float) @ weights.astype(float))
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize(("rows", "is_native"), [(7, True), (259, False)])
-def test_xla_multiplies_many_rows_by_weights_that_it_need_not_copy(rows, is_native, dtype):
-    x, weights = noise(rows, 70).astype(dtype), (noise(70, 90, seed=1) / 9).astype(dtype)
-    assert ("fca_matmul" in matmul.lower(x, weights).as_text()) == is_native
+@pytest.mark.parametrize(
+    ("stored", "dtype"), [("float32", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16")]
+)
+@pytest.mark.parametrize("rows", [19, 20])
+def test_xla_multiplies_more_rows_than_the_limit(rows, stored, dtype, monkeypatch):
+    monkeypatch.setattr(native, "most_rows", lambda *_: 19)
+    x, weights = noise(rows, 71).astype(dtype), (noise(71, 90, seed=1) / 9).astype(stored)
+    assert ("fca_matmul" in matmul.lower(x, weights).as_text()) == (rows == 19)
     expected = x.astype(float) @ weights.astype(float)
-    close(matmul(x, weights), expected, 1e-5 if dtype == jnp.float32 else 1e-2)
+    close(matmul(x, weights), expected, 1e-5 if dtype == "float32" else 1e-2)
 
 
 def test_auto_is_native_except_where_that_cannot_run():

@@ -16,7 +16,7 @@ from tests.kernels.test_conformance import CASES, TOLERANCES, Case, build
 from tests.toys import close
 
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="stands in for other devices")
-emulated = pytest.mark.skipif(not emulation.IS_POSSIBLE, reason="needs Linux and a C++ compiler")
+emulated = pytest.mark.skipif(not emulation.IS_POSSIBLE, reason="needs the GPU emulator")
 pytestmark = on_a_cpu
 
 

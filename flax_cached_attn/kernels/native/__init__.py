@@ -19,20 +19,23 @@ def is_allowed(backend: str) -> bool:
     return backend in ("auto", "native") and status().automatic
 
 
-def most_rows(operand: Any, is_copied: bool) -> float:
+def most_rows(stored: Any, operand: Any) -> float:
     """Up to how many rows the native matmul is used. XLA's own library multiplies more.
 
     `python -m benchmarks matmuls` measures the lead, which docs/backends.md sets beside these.
 
     Args:
-        operand: The type in which XLA would multiply.
-        is_copied: Whether XLA would first copy the weights, to convert them or out of a stack.
+        stored: The type of the weights.
+        operand: The type in which XLA is asked to multiply.
     """
-    if status().instruction_set == "baseline":
-        return 32 if is_copied else 8
-    if status().leaves_bfloat16_unused and operand == jnp.bfloat16:
-        return 256 if is_copied else 32
-    return math.inf if is_copied else 256
+    loaded, is_bfloat16 = status(), operand == jnp.bfloat16
+    # XLA would then first make a converted copy of the weights.
+    converts = stored != operand or (is_bfloat16 and not loaded.has_bfloat16)
+    if loaded.instruction_set == "baseline":
+        return 32 if converts else 8
+    if is_bfloat16 and loaded.has_bfloat16 and not loaded.uses_bfloat16:
+        return 256 if converts else 32
+    return math.inf if converts else 256
 
 
 def _check_device(target: Target) -> str | None:

@@ -26,13 +26,14 @@ class Status:
     """Which library is loaded, and why `"auto"` does not use it, if it does not.
 
     Attributes:
-        leaves_bfloat16_unused: Whether the processor has instructions for bfloat16, such as AMX,
-            which only XLA's matmul uses.
+        has_bfloat16: Whether it is for a processor with instructions for bfloat16, such as AMX.
+        uses_bfloat16: Whether its matmul uses those, as XLA's does.
     """
 
     instruction_set: str | None
     reason: str | None = None
-    leaves_bfloat16_unused: bool = False
+    has_bfloat16: bool = False
+    uses_bfloat16: bool = False
 
     @property
     def automatic(self) -> bool:
@@ -75,7 +76,7 @@ def status() -> Status:
     reason = lowering.why_unavailable()
     if name == "baseline" and not wanted:
         reason = reason or _why_not_baseline()
-    return Status(name, reason, bool(library.fca_leaves_bfloat16_unused()))
+    return Status(name, reason, bool(library.fca_has_bfloat16()), bool(library.fca_uses_bfloat16()))
 
 
 def _why_not_baseline() -> str | None:
@@ -94,6 +95,14 @@ def _why_not_baseline() -> str | None:
         warnings.warn(f"XLA runs in place of our kernels, because {reason}.", stacklevel=2)
         return reason
     return None
+
+
+def why_taken(loaded: Status) -> str:
+    if os.environ.get(SWITCH):
+        return f"{SWITCH} asks for that build"
+    if loaded.instruction_set == "baseline":
+        return "that build matched XLA on this CPU"
+    return "it is the widest build that this CPU runs"
 
 
 def describe_missing() -> list[str]:

@@ -209,14 +209,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 
 extern "C" void fca_limit_threads(int count) { Workers::most_threads = std::max(count, 1); }
 
-// Whether the processor has instructions for bfloat16 that these kernels leave unused.
-extern "C" int fca_leaves_bfloat16_unused() {
+// Whether the processor has instructions for bfloat16, and whether these kernels use them.
 #ifdef __AVX512F__
-  return __builtin_cpu_supports("avx512bf16") && !InBFloat16::Pays();
+extern "C" int fca_has_bfloat16() { return __builtin_cpu_supports("avx512bf16"); }
+extern "C" int fca_uses_bfloat16() { return InBFloat16::Pays(); }
 #else
-  return 0;
+extern "C" int fca_has_bfloat16() { return 0; }
+extern "C" int fca_uses_bfloat16() { return 0; }
 #endif
-}
 
 // The version of XLA's interface that this was built against.
 extern "C" int fca_ffi_major() { return XLA_FFI_API_MAJOR; }
