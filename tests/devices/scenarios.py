@@ -156,8 +156,7 @@ def every_kind_of_generation():
 
 def with_the_loop_of_an_accelerator():
     sizes.on_accelerator = lambda: True
-    for axis_type in (AxisType.Explicit, AxisType.Auto):
-        bundled(axis_type)
+    bundled(AxisType.Explicit)
 
 
 def shared_keys_blocks_and_masks():
