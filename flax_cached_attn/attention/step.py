@@ -264,8 +264,8 @@ def _appended(
     """Writes these keys and values.
 
     Returns:
-        The new entry; what their queries read; the first one's place in that; and how many each
-        row has taken, which is none if it has a fault.
+        The new entry; the keys and values that the queries read; the first query's position among
+        those; and how many tokens each row has stored, which is 0 for a row with a fault.
     """
     after = counters.advance(entry, lengths, new[0].shape[1])
     written = after.index - entry.index

@@ -4,6 +4,7 @@ Each process makes its own trials, and might find otherwise than the rest. So a 
 several processes share takes no kernel that needs one.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +18,19 @@ from flax_cached_attn.kernels.lowering import in_isolation
 NOT_AMONG_PROCESSES = "processes that share a mesh must all make the same choice"
 
 
+def refusal(kernel: str, how_it_failed: str | None) -> str | None:
+    """Why the kernel of this name is not taken, if it failed. The user is then warned."""
+    if how_it_failed is None:
+        return None
+    reason = f"{kernel} {how_it_failed}"
+    warnings.warn(f"XLA runs in place of our kernel, because {reason}.", stacklevel=2)
+    return reason
+
+
 def failure(
     both: Callable[[Any], tuple[Any, Any]], inputs: Any, device: Any, tolerance: float
 ) -> str | None:
-    """How a kernel fails on this device, or `None` if it passes.
+    """How a kernel fails on this device, or `None` if the kernel passes.
 
     Args:
         both: Gives the kernel's results for the inputs, and then XLA's.
@@ -48,7 +58,7 @@ def failure(
 
 
 def numbers(*shape: int, dtype: Any = np.float32, seed: int = 0) -> Shaped[np.ndarray, "..."]:
-    """Always the same ones, of about 1 in size; or codes over all of int8."""
+    """Fixed random numbers: normally distributed, or for int8 spread over its whole range."""
     random = np.random.default_rng([seed, *shape])
     if np.dtype(dtype) == np.int8:
         return random.integers(-127, 128, shape, np.int8)

@@ -114,12 +114,12 @@ class Plan:
 
     @property
     def updated(self) -> int:
-        """How many arrays it changes in place: keys and values, and for int8 their scales."""
+        """How many arrays the kernel changes in place: keys, values, and int8's scales."""
         return self.appends * (4 if self.stored == "int8" else 2)
 
     @property
     def may_spill(self) -> bool:
-        """Whether its heads are wider than any that `ptxas` always keeps in registers."""
+        """Whether heads are so wide that `ptxas` may spill registers to memory."""
         widest = 64 if self.operand == "float32" and self.full_float32 else 128
         return max(self.key_dim, self.value_dim) > widest
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -93,8 +92,5 @@ def _failure(gpu: Any, variant: Plan) -> str | None:
     tolerance = _TOLERANCES[variant.query]
     if variant.operand == "float32" and not variant.full_float32:
         tolerance = max(tolerance, _TF32_TOLERANCE)
-    if (failure := trials.failure(both, _sample(variant), gpu, tolerance)) is None:
-        return None
-    reason = f"the CUDA kernel for {variant.stored} keys of {variant.key_dim} {failure}"
-    warnings.warn(f"XLA runs in place of our kernel, because {reason}.", stacklevel=2)
-    return reason
+    name = f"the CUDA kernel for {variant.stored} keys of {variant.key_dim}"
+    return trials.refusal(name, trials.failure(both, _sample(variant), gpu, tolerance))

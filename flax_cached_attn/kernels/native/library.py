@@ -6,7 +6,6 @@ import functools
 import os
 import platform
 import re
-import warnings
 from pathlib import Path
 
 import jax
@@ -26,8 +25,8 @@ class Status:
     """Which library is loaded, and why `"auto"` does not use it, if it does not.
 
     Attributes:
-        has_bfloat16: Whether it is for a processor with instructions for bfloat16, such as AMX.
-        uses_bfloat16: Whether its matmul uses those, as XLA's does.
+        has_bfloat16: Whether the build is for AVX-512, on a processor that multiplies bfloat16.
+        uses_bfloat16: Whether our matmul uses those instructions, as XLA's does.
     """
 
     instruction_set: str | None
@@ -90,11 +89,7 @@ def _why_not_baseline() -> str | None:
         return f"the baseline build is untested on this hardware; {anyway}"
     if jax.process_count() > 1:
         return f"{trials.NOT_AMONG_PROCESSES}; {anyway}, in all of them"
-    if failure := trial.failure():
-        reason = f"the NEON kernels {failure}"
-        warnings.warn(f"XLA runs in place of our kernels, because {reason}.", stacklevel=2)
-        return reason
-    return None
+    return trials.refusal("the NEON kernels", trial.failure())
 
 
 def why_taken(loaded: Status) -> str:
