@@ -265,10 +265,11 @@ class AttentionCall:
             groups = dataclasses.replace(groups, prefix_lengths=lengths)
         if self.cached:
             held, groups = self._entry_to_read(tokens.key, tokens.value, groups)
-            source, slots = None if self.cache.only_allocates else held, held.capacity
+            source, slots = None if self.cache.only_allocates else held, held.limit or held.capacity
         elif source is not None:
             groups = self._groups_of_reader(groups)
-            slots = None if source.call.uncached else source.call.capacity
+            prompts = 0 if source.call.prompts is None else source.call.prompts.slots
+            slots = None if source.call.uncached else prompts + source.call.capacity
         if groups.prefix_lengths is not None:
             groups = dataclasses.replace(groups, prefix_lengths=jnp.asarray(groups.prefix_lengths))
 

@@ -15,7 +15,7 @@ from flax_cached_attn.attention.runs import Run
 from flax_cached_attn.attention.step import Tokens
 from flax_cached_attn.kernels import reference
 from flax_cached_attn.kernels.call import Call
-from flax_cached_attn.kernels.copies import in_one_buffer
+from flax_cached_attn.kernels.copies import in_one_buffer, with_own_prompts
 
 # (query, key, value, mask, bias), in Flax's layout. There may be fewer key heads than query heads.
 Attention = Callable[[Array, Array, Array, Any, Any], Array]
@@ -116,7 +116,7 @@ def bidirectional(
 
 def as_kernel(attention: Attention, batch: tuple[int, ...], call: Call) -> Array:
     """Serves a kernel's call by masked attention over every slot."""
-    rows, call = call.query.shape[0], in_one_buffer(call)
+    rows, call = call.query.shape[0], in_one_buffer(with_own_prompts(call))
 
     def with_batch_axes(x: Array) -> Array:
         return jnp.broadcast_to(x, (rows, *x.shape[1:])).reshape(batch + x.shape[1:])

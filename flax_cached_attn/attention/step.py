@@ -234,13 +234,14 @@ def _stored(
                 for x, y in both
             ]
             read, unstored = [old for old, _ in pairs], (pairs[0][1], pairs[-1][1])
-            offsets, written = index, None
+            offsets, written = entry.offsets, None
 
     call = Call(
         query=None,  # type: ignore[arg-type]
         key=read[0],
         value=read[-1],
         unstored=unstored,
+        prompts=None if entry is None else entry.shared_prompts,
         offsets=offsets,
         # The very array that the writes take, by which `fusion/appends.py` knows that they belong.
         lengths=jnp.where(valid, tokens.lengths, 0) if written is None else written,
@@ -269,7 +270,9 @@ def _appended(
     """
     after = counters.advance(entry, lengths, new[0].shape[1])
     written = after.index - entry.index
-    append = functools.partial(storage.append, entry, lengths=written, backend=backend)
+    append = functools.partial(
+        storage.append, entry, offsets=entry.offsets, lengths=written, backend=backend
+    )
     kept, read, offsets = zip(*map(append, entry.stored, new), strict=True)
     return after.with_stored(kept), list(read), offsets[0], written
 

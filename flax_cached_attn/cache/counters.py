@@ -11,6 +11,7 @@ from flax_cached_attn.cache.entry import (
     BAD_ARGUMENT,
     HIDDEN,
     LEFT_BEHIND,
+    NO_LIMIT,
     NO_SOURCE,
     OPTIONAL,
     OUT_OF_RANGE,
@@ -26,8 +27,6 @@ from flax_cached_attn.core.checks import as_array, is_traced, numpy_for, to_host
 from flax_cached_attn.errors import CacheError, CacheOverflowError
 
 AnyEntry = TypeVar("AnyEntry", bound=Entry)
-
-_NO_LIMIT = np.iinfo(np.int32).max
 
 
 def real_run(
@@ -150,7 +149,7 @@ def after_blocks(entry: Any, block_ids: Int[Array, "*batch time"], start: Array)
 
 def advance(entry: AnyEntry, lengths: Int[Array, "*batch"], time: int) -> AnyEntry:
     """Counts in `lengths` more tokens. A row with a fault, old or new, stays where it is."""
-    fits = lengths <= (_NO_LIMIT if entry.limit is None else entry.limit) - entry.index
+    fits = lengths <= entry.room()
     needed = jnp.maximum(entry.index + lengths, entry.index)
     fault = jnp.where((lengths < 0) | (lengths > time), BAD_ARGUMENT, jnp.where(fits, 0, needed))
     if entry.prefix is not None:
@@ -187,7 +186,7 @@ def before_last_segment(
     starts = jnp.where((entry.fault == 0) & (lengths <= positions.shape[-1]), starts, 0)
     needed = jnp.where(real, positions + 1, 0).max(-1)
     check_room(entry, needed - entry.index, path)
-    overflows = (entry.fault == 0) & (needed > (_NO_LIMIT if entry.limit is None else entry.limit))
+    overflows = (entry.fault == 0) & (needed > (NO_LIMIT if entry.limit is None else entry.limit))
     entry = entry.reset((starts > 0) & ~overflows)
     fault = jnp.where(overflows, needed, entry.fault)
     return entry.replace(fault=fault), jnp.where(overflows, lengths, starts)

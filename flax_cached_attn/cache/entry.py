@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Int8, Shaped
 
 from flax_cached_attn.core.sharding import layout_for
-from flax_cached_attn.kernels.call import Stored
+from flax_cached_attn.kernels.call import SharedPrompts, Stored
 
 Cache = Mapping[Any, Any]
 
@@ -29,6 +29,8 @@ SAW_HIDDEN = -8
 PAST_A_TABLE = -9
 # This and every number below it is a `HiddenNote`.
 HIDDEN = -16
+
+NO_LIMIT = 2**31 - 1
 
 # The counters that an entry gains when it first needs them.
 OPTIONAL = ("prefix", "block_id")
@@ -103,6 +105,10 @@ class Entry:
     def limit(self) -> int | None:
         """How many tokens a row can take; `None` if there is no end to it."""
         return None
+
+    def room(self) -> Int[Array, "*rows"]:
+        """How many more tokens each row can take."""
+        return (NO_LIMIT if self.limit is None else self.limit) - self.index
 
     @property
     def rewind_limit(self) -> int | None:
@@ -234,7 +240,7 @@ class Keys(Entry):
     key: Stored
     value: Stored | None = None
 
-    content_fields = ("key", "value")
+    content_fields: ClassVar[tuple[str, ...]] = ("key", "value")
 
     @property
     def capacity(self) -> int:
@@ -243,6 +249,15 @@ class Keys(Entry):
     @property
     def stored(self) -> tuple[Stored, ...]:
         return (self.key,) if self.value is None else (self.key, self.value)
+
+    @property
+    def offsets(self) -> Int[Array, "*rows"]:
+        """The position of each row's next token, counted from the first in its own slots."""
+        return self.index
+
+    @property
+    def shared_prompts(self) -> SharedPrompts | None:
+        return None
 
     def with_stored(self, stored: Sequence[Stored]) -> Self:
         return self.replace(**dict(zip(("key", "value"), stored, strict=False)))
@@ -281,17 +296,22 @@ class Linear(Keys):
 
     def resized(self, capacity: int) -> Self:
         """With another capacity. A row that holds more has overflowed."""
+        resized = self.resized_slots(capacity)
+        if capacity >= self.capacity:
+            return resized
+        excess = jnp.maximum(-resized.room(), 0)
+        fault = flagged_over_note(self.fault, jnp.where(excess > 0, self.index, 0))
+        return resized.replace(fault=fault, index=self.index - excess)
+
+    def resized_slots(self, capacity: int) -> Self:
+        """With slots added or cut off at the end. The counters stay as they are."""
         extra, axis = capacity - self.capacity, self.index.ndim
 
         def resize(leaf: Array) -> Array:
             widths = [(0, extra * (i == axis), 0) for i in range(leaf.ndim)]
             return jax.lax.pad(leaf, jnp.zeros((), leaf.dtype), widths)
 
-        resized = self.map_slots(resize) if extra else self
-        if extra >= 0:
-            return resized
-        fault = flagged_over_note(self.fault, jnp.where(self.index > capacity, self.index, 0))
-        return resized.replace(fault=fault, index=jnp.minimum(self.index, capacity))
+        return self.map_slots(resize) if extra else self
 
 
 @jax.tree_util.register_dataclass

@@ -25,6 +25,7 @@ from flax_cached_attn.cache.entry import (
     Ring,
     StaticKeys,
 )
+from flax_cached_attn.cache.forked import Forked
 from flax_cached_attn.core.checks import is_concrete
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.kernels.call import Stored
@@ -33,6 +34,7 @@ _MARKER = re.compile(r"kind_(linear|static|state|ring_[1-9]\d*|positions(_[1-9]\
 _OTHER_NAMES = re.compile(
     r"cache_(index|fault)|(next|prefix)_lengths|(last|next)_block_ids|oldest_position|state_\d+"
     r"|(cached|source)_(key|value)|cached_latent|(key|value)_scale"
+    r"|shared_(lengths|(key|value)(_scale)?)"
 )
 _KEYS = {"cached_key", "cached_latent"}
 _COUNTERS = {"index": "cache_index", "fault": "cache_fault", "pending": "next_lengths"}
@@ -66,6 +68,10 @@ def leaves_of(entry: Entry) -> dict[str, Array]:
     names = _stored_names(kind, is_latent=len(entry.stored) == 1)
     for (field, name), stored in zip(names.items(), entry.stored, strict=False):
         named[name], named[f"{field}_scale"] = stored.data, stored.scale
+    if isinstance(entry, Forked):
+        named["shared_lengths"] = entry.prompt_lengths
+        for field, stored in zip(names, entry.prompts, strict=True):
+            named[f"shared_{field}"], named[f"shared_{field}_scale"] = stored.data, stored.scale
     return {f"kind_{kind}": entry.marker} | {k: v for k, v in named.items() if v is not None}
 
 
@@ -88,6 +94,10 @@ def read_entry(node: Cache, path: str) -> Entry | None:
             raise CacheError(f"The cache has lost its leaf '{path}{name}'; use a new `init_cache`.")
         return jax.tree.leaves(leaves.pop(name))[0]  # the array in a Variable
 
+    def take_stored(name: str, scale: str) -> Stored:
+        data = take(name)
+        return Stored(data, take(scale) if data.dtype == jnp.int8 else None)
+
     check_not_donated(leaves)
     kind, _, number = marker.removeprefix("kind_").partition("_")
     fields = {"marker": take(marker)} | {field: take(name) for field, name in _COUNTERS.items()}
@@ -95,8 +105,7 @@ def read_entry(node: Cache, path: str) -> Entry | None:
         fields |= {field: take(name) for field, name in _OPTIONAL.items() if name in leaves}
     if kind in ("linear", "ring", "static"):
         for field, name in _stored_names(kind, "cached_latent" in leaves).items():
-            data = take(name)
-            fields[field] = Stored(data, take(f"{field}_scale") if data.dtype == jnp.int8 else None)
+            fields[field] = take_stored(name, f"{field}_scale")
     entry: Entry
     if kind == "positions":
         entry = Counter(**fields, size=int(number) if number else None)
@@ -105,6 +114,10 @@ def read_entry(node: Cache, path: str) -> Entry | None:
     elif kind == "state":
         arrays = sum(str(name).startswith("state_") for name in leaves)
         entry = OwnState(**fields, state=tuple(take(f"state_{i}") for i in range(arrays)))
+    elif kind == "linear" and "shared_lengths" in leaves:
+        names = [f"shared_{field}" for field in ("key", "value") if field in fields]
+        prompts = tuple(take_stored(name, f"{name}_scale") for name in names)
+        entry = Forked(**fields, prompts=prompts, prompt_lengths=take("shared_lengths"))
     else:
         entry = (Linear if kind == "linear" else StaticKeys)(**fields)
     if leaves:
@@ -136,7 +149,7 @@ def _is_whole(entry: Entry) -> bool:
     if entry.pending.shape[:-1] == rows and entry.pending.ndim:  # a mask
         others["pending"] = None
     counters = jax.tree.leaves(entry.only_counters().replace(**others))
-    content = jax.tree.leaves(entry.fields(entry.content_fields))
+    content = jax.tree.leaves(entry.fields(entry.content_fields) | {"prompts": None})
     if (
         rows[: entry.marker.ndim] != entry.marker.shape
         or any(leaf.shape != rows or leaf.dtype != jnp.int32 for leaf in counters)

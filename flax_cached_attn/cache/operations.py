@@ -15,12 +15,14 @@ from flax_cached_attn.cache.entry import (
     OUT_OF_STEP,
     Cache,
     Entry,
+    Linear,
     OwnState,
     StaticKeys,
     by_rows,
     flagged,
     flagged_over_note,
 )
+from flax_cached_attn.cache.forked import Forked
 from flax_cached_attn.cache.hidden_note import HiddenNote
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.core.checks import as_array, count, integers, is_traced, per_row, to_host
@@ -270,6 +272,25 @@ def select_rows(cache: Cache, rows: Any) -> Any:
     return map_entries(change, cache)
 
 
+def sharing_prompts(cache: Cache, copies: int, capacity: int) -> Any:
+    """`copies` adjacent rows for each of these, with room for `capacity` more tokens.
+
+    In a linear layer they share the keys that the row holds. Any other layer's part is copied.
+    """
+
+    def change(path: str, entry: Entry) -> Entry:
+        if isinstance(entry, Linear):
+            return Forked.of(entry, copies, capacity)
+        return entry.map_rows(lambda leaf: leaf.repeat(copies, entry.marker.ndim))
+
+    return map_entries(change, cache)
+
+
+def unshared(cache: Cache, capacity: int) -> Any:
+    """The ordinary form of what `sharing_prompts` made, with this capacity."""
+    return map_entries(lambda _, x: x.unshared(capacity) if isinstance(x, Forked) else x, cache)
+
+
 def insert_rows(cache: Cache, rows: Any, other: Cache) -> Any:
     """Replaces row `rows[i]` with row `i` of `other`, whose capacity may differ.
 
@@ -328,7 +349,11 @@ def check_kind(
     entry: Entry, path: str, batch: tuple[int, ...], kind: type[Entry], **fields: Any
 ) -> None:
     """Raises unless a layer's entry has this batch shape, kind and static fields."""
-    if type(entry) is kind and entry.index.shape == batch and entry.fields(tuple(fields)) == fields:
+    if (
+        isinstance(entry, kind)
+        and entry.index.shape == batch
+        and entry.fields(tuple(fields)) == fields
+    ):
         return
     wanted = ", ".join(f"{name}={value}" for name, value in fields.items())
     raise CacheError(

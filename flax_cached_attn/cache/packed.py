@@ -17,7 +17,7 @@ from jaxtyping import Array
 from flax_cached_attn.cache.entry import OUT_OF_STEP, Cache, Entry, flagged
 from flax_cached_attn.cache.leaves import entries, map_entries
 
-_SHARED = ("marker", "index", "fault", "pending", "oldest")
+_SHARED = ("marker", "index", "fault", "pending", "oldest", "prompt_lengths")
 
 
 @jax.tree_util.register_dataclass

@@ -76,10 +76,11 @@ def append(
     entry: Linear | Ring,
     old: Stored,
     tokens: Float[Array, "batch time kv_heads dim"],
+    offsets: Int[Array, " batch"],
     lengths: Int[Array, " batch"],
     backend: str,
 ) -> tuple[Stored, Stored, Int[Array, " batch"]]:
-    """Writes each row's first `lengths` tokens after the `entry.index` that it holds.
+    """Writes each row's first `lengths` tokens after the `entry.offsets` that it holds.
 
     Returns:
         What the cache now holds; what this call's queries should read; and the position of the
@@ -88,13 +89,13 @@ def append(
     new = encode(tokens, old.data.dtype)
     window, time = entry.window, tokens.shape[1]
     put = functools.partial(
-        write, offsets=entry.index, lengths=lengths, wrap=window is not None, backend=backend
+        write, offsets=offsets, lengths=lengths, wrap=window is not None, backend=backend
     )
     kept = jax.tree.map(put, old, Stored(new.data, new.scale))
     if window is None or is_at_most(time + window - 1, entry.capacity):
-        return kept, Stored(kept.data, kept.scale, new.straight_through), entry.index
+        return kept, Stored(kept.data, kept.scale, new.straight_through), offsets
     # So long a chunk may overwrite keys that its own first queries need.
-    copy, offsets = straight_copy(old, new, entry.index, lengths, window, backend)
+    copy, offsets = straight_copy(old, new, offsets, lengths, window, backend)
     return kept, Stored(copy.data, copy.scale, new.straight_through), offsets
 
 

@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from flax_cached_attn.cache.entry import Cache, Entry, OwnState
+from flax_cached_attn.cache.forked import Forked
 from flax_cached_attn.cache.leaves import entries, map_entries
 from flax_cached_attn.cache.operations import cache_lengths
 from flax_cached_attn.cache.storage import overwrite, slots_of
@@ -36,9 +37,10 @@ def follow_parents(
             if not entry.holds_keys:
                 return entry
             # A ring holds only its latest tokens, and no slot may be moved twice.
-            offsets = shared + jnp.maximum(generated - entry.capacity, 0) + number * _BLOCK
+            done = jnp.maximum(generated - entry.capacity, 0) + number * _BLOCK
+            offsets = done + (jnp.zeros_like(shared) if isinstance(entry, Forked) else shared)
             size = min(_BLOCK, entry.capacity)
-            counts = jnp.clip(cache_lengths(cache) - offsets, 0, size)
+            counts = jnp.clip(cache_lengths(cache) - shared - done, 0, size)
             slots = (offsets[:, None] + jnp.arange(size, dtype=jnp.int32)[None]) % entry.capacity
             # Fused with the write, the read would need a copy of the whole cache.
             moved = lax.optimization_barrier(slots_of(entry, parents, slots, backend))

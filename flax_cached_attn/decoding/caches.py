@@ -55,6 +55,20 @@ def copy_rows(
     return PackedCache.of(allocation.laid_out(operations.resize_cache(cache, capacity), split))
 
 
+@program(static=(2, 3))
+def share_rows(
+    packed: PackedCache, rows: Int[Array, " n"], copies: int, capacity: int
+) -> PackedCache:
+    """`copies` rows for each of these, which share its keys and can take `capacity` more tokens."""
+    cache = operations.select_rows(packed.cache, rows)
+    return PackedCache.of(operations.sharing_prompts(cache, copies, capacity))
+
+
+@program(static=(1,))
+def unshared(packed: PackedCache, capacity: int) -> PackedCache:
+    return packed.changed(operations.unshared, capacity)
+
+
 @program(donate_argnums=0)
 def put_rows(whole: tuple[PackedCache, Any], rows: Int[Array, " n"], part: Any) -> Any:
     """For a cache and a pytree of `[batch, ...]` arrays. Rows past the last are dropped."""

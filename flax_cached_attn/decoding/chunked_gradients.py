@@ -64,7 +64,10 @@ def _differentiate(body: _Body, primals: Any, tangents: Any) -> Any:
     final = entries(_scan(body, fixed, cache, chunks)[0])
 
     def with_final_slots(path: str, entry: Any) -> Any:
-        return entry.map_slots(_with_value, final[path]) if entry.resizable else entry
+        if not entry.resizable:
+            return entry
+        slots = (x.fields(entry.content_fields) for x in (entry, final[path]))
+        return entry.replace(**jax.tree.map(_with_value, *slots))
 
     def scan(fixed: list[Array], cache: Cache, chunks: Any) -> tuple[Cache, Any]:
         def step(cache: Cache, chunk: Any) -> tuple[Cache, Any]:

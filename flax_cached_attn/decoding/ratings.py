@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn.cache.entry import Cache
-from flax_cached_attn.cache.operations import select_rows
+from flax_cached_attn.cache.operations import select_rows, sharing_prompts
 from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.columns import first_columns, with_width
 from flax_cached_attn.decoding.chunked_gradients import scan_chunks
@@ -55,7 +55,7 @@ def rate_chunk(
     return PackedCache.of(cache), ratings
 
 
-@program(static=(7, 8, 9))
+@program(static=(7, 8, 9, 10))
 def rate_differentiably(
     runners: tuple[Runner, Runner],
     empty: PackedCache,
@@ -64,15 +64,21 @@ def rate_differentiably(
     tokens: Int[Array, "batch time"],
     lengths: Int[Array, " batch"],
     temperature: Temperature,
+    copies: int,
     prompt_chunk: int,
     chunk: int,
     entropy: bool,
 ) -> Ratings:
-    """Prefills the prompts with the first runner, forks them, and rates with the second."""
+    """Prefills the prompts with the first runner, forks them, and rates with the second.
+
+    If `copies` is over 1, so many adjacent rows share the keys of a prompt.
+    """
     cache, last = in_chunks(runners[0], empty.cache, *prompts, prompt_chunk)
     last = with_valid_ids(last, jnp.where(prompts[1][:, None], prompts[0], -1))
     if forks is not None:
-        cache, last = select_rows(cache, forks), last.map(lambda x: x[forks])
+        cache, last = select_rows(cache, forks[::copies]), last.map(lambda x: x[forks])
+    if copies > 1:
+        cache = sharing_prompts(cache, copies, tokens.shape[1])
     first = _rated(last.map(lambda x: x[:, None]), tokens[:, :1], temperature, entropy)
     if (time := tokens.shape[1]) == 1:
         return first

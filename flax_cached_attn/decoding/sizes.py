@@ -20,6 +20,8 @@ _GROWTH = 4
 _PASS_TOKENS_ON_CPU = 512
 _PASS_TOKENS_ON_ACCELERATOR = 8192
 _PASS_LOGITS = 2**26
+_LEAST_SHARED_ON_CPU = 64
+_LEAST_SHARED_ON_ACCELERATOR = 256
 
 # The most that idle rows may add to a cache.
 MAX_IDLE_BYTES = 2**30
@@ -38,10 +40,40 @@ def copies_of_each(name: str, value: Any, batch: int, maximum: int | None = None
     copies = count(name, value, maximum=maximum)
     if copies > 1 and batch * copies > MAX_FORKED_ROWS:
         raise ValueError(
-            f"`{name}={copies}` for {batch} prompts makes {batch * copies:,} rows, each with a "
-            f"cache of its own; the limit is {MAX_FORKED_ROWS:,}. Ask for fewer in one call."
+            f"`{name}={copies}` for {batch} prompts makes {batch * copies:,} rows, each with keys "
+            f"of its own; the limit is {MAX_FORKED_ROWS:,}. Ask for fewer in one call."
         )
     return copies
+
+
+def sharing_pays(prompt: int, new: int) -> bool:
+    """Whether rows that add `new` tokens to a prompt of this length should share its keys.
+
+    Sharing needs programs of its own, which a short prompt does not repay. On a GPU it also takes
+    XLA's attention in place of our kernel, so the prompt must be most of what a step reads.
+    """
+    if on_accelerator():
+        return prompt >= max(_LEAST_SHARED_ON_ACCELERATOR, new)
+    return prompt >= _LEAST_SHARED_ON_CPU
+
+
+def least_saved_by_stems(is_small: bool) -> int:
+    """How many tokens it must save to prefill the common starts of a batch by themselves."""
+    return 1024 if on_accelerator() or is_small else 256
+
+
+def copies_for(counts: Int[np.ndarray, " prompts"]) -> int:
+    """The most rows to a group, for prompts with so many rows each, that leave few rows idle.
+
+    A prompt with more rows is repeated for several groups.
+    """
+    sizes = range(int(counts.max()), 0, -1)
+    return next(n for n in sizes if (counts + -counts % n).sum() <= 1.25 * counts.sum())
+
+
+def own_slots(new: int) -> int:
+    """Those of a row that adds `new` tokens to a shared prompt."""
+    return bucket(new, 64)
 
 
 def batch_size(rows: int, is_small: bool) -> int:

@@ -73,7 +73,11 @@ def _beam_search(batch: Batch, num_beams: int, length_penalty: Any) -> Beams:
     runner, sampler = model.prepared(batch.runner.select(parents)), batch.sampler.select(parents)
     work = model.prefill(batch.runner, prompts, sizes.bucket(before), batch.versions[0])
     cache, last, *_ = finish(work)
-    cache = model.forked(cache, parents, longest := sizes.bucket(before + new))
+    longest = sizes.bucket(before + new)
+    if width > 1 and model.shares(prompts, new):
+        cache = model.forked(cache, batch.parents, sizes.own_slots(new), copies=width)
+    else:
+        cache = model.forked(cache, parents, longest)
     search = beams.start(
         sampler, last.logits, prompts.padded(longest).tokens, lengths, penalty, width
     )

@@ -23,6 +23,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _HasAux: TypeAlias = Annotated[
     bool, "Whether the model returns `(logits, aux)`, with a pytree of `[batch, time, ...]`."
 ]
+_PrefixCache: TypeAlias = Annotated[
+    PrefixCache | None, "Reuses, and stores, the keys of token prefixes."
+]
 _RowKwargs: TypeAlias = Annotated[
     Keywords, "Keyword arguments of `[batch, ...]`, which are forked with their rows."
 ]
@@ -101,9 +104,7 @@ class ContinuationOptions(PromptOptions, PenaltyOptions):
     cache: Annotated[
         Cache | None, "A cache that the prompts continue. It is copied, and stays usable."
     ] = None
-    prefix_cache: Annotated[
-        PrefixCache | None, "Reuses, and stores, the keys of token prefixes."
-    ] = None
+    prefix_cache: _PrefixCache = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -154,6 +155,7 @@ class ScoreOptions(PromptOptions):
     num_samples: Annotated[int, "Adjacent continuations for each prompt, from one prefill."] = 1
     temperature: Annotated[Numbers, "Divides the logits: one, or one for each prompt."] = 1.0
     entropy: Annotated[bool, "Whether to give the entropy at each token too."] = False
+    prefix_cache: _PrefixCache = None
     has_aux: _HasAux = False
 
 

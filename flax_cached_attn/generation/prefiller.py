@@ -1,5 +1,6 @@
 """One model's side of a generation on the host: its caches and its prefill."""
 
+import copy
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ from jaxtyping import Int
 from flax_cached_attn.cache import stacks
 from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.checks import is_traced, warn
+from flax_cached_attn.core.columns import first_columns
 from flax_cached_attn.core.sharding import keeping_layout
 from flax_cached_attn.decoding import caches, prefill, sizes
 from flax_cached_attn.decoding.prompts import Prompts
@@ -17,7 +19,9 @@ from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.errors import ModelContractError
 from flax_cached_attn.generation.checked_model import CheckedModel
 from flax_cached_attn.generation.pacing import SliceSizer
-from flax_cached_attn.prefix.store import Context
+from flax_cached_attn.generation.stems import Stems
+from flax_cached_attn.kernels import dispatch
+from flax_cached_attn.prefix.store import Context, PrefixCache
 
 Result = TypeVar("Result")
 # Work that pauses between its runs on the device, and then returns a result.
@@ -31,7 +35,7 @@ class Prefilled(NamedTuple):
 
     Attributes:
         last: The outputs for each prompt's last token.
-        reused: The tokens of each that did not have to be fed.
+        reused: The tokens of each that a prefix cache or the rows of an engine gave.
         contexts: Under which a prefix cache files each row.
     """
 
@@ -43,6 +47,8 @@ class Prefilled(NamedTuple):
 
 class Prefiller(CheckedModel):
     """Makes a checked model's caches, and feeds it prompts."""
+
+    _for_stems: "Prefiller | None" = None
 
     def capacity(self, width: int) -> int:
         """Of the cache for rows of up to `width` tokens."""
@@ -60,6 +66,9 @@ class Prefiller(CheckedModel):
     def empty(self, batch: int, width: int) -> PackedCache:
         anchor = self._placement.anchor()
         return caches.empty_cache(self.info, batch, self.capacity(width), self.split, anchor)
+
+    def cache_types(self, batch: int, width: int) -> PackedCache:
+        return PackedCache.of_agreeing(self.info.cache_types(batch, self.capacity(width)))
 
     def with_groups(self, cache: PackedCache, prompts: Prompts) -> PackedCache:
         if prompts.prefix_lengths is None and prompts.block_ids is None:
@@ -90,21 +99,24 @@ class Prefiller(CheckedModel):
         """
         if shared is None and chunk is None and self._is_short(prompts):
             return self._short_prefill(runner, prompts, self.capacity(width))
+        stems = self._stems(runner, prompts) if shared is None and chunk is None else None
         runner, given, prompts = self.prepared(runner), prompts, prompts.padded(width)
-        (cache, reused), contexts = self.start(runner, prompts, width, version, shared)
+        (cache, held), contexts = self.start(runner, prompts, width, version, shared)
+        reused = held
+        if stems is not None and stems.saved > held.sum():
+            del cache
+            cache, reused = yield from self._after_stems(runner, prompts, stems, width, version)
+            held = stems.lengths
         cache, sizer = self.with_groups(cache, prompts), sizer or SliceSizer.for_model(self.info)
-        longest = (
-            given.longest if is_traced(prompts.lengths) else int((prompts.lengths - reused).max())
-        )
-        rows, chunk = (len(prompts), chunk) if chunk else self._shape_of_a_pass(given, longest)
+        rest = given if is_traced(given.lengths) else given.replace(lengths=given.lengths - held)
+        longest = rest.longest
+        rows, chunk = (len(prompts), chunk) if chunk else self._shape_of_a_pass(rest)
         chunk = self.unbroken(given, chunk)
         if rows == len(prompts):
-            cache, last = yield from self._feed(
-                runner, prompts, cache, reused, chunk, longest, sizer
-            )
+            cache, last = yield from self._feed(runner, prompts, cache, held, chunk, longest, sizer)
         else:
             last = self._placement.adopt(prefill.unknown_outputs(self.info, len(prompts), np))
-            order = np.argsort(reused - prompts.lengths, kind="stable")[
+            order = np.argsort(held - prompts.lengths, kind="stable")[
                 : prompts.lengths.astype(bool).sum()
             ]
             for first in range(0, len(order), rows):
@@ -112,13 +124,46 @@ class Prefiller(CheckedModel):
                 some = np.resize(order[first : first + rows], rows).astype(np.int32)
                 targets = np.where(np.arange(rows) < len(order) - first, some, len(prompts))
                 part = caches.copy_rows(cache, some, None, self.capacity(width), self.split)
-                arguments = runner.select(some), prompts.select(some), part, reused[some]
+                arguments = runner.select(some), prompts.select(some), part, held[some]
                 done = yield from self._feed(*arguments, chunk, longest, sizer)
                 jax.block_until_ready(done[1])  # so that no more than one group's cache is held
                 cache, last = caches.put_rows((cache, last), targets, done)
         if any(contexts):
             self.remember(cache, contexts, prompts.rows())
         return Prefilled(cache, last, reused, contexts)
+
+    def keep_stems(self, max_bytes: int) -> None:
+        """Lets each later prefill use the stems of those before it, as a prefix cache would."""
+        if self._store is None:
+            self._for_stems = copy.copy(self)
+            self._for_stems._store = PrefixCache(max_bytes)
+
+    def _stems(self, runner: Runner, prompts: Prompts) -> Stems | None:
+        """Those worth computing once, if a token's keys depend only on the tokens before it."""
+        info = self.info
+        groups = prompts.kwargs, prompts.prefix_lengths, prompts.block_ids
+        if self._has_fixed_batch or self._cache is not None or info.sees_ahead:
+            return None
+        if jax.tree.leaves(groups):
+            return None
+        return Stems.of(prompts, runner.row_kwargs, sizes.least_saved_by_stems(info.is_small))
+
+    def _after_stems(
+        self, runner: Runner, prompts: Prompts, stems: Stems, width: int, version: Any
+    ) -> Paused[tuple[PackedCache, Int[np.ndarray, " batch"]]]:
+        """A cache in which each row holds its stem, and how much of that a prefix cache gave."""
+        count, longest = len(stems.sources), int(stems.lengths.max())
+        sources = np.resize(stems.sources, self.padded_size(count, sizes.bucket(longest)))
+        lengths = np.where(np.arange(len(sources)) < count, stems.lengths[sources], 0)
+        own = prompts.select(sources).padded(longest)
+        own = Prompts(first_columns(own.tokens, lengths), lengths.astype(np.int32))
+        done = yield from (self._for_stems or self).prefill(
+            runner.select(sources), own, sizes.bucket(longest), version
+        )
+        cache = caches.copy_rows(
+            done.cache, stems.numbers, stems.lengths, self.capacity(width), self.split
+        )
+        return cache, np.minimum(done.reused[stems.numbers], stems.lengths)
 
     def remember(self, cache: PackedCache, contexts: Sequence[Any], rows: list[Any]) -> None:
         """Offers the prefix cache each row that has a context, and holds these tokens."""
@@ -127,11 +172,29 @@ class Prefiller(CheckedModel):
         if self._store is not None and known and not any(s.has_changed() for s in known.statics):
             self._store._store(cache.cache, contexts, rows)
 
-    def forked(self, cache: PackedCache, rows: Int[np.ndarray, " n"], width: int) -> PackedCache:
-        """A cache of these rows of another, for up to `width` tokens."""
-        return caches.copy_rows(
-            cache, rows.astype(np.int32), None, self.capacity(width), self.split
+    def shares(self, prompts: Prompts, new: int) -> bool:
+        """Whether rows that add `new` tokens to one of these prompts are to share its keys."""
+        info = self.info
+        is_able = (
+            self.is_proved
+            and not (self._proof and self._proof.sees_slots)
+            and not (self.split or self._placement.mesh or info.mapped)
+            and any(entry.resizable for entry in info.entries.values())
+            and dispatch.reads_shared_prompts(info.backend)
         )
+        return is_able and sizes.sharing_pays(self.held + prompts.longest, new)
+
+    def forked(
+        self, cache: PackedCache, rows: Int[np.ndarray, " n"], width: int, copies: int = 1
+    ) -> PackedCache:
+        """A cache of these rows of another, each with slots of its own for `width` tokens.
+
+        With `copies`, so many adjacent rows continue each of them, and share the keys that it has.
+        """
+        rows, capacity = rows.astype(np.int32), self.capacity(width)
+        if copies > 1:
+            return caches.share_rows(cache, rows, copies, capacity)
+        return caches.copy_rows(cache, rows, None, capacity, self.split)
 
     def returned(self, cache: PackedCache, width: int, longest: int) -> Any:
         """The cache for the caller, in the capacity that they chose if it holds `longest`."""
@@ -203,14 +266,17 @@ class Prefiller(CheckedModel):
         done = self.in_width(feed, min(sizes.SHORT_PROMPT, capacity), prompts.longest)
         return Prefilled(*done, np.zeros(len(prompts), np.int32), [None] * len(prompts))
 
-    def _shape_of_a_pass(self, prompts: Prompts, longest: int) -> tuple[int, int]:
-        """Its rows and its tokens. A few rows at a time may save much padding."""
-        batch, info = len(prompts), self.info
+    @property
+    def _has_fixed_batch(self) -> bool:
+        """Whether the rows of a batch can be fed only all together."""
+        info, is_placed = self.info, self._traced or self._placement.mesh
+        return bool(is_placed or info.is_random or not info.takes_any_batch)
+
+    def _shape_of_a_pass(self, prompts: Prompts) -> tuple[int, int]:
+        """Its rows and its tokens, to feed these lengths. A few rows at a time may save padding."""
+        batch, info, longest = len(prompts), self.info, prompts.longest
         whole = batch, self.chunk_width(longest, batch)
-        is_fixed = (
-            self._traced or self._placement.mesh or info.is_random or not info.takes_any_batch
-        )
-        if is_fixed or batch == 1:
+        if self._has_fixed_batch or batch == 1:
             return whole
         lengths = prompts.lengths[prompts.lengths > 0]
         rows, chunk = sizes.group_shape(batch, float(np.median(lengths)))

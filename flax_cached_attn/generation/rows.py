@@ -56,12 +56,18 @@ class Rows:
         self._models = [model for model in (self.target, self.draft) if model]
         infos, limit = [model.info for model in self._models], self.target.limit
         self.num_drafts = checked_draft_length(like.options.draft, infos, limit)
+        # The models in whose caches the samples of a prompt share its keys.
+        self._sharing: list[Prefiller] = []
         if size is None or width is None:
             self.check(like)
+            self._new = int(like.limits.max())
+            if like.copies > 1:
+                self._sharing = [x for x in self._models if x.shares(like.prompts, self._new)]
             before, backend = self.target.held + like.prompts.longest, infos[0].step_backend
-            self._longest = before + int(like.limits.max())
+            self._longest = before + self._new
             self.widths = sizes.stage_widths(before, self._longest, backend, like.traced)
             self.size = self._padded(like, len(like))
+            self.size -= self.size % like.copies if self._sharing else 0
         else:
             self.size, self.widths = size, [width]
         self.inputs: Any = None
@@ -112,12 +118,11 @@ class Rows:
             self._compile_ahead(batch, new, tokens, parents)
 
         def prefill(model: Prefiller, runner: Any, prompts: Prompts, shared: Any) -> Paused[Any]:
-            own = width if batch.copies == 1 else sizes.bucket(model.held + prompts.longest)
+            own = self._width_of_prefill(model, batch)
             done = yield from model.prefill(
                 runner, prompts, own, batch.versions[0], shared=shared, **pacing
             )
-            cache = done.cache if batch.copies == 1 else model.forked(done.cache, parents, width)
-            return done._replace(cache=cache)
+            return done._replace(cache=self._forked(model, done.cache, parents, batch.copies))
 
         done = yield from prefill(self.target, batch.runner, prompts, shared)
         if rows is None and self._loop_draws_first:
@@ -204,12 +209,14 @@ class Rows:
 
     def result(self, batch: Batch, cut_short: bool = False) -> Generation:
         """Of the batch that was started. With `cut_short`, its rows end where they are."""
-        cache, count = None, len(batch)
+        cache, count, has_store = None, len(batch), batch.options.prefix_cache is not None
         if cut_short:
             self._end(np.ones(self.size, bool))
             for _ in self.slices(SliceSizer()) if self.inputs.flush else ():
                 pass
-        if batch.options.prefix_cache is not None:
+        if self.target in self._sharing and (self.inputs.flush or has_store):
+            self._unshare()
+        if has_store:
             self.release(np.ones(self.size, bool))
         with self.placement.active():
             seen = jax.tree.map(lambda leaf: leaf[:count], self.read())
@@ -260,6 +267,32 @@ class Rows:
             return rows
         return min(model.padded_size(rows, self.widths[-1]) for model in self._models)
 
+    def _width_of_prefill(self, model: Prefiller, batch: Batch) -> int:
+        if batch.copies == 1:
+            return self.widths[0]
+        return sizes.bucket(model.held + batch.prompts.longest)
+
+    def _own_slots(self, model: Prefiller) -> int:
+        """For how many tokens each row of the model's cache now needs slots of its own."""
+        width = self.widths[0]
+        return min(width, sizes.own_slots(self._new)) if model in self._sharing else width
+
+    def _forked(
+        self, model: Prefiller, cache: PackedCache, parents: Int[np.ndarray, " n"], copies: int
+    ) -> PackedCache:
+        """The rows' cache, from that of their prompts."""
+        if copies == 1:
+            return cache
+        together = copies if model in self._sharing else 1
+        return model.forked(cache, parents[::together], self._own_slots(model), together)
+
+    def _unshare(self) -> None:
+        """Gives the target an ordinary cache, which is what a caller and a prefix cache take."""
+        self._sharing.remove(self.target)
+        with self.placement.active():
+            whole = caches.unshared(self.caches[0], self.target.capacity(self.widths[0]))
+        self.caches = whole, self.caches[1]
+
     def _inputs_for(self, batch: Batch, parents: Int[np.ndarray, " n"]) -> LoopInputs:
         def forked(model: Any, runner: Any) -> Any:
             return model and model.prepared(runner if batch.copies == 1 else runner.select(parents))
@@ -289,6 +322,10 @@ class Rows:
             sampler.skips_unused,
             sampler.top_logprobs,
             self.num_drafts,
+            *[
+                (batch.copies, self._width_of_prefill(x, batch), self._own_slots(x))
+                for x in self._sharing
+            ],
         )
         is_placed = placement.mesh or placement.device or batch.options.cache is not None
         has_groups = prompts.prefix_lengths is not None or prompts.block_ids is not None
@@ -304,10 +341,16 @@ class Rows:
         else:
             loop.begin.compile_ahead(sampler, tokens, prompts.lengths, last, parents)
             state = jax.eval_shape(loop.begin, sampler, tokens, prompts.lengths, last, parents)
-        empty = tuple(
-            x and PackedCache.of_agreeing(x.info.cache_types(self.size, x.capacity(self.widths[0])))
-            for x in (self.target, self.draft)
-        )
+
+        def types_of_cache(model: Prefiller) -> PackedCache:
+            if model not in self._sharing:
+                return model.cache_types(self.size, self.widths[0])
+            prefilled = model.cache_types(len(prompts), self._width_of_prefill(model, batch))
+            return jax.eval_shape(
+                lambda x: self._forked(model, x, parents, batch.copies), prefilled
+            )
+
+        empty = tuple(x and types_of_cache(x) for x in (self.target, self.draft))
         loop.decode.compile_ahead(inputs, empty, state, *np.zeros(3, np.int32))
 
     def _replace(
@@ -345,7 +388,7 @@ class Rows:
     def _grow(self) -> None:
         del self.widths[0]
         capacities = tuple(
-            x.capacity(self.widths[0]) for x in (self.target, self.draft or self.target)
+            x.capacity(self._own_slots(x)) for x in (self.target, self.draft or self.target)
         )
         with self.placement.active():
             self.caches, self.state = loop.grow(self.caches, self.state, self.widths[0], capacities)

@@ -10,7 +10,6 @@ from jaxtyping import Float, Int
 from flax_cached_attn.core.checks import (
     as_array,
     integers,
-    is_key,
     is_traced,
     numpy_for,
     per_row,
@@ -23,6 +22,7 @@ from flax_cached_attn.decoding import ratings, sizes
 from flax_cached_attn.decoding.prompts import Prompts
 from flax_cached_attn.decoding.ratings import Ratings
 from flax_cached_attn.decoding.result import Scores
+from flax_cached_attn.generation import stems
 from flax_cached_attn.generation.batch import Batch, with_batch
 from flax_cached_attn.generation.options import (
     GenerateOptions,
@@ -34,6 +34,9 @@ from flax_cached_attn.generation.options import (
 from flax_cached_attn.generation.prefiller import Prefiller, finish
 from flax_cached_attn.model.protocol import Variables
 from flax_cached_attn.sampling.row_options import stack_padded
+
+# The slices of one call keep about so many of the longest prompt's worth of stems for one another.
+_KEPT_STEMS = 4
 
 
 @overload
@@ -56,8 +59,9 @@ def score(
 ) -> Scores:
     """How likely the model finds each continuation after its prompt.
 
-    Equal prompts are prefilled once; if they are traced, that needs `num_samples`. It works under
-    `jit` and `grad`. Logits are computed a chunk at a time, in the backward pass too.
+    Equal prompts are prefilled once, and so is what different prompts start with. It works under
+    `jit` and `grad`, where only equal prompts are, and traced ones only by `num_samples`. Logits
+    are computed a chunk at a time, in the backward pass too.
 
     Args:
         model: A linen or NNX module, as for `generate`.
@@ -66,7 +70,8 @@ def score(
         continuations: Lists of ids, or an array: `num_samples` for each prompt.
     """
     own = ScoreOptions(**options)
-    shared = GenerateOptions.among(options, PromptOptions).replace(has_aux=own.has_aux)
+    shared = GenerateOptions.among(options, PromptOptions)
+    shared = shared.replace(has_aux=own.has_aux, prefix_cache=own.prefix_cache)
     others = continuations, own.continuation_lengths, own.temperature, own.num_samples, own.entropy
     return with_batch(_score, model, variables, prompts, 0, shared, *others, differentiable=True)
 
@@ -104,15 +109,21 @@ def _score(
     if batch.traced:
         rated = _rate_differentiably(model, batch, pairs, bool(entropy))
     else:
-        # Many pairs go in slices, in each of which the prompts are about as long.
+        # Many pairs go in slices, in each of which the prompts start alike and are about as long.
         lengths = batch.prompts.lengths[parents]
         size = (
             sizes.rows_to_score(int((lengths + following.lengths).max()))
             if is_free
             else len(parents)
         )
-        order = np.lexsort((parents, -lengths)) if is_free else np.arange(len(parents))
+        order = np.arange(len(parents))
+        if is_free:
+            order = np.lexsort((parents, -lengths, _families(batch.prompts)[parents]))
         slices = np.split(order, range(size, len(order), size))
+        if len(slices) > 1:
+            model.keep_stems(
+                _KEPT_STEMS * model.info.bytes_of_a_row(sizes.bucket(int(lengths.max())))
+            )
         parts = [_rate(model, batch, pairs.select(rows), bool(entropy)) for rows in slices]
         rated = jax.tree.map(lambda *x: np.concatenate(x)[order.argsort()], *parts)
     scores = _scores(rated, following.lengths)
@@ -126,45 +137,66 @@ def _score(
     return batch.placement.hand_back(scores)
 
 
-def _forked(model: Prefiller, batch: Batch, pairs: _Pairs, pads: bool) -> tuple[Batch, _Pairs]:
-    """The distinct prompts, and pairs that name those. With `pads`, in sizes from the ladder."""
-    distinct, forks = np.unique(pairs.parents, return_inverse=True)
-    pairs, width = (
-        pairs._replace(parents=forks.astype(np.int32)),
-        batch.prompts.longest + pairs.following.longest,
-    )
-    prompts, rows = (
-        model.padded_size(len(x), width) if pads else len(x) for x in (distinct, forks)
-    )
-    if rows > len(forks):
-        pairs = pairs.select(np.resize(np.arange(len(forks)), rows))
-        lengths = pairs.following.lengths * (np.arange(rows) < len(forks)).astype(np.int32)
+class _Rows(NamedTuple):
+    """The rows that rate some pairs. Those that have none are idle.
+
+    Attributes:
+        batch: Of the distinct prompts.
+        pairs: One for each row, which names a prompt of `batch`.
+        places: The row of each pair that was given.
+        copies: So many adjacent rows share the keys of a prompt. With 1, each has its own.
+    """
+
+    batch: Batch
+    pairs: _Pairs
+    places: Int[np.ndarray, " n"]
+    copies: int
+
+    @classmethod
+    def of(cls, model: Prefiller, batch: Batch, given: _Pairs, pads: bool) -> "_Rows":
+        """With `pads`, the numbers of prompts and of rows come from the ladder."""
+        distinct, forks, counts = np.unique(given.parents, return_inverse=True, return_counts=True)
+        new = given.following.longest
+        shares = model.shares(batch.of_prompts(distinct).prompts, new)
+        copies = sizes.copies_for(counts) if shares else 1
+        # Each prompt's pairs take the first rows of its groups.
+        idle_before = np.cumsum(-counts % copies) - -counts % copies
+        places = np.argsort(np.argsort(forks, kind="stable")) + idle_before[forks]
+        prompts, rows = len(distinct), int((counts + -counts % copies).sum())
+        if pads:
+            width = batch.prompts.longest + new
+            prompts, rows = (model.padded_size(n, width) for n in (prompts, rows))
+            rows -= rows % copies
+        # An idle row repeats the last pair before it.
+        sources = np.argsort(places)[np.searchsorted(np.sort(places), np.arange(rows), "right") - 1]
+        pairs = given._replace(parents=forks.astype(np.int32)).select(sources)
+        lengths = pairs.following.lengths * np.isin(np.arange(rows), places).astype(np.int32)
         pairs = pairs._replace(following=pairs.following.replace(lengths=lengths))
-    # An idle prompt would have NaN logits, which could reach a gradient.
-    return batch.of_prompts(
-        np.resize(distinct, prompts) if batch.traced else distinct, prompts
-    ), pairs
+        # An idle prompt would have NaN logits, which could reach a gradient.
+        numbers = np.resize(distinct, prompts) if batch.traced else distinct
+        return cls(batch.of_prompts(numbers, prompts), pairs, places, copies)
 
 
 def _rate(model: Prefiller, batch: Batch, given: _Pairs, entropy: bool) -> Ratings:
     """On the host, a chunk at a time."""
-    batch, (forks, following, temperature) = _forked(model, batch, given, pads=True)
+    batch, (forks, following, temperature), places, copies = _Rows.of(model, batch, given, True)
     before, rest = batch.prompts.longest, max(following.longest - 1, 0)
-    cache, last, *_ = finish(model.prefill(batch.runner, batch.prompts, sizes.bucket(before)))
-    cache = model.forked(cache, forks, sizes.bucket(before + rest + 1))
-    runner, chunk = (
-        model.prepared(batch.runner.select(forks)),
-        model.chunk_width(rest, len(forks), True),
-    )
-    tokens, as_before = with_width(following.tokens, rest + chunk + 1), keeping_layout(cache)
+    work = model.prefill(batch.runner, batch.prompts, sizes.bucket(before), batch.versions[0])
+    cache, last, *_ = finish(work)
+    chunk = model.chunk_width(rest, len(forks), all_logits=True)
+    tokens = with_width(following.tokens, rest + chunk + 1)
     parts = [ratings.rate_first(last, forks, tokens[:, :1], temperature, entropy)]
+    if rest:
+        width = sizes.own_slots(rest) if copies > 1 else sizes.bucket(before + rest + 1)
+        cache = model.forked(cache, forks[::copies], width, copies)
+    runner, as_before = model.prepared(batch.runner.select(forks)), keeping_layout(cache)
     for i in range(0, rest, chunk):
         some = tokens[:, i : i + chunk + 1], following.lengths - 1 - i
         cache, part = ratings.rate_chunk(runner, as_before(cache), *some, temperature, entropy)
         parts.append(jax.tree.map(to_host, part))
 
     def joined(*columns: Any) -> np.ndarray:
-        whole = np.concatenate([*map(to_host, columns)], axis=1)[: len(given.parents)]
+        whole = np.concatenate([*map(to_host, columns)], axis=1)[places]
         return with_width(whole, following.tokens.shape[1])
 
     return jax.tree.map(joined, *parts)
@@ -173,7 +205,7 @@ def _rate(model: Prefiller, batch: Batch, given: _Pairs, entropy: bool) -> Ratin
 def _rate_differentiably(model: Prefiller, batch: Batch, given: _Pairs, entropy: bool) -> Ratings:
     """In one program. Outside `jit`, its shapes come from the ladder, so that it is reused."""
     pads, time = not under_jit(), given.following.tokens.shape[1]
-    batch, (forks, following, temperature) = _forked(model, batch, given, pads)
+    batch, (forks, following, temperature), places, copies = _Rows.of(model, batch, given, pads)
     before, after = batch.prompts.longest, time
     if pads:
         before, after = (model.capacity(sizes.bucket(n, 32)) for n in (before, after))
@@ -183,19 +215,23 @@ def _rate_differentiably(model: Prefiller, batch: Batch, given: _Pairs, entropy:
     prompt_chunk = model.unbroken(prompts, prompt_chunk)
     chunk = sizes.even_chunk(after - 1, model.chunk_width(after - 1, len(forks), all_logits=True))
     runners = batch.runner.with_prompts(prompts), batch.runner.select(forks)
+    empty = model.empty(len(prompts), before if copies > 1 else before + after)
     rated = ratings.rate_differentiably(
         tuple(map(model.prepared, runners)),
-        model.with_groups(model.empty(len(prompts), before + after), prompts),
+        model.with_groups(empty, prompts),
         (prompts.tokens, prompts.lengths),
         None if not pads and np.array_equal(forks, np.arange(len(prompts))) else forks,
         with_width(following.tokens, after),
         following.lengths,
         temperature,
+        copies,
         prompt_chunk,
         chunk,
         entropy,
     )
-    return jax.tree.map(lambda leaf: leaf[: len(given.parents), :time], rated)
+    is_in_order = np.array_equal(places, np.arange(len(places)))
+    rows = slice(len(places)) if is_in_order else places
+    return jax.tree.map(lambda leaf: leaf[rows, :time], rated)
 
 
 def _scores(rated: Ratings, lengths: Any) -> Scores:
@@ -240,10 +276,15 @@ def _continuations(given: Any, lengths: Any, batch: int) -> Prompts:
 def _first_equal_prompts(batch: Batch) -> Int[np.ndarray, " batch"]:
     """For each row, the first with the same prompt and arguments, as far as that can be seen."""
     prompts = batch.prompts
-    arrays = jax.tree.leaves((prompts.replace(tokens=None), batch.runner.row_kwargs))
-    has_keys = any(map(is_key, arrays))
-    if is_traced(prompts, arrays) or has_keys:
+    if is_traced(prompts):
         return np.arange(len(prompts))
-    arrays, first = [prompts.rows(), *map(to_host, arrays)], dict[bytes, int]()
-    keys = (b"".join(array[row].tobytes() for array in arrays) for row in range(len(prompts)))
-    return np.array([first.setdefault(key, row) for row, key in enumerate(keys)])
+    arrays = prompts.replace(tokens=None), batch.runner.row_kwargs
+    return stems.first_equal_rows(len(prompts), arrays, prompts.rows())
+
+
+def _families(prompts: Prompts) -> Int[np.ndarray, " batch"]:
+    """A number for the prompts that may have a stem in common, and -1 for all that have none."""
+    starts = [row[: stems.SHORTEST] for row in prompts.rows()]
+    first = stems.first_equal_rows(len(prompts), None, starts)
+    whole = stems.first_equal_rows(len(prompts), None, prompts.rows())
+    return np.where(np.isin(first, first[first != whole]), first, -1)

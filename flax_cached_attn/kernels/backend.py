@@ -94,6 +94,8 @@ class Attend(abc.ABC):
         terms = {"bias": call.bias, "sinks": call.sinks}
         if not mapped.is_shared(terms):  # A kernel has one bias and one set of sinks for all rows.
             return None
+        if call.prompts is not None:
+            return None
         # Each call would need its own copy of a shared cache or of a large shared mask, whereas
         # XLA reads them once for all the calls.
         has_large_mask = call.mask is not None and time > SHORT_CHUNK and call.mask.shape[-2] > 1

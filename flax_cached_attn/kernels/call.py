@@ -35,7 +35,7 @@ def bias_distances(
 
     Args:
         time: The number of queries in a row.
-        capacity: That of the cache, plus `time` if the cache does not hold the queries' tokens.
+        capacity: As `Call.most_keys`.
         window: The layer's window.
         sees_ahead: Whether the call has `ahead`.
     """
@@ -63,6 +63,31 @@ class Stored:
     data: Shaped[Array, "batch capacity kv_heads dim"]
     scale: Float[Array, "batch capacity kv_heads"] | None = None
     straight_through: Float[Array, "batch time kv_heads dim"] | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SharedPrompts:
+    """The keys and values of prompts that are each continued by `batch / prompts` adjacent rows.
+
+    They are never written to, so they are laid out as a matmul reads them, with the heads before
+    the slots: `[prompts, kv_heads, slots, dim]`.
+
+    Attributes:
+        lengths: How many tokens of its prompt each row holds.
+    """
+
+    key: Stored
+    value: Stored
+    lengths: Int[Array, " batch"]
+
+    @property
+    def slots(self) -> int:
+        return self.key.data.shape[2]
+
+    @property
+    def filled(self) -> Bool[Array, "batch slots"]:
+        return jnp.arange(self.slots, dtype=jnp.int32)[None] < self.lengths[:, None]
 
 
 @jax.tree_util.register_dataclass
@@ -94,6 +119,8 @@ class Call:
         behind: The most earlier tokens that each query sees.
         unstored: The keys and values of the queries' own tokens, if the cache ends before them.
             `copies.in_one_buffer` gives the same call without them, which the methods here need.
+        prompts: Tokens that come before those in the cache, and that every query of a row sees.
+            Slots and `offsets` then count from the end of the row's prompt.
         uncached: Says that the keys are the queries' own tokens: `capacity` is `time`, and
             `offsets` are 0. A kernel may then skip keys by a plan that is fixed when compiling.
     """
@@ -109,6 +136,7 @@ class Call:
     ahead: Int[Array, "batch time"] | None = None
     behind: Int[Array, "batch time"] | None = None
     unstored: tuple[Stored, Stored] | None = None
+    prompts: SharedPrompts | None = None
     mask_is_over_new_tokens: bool = dataclasses.field(default=False, metadata=_STATIC)
     uncached: bool = dataclasses.field(default=False, metadata=_STATIC)
     window: int | None = dataclasses.field(default=None, metadata=_STATIC)
@@ -119,6 +147,12 @@ class Call:
     @property
     def capacity(self) -> int:
         return self.key.data.shape[1]
+
+    @property
+    def most_keys(self) -> int:
+        """How many a row can have, in the cache and outside it."""
+        unstored = 0 if self.unstored is None else self.query.shape[1]
+        return self.capacity + unstored + (0 if self.prompts is None else self.prompts.slots)
 
     @property
     def kv_heads(self) -> int:
@@ -148,9 +182,11 @@ class Call:
     def check(self) -> None:
         """Raises if a field does not fit the others, where a kernel would clamp its indices."""
         _, time, heads, _ = self.query.shape
+        hides_earlier = self.mask is not None and not self.mask_is_over_new_tokens
+        if self.prompts is not None and (hides_earlier or self.window or self.behind is not None):
+            raise ValueError("A window, segments or a mask over the slots cannot hide `prompts`.")
         if self.bias is not None:
-            keys = self.capacity + (0 if self.unstored is None else time)
-            reach = _reach(time, keys, self.window, self.ahead is not None)
+            reach = _reach(time, self.most_keys, self.window, self.ahead is not None)
             if self.bias.shape != (shape := (heads, sum(reach) + 1)):
                 raise ValueError(f"This call needs a `bias` of {shape}, not {self.bias.shape}.")
         if self.sinks is not None and self.sinks.shape != (heads,):

@@ -192,6 +192,36 @@ def in_one_buffer(call: Call) -> Call:
     return dataclasses.replace(call, offsets=offsets, **changes)
 
 
+def with_own_prompts(call: Call) -> Call:
+    """The call with a copy of its prompt in each row of the cache."""
+    if (prompts := call.prompts) is None:
+        return call
+    key, value = (
+        after_prompts(shared, own, prompts.lengths)
+        for shared, own in ((prompts.key, call.key), (prompts.value, call.value))
+    )
+    offsets = call.offsets + prompts.lengths
+    return dataclasses.replace(call, key=key, value=value, offsets=offsets, prompts=None)
+
+
+def after_prompts(prompts: Stored, own: Stored, lengths: Int[Array, "*stack batch"]) -> Stored:
+    """Rows that each hold `lengths` tokens of their shared prompt, and then their own."""
+    axis = lengths.ndim  # that of the slots
+
+    def joined(shared: Array, own: Array) -> Array:
+        shared = shared.swapaxes(axis, axis + 1)
+        shared = shared.repeat(own.shape[axis - 1] // shared.shape[axis - 1], axis - 1)
+        both = jnp.concatenate([shared, own], axis)
+        slots = lax.broadcasted_iota(jnp.int32, both.shape[: axis + 1], axis)
+        later = slots - lengths[..., None]
+        sources = jnp.where(later < 0, slots, later + shared.shape[axis])
+        sources = jnp.expand_dims(sources, range(axis + 1, own.ndim))
+        return jnp.take_along_axis(both, sources, axis, mode="clip")
+
+    whole = jax.tree.map(joined, prompts, Stored(own.data, own.scale))
+    return Stored(whole.data, whole.scale, own.straight_through)
+
+
 def take(
     table: Shaped[Array, "rows *rest"], ids: Int[Array, "*ids"], backend: str = "auto"
 ) -> Array:

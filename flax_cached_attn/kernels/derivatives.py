@@ -6,7 +6,7 @@ trip counts, so it also has forward, batched and higher derivatives.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,11 +18,13 @@ from flax_cached_attn.kernels import reference
 from flax_cached_attn.kernels.call import Call
 from flax_cached_attn.kernels.copies import in_one_buffer
 from flax_cached_attn.kernels.lowering import Target
+from flax_cached_attn.kernels.partial_sums import bias_for_prompts, by_prompt
 
 # Causal attention runs as this many loops, each over the keys up to its own last query. Four do
 # five eighths of the arithmetic of one; more would save little, and each has to be compiled.
 _CAUSAL_LOOPS = 4
 _FEWEST_QUERIES = 32
+_SCORE, _WEIGH = "bkrd,bksd->bkrs", "bkrs,bksd->bkrd"
 
 
 class Plan(NamedTuple):
@@ -68,19 +70,28 @@ def attend(call: Call, plan: Plan | None = None) -> Float[Array, "batch time hea
     query = query.reshape(batch, blocks, size, heads, key_dim).transpose(1, 0, 3, 2, 4)
     query = query.reshape(blocks, batch, call.kv_heads, -1, key_dim)
     key, value = key.swapaxes(1, 2), value.swapaxes(1, 2)
+    prompts = _decoded_prompts(call)
 
     outputs = []
     for first, stop, keys in _loops(call, size, blocks):
         # A block may read a window of the keys, but none after the loop's last query.
         end = min(max(stop * size, keys), call.capacity)
         block = functools.partial(
-            _block, call, plan, size, keys, key[:, :, :end], value[:, :, :end]
+            _block, call, plan, size, keys, prompts, key[:, :, :end], value[:, :, :end]
         )
         starts = jnp.arange(first, stop, dtype=jnp.int32) * size
         outputs.append(lax.map(jax.checkpoint(block), (starts, query[first:stop])))
     output = jnp.concatenate(outputs).reshape(blocks, batch, heads, size, -1)
     output = output.transpose(1, 0, 3, 2, 4).reshape(batch, blocks * size, heads, -1)[:, :time]
     return jnp.where(reference.real_queries(call), output, 0).astype(call.query.dtype)
+
+
+def _decoded_prompts(call: Call) -> list[Float[Array, "prompts kv_heads slots dim"]]:
+    """The keys and the values of any shared prompts in `score_dtype`, with zeros where stale."""
+    if (prompts := call.prompts) is None:
+        return []
+    live = prompts.filled.reshape(len(prompts.key.data), -1, prompts.slots).any(1)[:, None, :, None]
+    return [reference.decoded(x, live, call.score_dtype) for x in (prompts.key, prompts.value)]
 
 
 def _is_triangular(call: Call) -> bool:
@@ -93,7 +104,7 @@ def _block_size(call: Call, plan: Plan) -> int:
     keys = (
         min(call.capacity, 2 * call.window)
         if _is_triangular(call) and call.window
-        else call.capacity
+        else call.most_keys
     )
     scores_per_query = (batch if isinstance(batch, int) else 1) * heads * keys
     size = plan.most_queries
@@ -119,6 +130,7 @@ def _block(
     plan: Plan,
     size: int,
     keys: int,
+    prompts: list[Float[Array, "prompts kv_heads prompt_slots dim"]],
     key: Float[Array, "batch kv_heads slots key_dim"],
     value: Float[Array, "batch kv_heads slots value_dim"],
     inputs: tuple[Int[Array, ""], Float[Array, "batch kv_heads rows key_dim"]],
@@ -133,16 +145,26 @@ def _block(
         slots += first
 
     matmul = functools.partial(_matmul, plan.operand, call.precision)
-    scores = matmul("bkrd,bksd->bkrs", query, key).reshape(batch, heads, size, keys)
-    scores = call.capped(scores * call.scale)
-    if call.bias is not None:
-        scores += call.bias_at(queries, slots)
     # Tied to `start`, or JAX moves a whole block of this constant out of the loop, into memory.
-    hidden = start.astype(scores.dtype) - jnp.inf
-    scores = jnp.where(call.visible(queries, slots), scores, hidden)
+    hidden = start.astype(call.score_dtype) - jnp.inf
+
+    def scores_from(products: Array, bias: Callable[[], Array], visible: Array) -> Array:
+        scores = call.capped(products.reshape(batch, heads, size, -1) * call.scale)
+        return jnp.where(visible, scores if call.bias is None else scores + bias(), hidden)
+
+    bias = functools.partial(call.bias_at, queries, slots)
+    scores = scores_from(matmul(_SCORE, query, key), bias, call.visible(queries, slots))
+    if call.prompts is not None:
+        bias = functools.partial(bias_for_prompts, call, queries)
+        products = by_prompt(matmul, _SCORE, query, prompts[0])
+        shared = scores_from(products, bias, call.prompts.filled[:, None, None])
+        scores = jnp.concatenate([scores, shared], axis=-1)
     sinks = -jnp.inf if call.sinks is None else call.sinks.astype(scores.dtype)[None, :, None, None]
-    weights = _softmax(scores, sinks)
-    return matmul("bkrs,bksd->bkrd", weights.reshape(*query.shape[:-1], keys), value)
+    weights = _softmax(scores, sinks).reshape(*query.shape[:-1], -1)
+    if call.prompts is None:
+        return matmul(_WEIGH, weights, value)
+    own, shared = jnp.split(weights, [keys], axis=-1)
+    return matmul(_WEIGH, own, value) + by_prompt(matmul, _WEIGH, shared, prompts[1])
 
 
 @jax.custom_jvp

@@ -70,6 +70,10 @@ def cost_follows_length(backend: str = "auto") -> bool:
     return target.platform in declaration(backend).follows_length_on
 
 
+def reads_shared_prompts(backend: str) -> bool:
+    return backend == "auto" or "prompts" in declaration(backend).features
+
+
 def describe_automatic() -> str:
     """The kernel that `"auto"` prefers on the default device, and why.
 

@@ -5,8 +5,6 @@ viewed as `[batch, slots, kv_heads * dim]`, and each query is zero but for its o
 The spare arithmetic costs little in a step that is bound by memory.
 """
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,10 +12,9 @@ from jaxtyping import Array, Bool, Float, Shaped
 
 from flax_cached_attn.kernels.call import Call, Stored
 from flax_cached_attn.kernels.lowering import Target
+from flax_cached_attn.kernels.partial_sums import Einsum, Sums, over_prompts
 from flax_cached_attn.kernels.reference import real_queries
 from flax_cached_attn.kernels.sums import summed_product
-
-Einsum = Callable[[str, Array, Array], Array]
 
 
 def attend(call: Call, target: Target) -> Float[Array, "batch time heads value_dim"]:
@@ -59,7 +56,10 @@ def attend(call: Call, target: Target) -> Float[Array, "batch time heads value_d
         weight += jnp.exp(sinks - peak)
     weights = jnp.where(visible, weights * scale_of(call.value), 0)
     total = _weigh_by_sums(call, weights) if by_sums else weigh(einsum, weights, call.value.data)
-    output = (total / jnp.where(weight == 0, 1, weight)).reshape(batch, heads, time, -1)
+    sums = Sums(peak, weight, total)
+    if call.prompts is not None:
+        sums = sums.merged(over_prompts(call, einsum, query, queries))
+    output = sums.normalized().reshape(batch, heads, time, -1)
     return jnp.where(real_queries(call), output.swapaxes(1, 2), 0).astype(call.query.dtype)
 
 

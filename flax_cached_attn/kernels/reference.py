@@ -6,11 +6,11 @@ from jaxtyping import Array, Bool, Float
 
 from flax_cached_attn.kernels.backend import BASIC, EVERY_PLATFORM, INT8, MASKS, SPANS, Backend
 from flax_cached_attn.kernels.call import Call, Stored
-from flax_cached_attn.kernels.copies import in_one_buffer
+from flax_cached_attn.kernels.copies import in_one_buffer, with_own_prompts
 
 
 def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
-    call = in_one_buffer(call)
+    call = in_one_buffer(with_own_prompts(call))
     query, key, value, visible = as_dense(call)
     scores = jnp.einsum("bthd,bshd->bhts", query, key, precision=call.precision)
     scores = call.capped(scores * call.scale)
@@ -67,18 +67,24 @@ def decoded_arrays(
     live = ((positions >= 0) & (call.lengths > 0)[:, None])[..., None, None]
     new = (positions - call.offsets[:, None])[..., None, None]
 
-    def decoded(stored: Stored) -> Array:
-        # Zero before scaling: a NaN that is multiplied first would still reach the gradient.
-        data = jnp.where(live, stored.data.astype(call.score_dtype), 0)
-        if stored.scale is not None:
-            data *= jnp.where(live, stored.scale[..., None], 0).astype(data.dtype)
+    def with_new_tokens(stored: Stored) -> Array:
+        data = decoded(stored, live, call.score_dtype)
         if stored.straight_through is not None:
             zeros = jnp.take_along_axis(stored.straight_through, new, axis=1, mode="clip")
             data += jnp.where(live & (new >= 0), zeros, 0).astype(data.dtype)
         return data
 
     query = jnp.where(real_queries(call), call.query, 0).astype(call.score_dtype)
-    return query, decoded(call.key), decoded(call.value)
+    return query, with_new_tokens(call.key), with_new_tokens(call.value)
+
+
+def decoded(stored: Stored, live: Bool[Array, "*#slots 1"], dtype: jnp.dtype) -> Array:
+    """As floats, with zeros in the slots that are not `live`."""
+    # Zero before scaling: a NaN that is multiplied first would still reach the gradient.
+    data = jnp.where(live, stored.data.astype(dtype), 0)
+    if stored.scale is None:
+        return data
+    return data * jnp.where(live, stored.scale[..., None], 0).astype(dtype)
 
 
 BACKEND = Backend(
@@ -88,7 +94,7 @@ BACKEND = Backend(
     | INT8
     | MASKS
     | SPANS
-    | {"softcap", "bias", "sinks", "unstored"}
+    | {"softcap", "bias", "sinks", "unstored", "prompts"}
     | {"key.straight_through", "value.straight_through"},
     follows_length_on=(),
 )

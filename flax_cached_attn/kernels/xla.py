@@ -29,6 +29,7 @@ from flax_cached_attn.kernels.backend import (
 from flax_cached_attn.kernels.call import SHORT_CHUNK, Call, Stored, is_at_most
 from flax_cached_attn.kernels.copies import in_one_buffer, slots_on_a_cpu
 from flax_cached_attn.kernels.lowering import Target, by_target
+from flax_cached_attn.kernels.partial_sums import Sums, over_prompts
 from flax_cached_attn.kernels.reference import real_queries
 
 # How many scores a GPU holds at a time.
@@ -51,14 +52,6 @@ class _Plan(NamedTuple):
     operand: jnp.dtype
     slots: Callable[[Array, Array, int], Array]
     joins_heads: bool = False
-
-
-class _Sums(NamedTuple):
-    """A softmax-weighted sum over the keys seen so far."""
-
-    peak: Float[Array, "batch kv_heads rows 1"]
-    weight: Float[Array, "batch kv_heads rows 1"]
-    total: Float[Array, "batch kv_heads rows value_dim"]
 
 
 def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
@@ -158,20 +151,22 @@ def _query_block(
         first, stop = _slots_in_reach(call, start, size)
         # Made from the inputs, so that they vary as the inputs do under a caller's `shard_map`.
         zeros = jnp.zeros_like(query, call.score_dtype, shape=(*query.shape[:-1], 1))
-        empty = _Sums(
+        empty = Sums(
             zeros + jnp.finfo(zeros.dtype).min, zeros, zeros.repeat(call.output_shape[-1], -1)
         )
         sums = lax.fori_loop(
             first // key_block,
             (stop + key_block - 1) // key_block,
-            lambda block, sums: _merge(sums, sums_of(block * key_block)),
+            lambda block, sums: sums.merged(sums_of(block * key_block)),
             empty,
         )
+    if call.prompts is not None:
+        einsum = joined_heads.einsum_in(plan.operand, call)
+        sums = sums.merged(over_prompts(call, einsum, query, queries))
     if call.sinks is not None:
         sinks = call.sinks.astype(call.score_dtype).repeat(size).reshape(1, call.kv_heads, -1, 1)
-        sums = _merge(sums, _Sums(sinks, jnp.ones_like(sinks), jnp.zeros_like(sinks)))
-    output = sums.total / jnp.where(sums.weight == 0, 1, sums.weight)
-    return output.reshape(batch, heads, size, -1).swapaxes(1, 2)
+        sums = sums.merged(Sums(sinks, jnp.ones_like(sinks), jnp.zeros_like(sinks)))
+    return sums.normalized().reshape(batch, heads, size, -1).swapaxes(1, 2)
 
 
 def _slots_in_reach(
@@ -202,7 +197,7 @@ def _key_block(
     query: Float[Array, "batch kv_heads rows key_dim"],
     queries: Int[Array, " queries"],
     first: Int[Array, ""],
-) -> _Sums:
+) -> Sums:
     (batch, kv_heads, rows, _), size = query.shape, plan.key_block
     # The last block is moved back to fit; the slots that it then repeats are hidden.
     start = jnp.minimum(first, call.capacity - size)
@@ -230,26 +225,15 @@ def _key_block(
     scores = call.capped(score(query, key) * (key_scale * call.scale))
     if call.bias is not None:
         scores += call.bias_at(queries, slots).reshape(-1, *scores.shape[1:])
-    lowest = jnp.finfo(scores.dtype).min
-    scores = jnp.where(visible, scores, lowest)
-    peak = scores.max(-1, keepdims=True, initial=lowest)
-    weights = jnp.where(visible, jnp.exp(scores - peak), 0)
-    scaled = jnp.where(visible, weights * value_scale, 0).astype(query.dtype)
     # A zero weight does not cancel a NaN in a stale slot.
-    total = weigh(scaled, jnp.where(live, value, 0))
-    return _Sums(peak, weights.sum(-1, keepdims=True), total)
-
-
-def _merge(left: _Sums, right: _Sums) -> _Sums:
-    peak = jnp.maximum(left.peak, right.peak)
-    a, b = jnp.exp(left.peak - peak), jnp.exp(right.peak - peak)
-    return _Sums(peak, a * left.weight + b * right.weight, a * left.total + b * right.total)
+    value = jnp.where(live, value, 0)
+    return Sums.of(scores, visible, value_scale, lambda weights: weigh(weights, value))
 
 
 BACKEND = Backend(
     attend=attend,
     platforms=EVERY_PLATFORM,
     # `derivatives.attend` must serve these too, since it differentiates every call that this runs.
-    features=BASIC | INT8 | MASKS | SPANS | {"softcap", "bias", "sinks", "unstored"},
+    features=BASIC | INT8 | MASKS | SPANS | {"softcap", "bias", "sinks", "unstored", "prompts"},
     follows_length_on=("cpu",),
 )

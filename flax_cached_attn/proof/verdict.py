@@ -23,6 +23,8 @@ from flax_cached_attn.proof.traces import Subject, Trace, Trial
 
 # A reference has one of these lengths, or a greater power of two.
 _LENGTHS = 256, 1024, 4096
+# Only an `attention_fn` and a mask over the slots see a cache's capacity.
+_SEE_SLOTS = {stand_ins.CUSTOM, stand_ins.SLOT_MASK}
 
 
 class Proof:
@@ -92,6 +94,11 @@ class Proof:
     def limit(self) -> int | None:
         """How many positions the model's tables have, if positions index any."""
         return self._first.limit
+
+    @property
+    def sees_slots(self) -> bool:
+        """Whether a mask or an `attention_fn` of the model depends on how a cache is laid out."""
+        return bool(self._first.signals.keys() & _SEE_SLOTS)
 
     @property
     def masks_read_tokens(self) -> bool:
@@ -176,9 +183,9 @@ class Proof:
                 short = self._analysis(trace, subject, self._first)
             self._compare(probe := Probe(short), self._affordable(self._first, subject))
             self._probe = probe
-        # Only an `attention_fn` and a mask over the slots see the capacity, which is not in this.
+        # The capacity is not a part of this.
         known = analysis.trace.shape, analysis.trace.inputs.logits_at, analysis.code
-        sees_slots = analysis.signals.keys() & {stand_ins.CUSTOM, stand_ins.SLOT_MASK}
+        sees_slots = analysis.signals.keys() & _SEE_SLOTS
         if analysis is not self._first and (sees_slots or known not in self._compared):
             run = self._affordable(analysis, subject) if is_reference else analysis
             self._compare(self._probe, run)

@@ -34,8 +34,9 @@ from flax_cached_attn.rewriting import experts, reads
 from flax_cached_attn.rewriting.experts import Chosen
 from flax_cached_attn.rewriting.views import View, built
 
-# Where the native attention kernel takes its keys, its values and their scales.
-_CACHE_OPERANDS = range(1, 5)
+# Where the native attention kernel takes its keys, its values and their scales, and then those of
+# shared prompts.
+_CACHE_OPERANDS = (*range(1, 5), *range(16, 20))
 
 
 def evaluate(

@@ -18,7 +18,7 @@ import pytest
 import flax_cached_attn as fca
 from benchmarks import llamas
 from flax_cached_attn.cache.packed import PackedCache
-from flax_cached_attn.decoding import beams, loop, prefill, sizes
+from flax_cached_attn.decoding import beams, caches, loop, prefill, sizes
 from flax_cached_attn.decoding.inspection import inspect_model
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.decoding.state import LoopInputs
@@ -96,8 +96,12 @@ def start_of(batch):
     return np.zeros((batch, CAPACITY), np.int32), np.zeros(batch, np.int32), logits
 
 
-def decode_loop(setup, model, batch=BATCH, **options):
+def decode_loop(setup, model, batch=BATCH, prompts=None, **options):
+    """With a number of `prompts`, the rows share those, and have 256 slots of their own."""
     job, cache = job_and_cache(model, batch, **options)
+    if prompts:
+        rows = np.arange(prompts, dtype=np.int32)
+        cache = jax.eval_shape(lambda x: caches.share_rows(x, rows, batch // prompts, 256), cache)
     tokens, rows, logits = start_of(batch)
     state = jax.eval_shape(loop.begin, job.sampler, tokens, rows, Outputs(logits), rows)
     arguments = job, (cache, None), state, *np.zeros(3, np.int32)
@@ -169,6 +173,28 @@ def test_a_direct_apply(setup, window, time, cache_dtype):
     program = hlo.parse(compiled(setup, step, cache, weights, tokens).as_text())
     assert_cache_is_read_once(program)
     assert not hlo.control_flow(program)
+
+
+@cases(
+    "setup, model, prompts",
+    (T4, bundled, 2),
+    (H100, scanned, 2),
+    (H100_CUDA, bundled, 2),
+    (H100_CUDA, scanned, 1),
+)
+def test_a_step_of_many_samples_reads_their_prompts_once(setup, model, prompts):
+    (repeat,) = hlo.control_flow(decode_loop(setup, model(setup), 12, prompts))
+    step = repeat.called[-1] + repeat.called[0]
+    shared = KEYS // BATCH * prompts
+
+    def holds_keys(results):
+        return any(math.prod(x) >= shared and x[-1:] != (CONFIG.vocabulary,) for _, x in results)
+
+    kernels = hlo.kernels(step)
+    assert not [kernel for kernel in kernels if holds_keys(kernel.new_results)]
+    operands = [shape for k in kernels for x in k.whole_operands for _, shape in x.results]
+    reads = [x for x in operands if math.prod(x) == shared and CONFIG.head_dim in x]
+    assert len(reads) == 2 * LAYERS, reads
 
 
 @cases("setup, model", (T4, scanned), (H100, bundled))

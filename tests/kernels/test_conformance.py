@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from flax_cached_attn.kernels import cudnn, dispatch, pallas, xla
-from flax_cached_attn.kernels.call import Call, Stored, bias_distances
+from flax_cached_attn.kernels.call import Call, SharedPrompts, Stored, bias_distances
 from flax_cached_attn.kernels.lowering import Target
 from tests.kernels import emulation
 from tests.toys import close, noise
@@ -37,6 +37,7 @@ class Case:
     segments: int = 0  # their length, from position 0
     unstored: bool = False
     uncached: bool = False
+    prompts: tuple = ()  # the length of each; the offsets of its rows include it
 
 
 TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
@@ -89,6 +90,11 @@ CASES = {
     "unstored": Case(((200, 40), (0, 7), (70, 0)), 40, 200, unstored=True, blocks=30, **BOTH),
     "unstored int8 ring": Case(((99, 2), (3, 1)), 2, 9, window=9, stored="int8", unstored=True),
     "segments": Case(((0, 140), (0, 30)), 140, 140, segments=25, uncached=True, **HALF),
+    "samples": Case(((200, 1), (203, 0), (230, 1)) * 5, 1, 240, prompts=(200,)),
+    "beams": Case(((70, 1),) * 2 + ((9, 1),) * 2, 1, 80, (3, 3), prompts=(69, 1), **BOTH),
+    "answers": Case(((130, 70), (130, 0), (5, 3), (0, 9)), 70, 200, prompts=(130, 0), **BOTH),
+    "int8 drafts": Case(((99, 3), (90, 2)), 3, 110, stored="int8", softcap=2.0, prompts=(90,)),
+    "half samples": Case(((66, 1),) * 8, 1, 70, (8, 2), (64, 48), prompts=(64, 30), **HALF),
 }
 
 
@@ -108,6 +114,7 @@ def build(case, stale_value=np.nan, nudge=(0, 0)):
         data = [np.clip(x * 40, -127, 127) for x in data]
         scales = [0.02 + 0.01 * np.abs(noise(*data[0].shape[:-1], seed=3 + i)) for i in range(2)]
     data = [x.astype(stored) for x in data]
+    prompts = _share_prompts(case, tuple(map(Stored, data, scales)), stale_value)
     key, value = (
         x.astype(np.float64) * (1 if s is None else s[..., None])
         for x, s in zip(data, scales, strict=True)
@@ -169,10 +176,15 @@ def build(case, stale_value=np.nan, nudge=(0, 0)):
 
     offsets, lengths = np.array(case.rows, np.int32).T
     sees_ahead = bool(case.prefix or case.blocks)
-    sizes = case.time, slots, case.window, sees_ahead
+    sizes = case.time, slots + (prompts.slots if prompts else 0), case.window, sees_ahead
     both = tuple(map(Stored, data, scales))
     cached = jax.tree.map(lambda x: x[:, : case.capacity], both)
+    if prompts:
+        offsets = offsets - prompts.lengths
+        later = (np.arange(case.capacity) + prompts.lengths[:, None]) % case.capacity
+        cached = jax.tree.map(lambda x: x[np.arange(batch)[:, None], later], cached)
     call = Call(
+        prompts=prompts,
         query=query,
         key=cached[0],
         value=cached[1],
@@ -190,6 +202,28 @@ def build(case, stale_value=np.nan, nudge=(0, 0)):
         uncached=case.uncached,
     )
     return call, expected
+
+
+def _share_prompts(case, both, stale_value):
+    """Makes the rows of each prompt start alike, in place, and gives those starts."""
+    if not case.prompts:
+        return None
+    copies = len(case.rows) // len(case.prompts)
+
+    def shared(array, stale):
+        prompts = array[::copies, : min(max(case.prompts) + 3, case.capacity)].copy()
+        for number, length in enumerate(case.prompts):
+            array[number * copies : (number + 1) * copies, :length] = prompts[number, :length]
+            prompts[number, length:] = stale
+        return prompts.swapaxes(1, 2)
+
+    def of(stored, stale):
+        if stored.scale is None:
+            return Stored(shared(stored.data, stale))
+        return Stored(shared(stored.data, 99), shared(stored.scale, np.nan))
+
+    lengths = np.repeat(np.int32(case.prompts), copies)
+    return SharedPrompts(of(both[0], np.nan), of(both[1], stale_value), lengths)
 
 
 def _through(backend):
@@ -238,6 +272,7 @@ SLOW = [name for name in KERNELS if name not in ("auto", *dispatch.BACKENDS)] + 
 def test_backend(kernel, name):
     # XLA's one pass relies on the cache to store only finite values; no other kernel does.
     in_one_pass = kernel in ("auto", "xla") or "as on a GPU" in kernel
+    in_one_pass |= "xla" in kernel and bool(CASES[name].prompts)
     call, expected = build(CASES[name], 6e4 if in_one_pass else np.nan)
     attend, why_not = KERNELS[kernel]
     if reason := why_not(call):

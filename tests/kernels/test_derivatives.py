@@ -25,6 +25,9 @@ CASES = {
     "int8 ring": Case(
         ((40, 5), (1, 2), (3, 0)), 5, 9, dims=(4, 3), window=4, stored="int8", **BOTH
     ),
+    "shared prompts": Case(
+        ((6, 5), (8, 0), (2, 3), (2, 5)), 5, 14, dims=(4, 3), prompts=(6, 2), softcap=2.0, **BOTH
+    ),
 }
 in_blocks = functools.partial(derivatives.attend, plan=derivatives.Plan(3, 1, jnp.float32))
 

@@ -1,4 +1,4 @@
-"""Random calls with bias, sinks, spans and unstored tokens, against NumPy."""
+"""Random calls with bias, sinks, spans, unstored tokens and shared prompts, against NumPy."""
 
 import dataclasses
 import functools
@@ -62,6 +62,38 @@ def test_the_xla_forms(case):
 @settings(max_examples=30)
 @given(cases())
 def test_the_native_kernel(case):
+    call, expected = build(case)
+    close(jax.jit(native.attend)(call), expected)
+
+
+@st.composite
+def cases_with_prompts(draw):
+    time, copies = draw(st.sampled_from([1, 3, 40])), draw(st.integers(1, 9))
+    prompts = draw(st.lists(st.integers(0, 200), min_size=1, max_size=3))
+    rows = [
+        (length + draw(st.integers(0, 30)), draw(st.integers(0, time)))
+        for length in np.repeat(prompts, copies).tolist()
+    ]
+    kv_heads, group = draw(st.integers(1, 2)), draw(st.integers(1, 3))
+    return Case(
+        rows=tuple(rows),
+        time=time,
+        capacity=max(prompts) + 30 + time,
+        heads=(kv_heads * group, kv_heads),
+        dims=draw(st.sampled_from([(8, 5), (32, 32)])),
+        stored=draw(st.sampled_from([None, "bfloat16", "int8"])),
+        softcap=draw(st.sampled_from([None, 2.0])),
+        bias=draw(st.booleans()),
+        sinks=draw(st.booleans()),
+        blocks=draw(st.integers(0, time)),
+        prompts=tuple(prompts),
+    )
+
+
+@pytest.mark.skipif(bool(native.BACKEND.why_not_on(Target.default())), reason="no CPU kernels")
+@settings(max_examples=25)
+@given(cases_with_prompts())
+def test_the_native_kernel_with_shared_prompts(case):
     call, expected = build(case)
     close(jax.jit(native.attend)(call), expected)
 

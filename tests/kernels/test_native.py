@@ -112,6 +112,15 @@ def test_shapes_are_checked():
     ):
         with pytest.raises(Exception, match=r"do not fit (together|the queries)"):
             jax.jit(native.attend)(dataclasses.replace(call, **wrong)).block_until_ready()
+    call, _ = build(CASES["int8 drafts"])
+    for wrong in (
+        {"lengths": call.prompts.lengths[1:]},
+        {"value": jax.tree.map(lambda x: x[:, :, 1:], call.prompts.value)},
+        {"key": Stored(call.prompts.key.data)},
+    ):
+        misfit = dataclasses.replace(call, prompts=dataclasses.replace(call.prompts, **wrong))
+        with pytest.raises(Exception, match="prompts do not fit"):
+            jax.jit(native.attend)(misfit).block_until_ready()
     with pytest.raises(Exception, match="do not fit together"):
         native_matmul.matmul(
             noise(1, 2, 3), noise(4, 5), None, groups=1, columns=5, transposed=False

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from flax_cached_attn.kernels.backend import BASIC, INT8, SPANS, Backend
-from flax_cached_attn.kernels.call import Call, Stored
+from flax_cached_attn.kernels.call import Call, SharedPrompts, Stored
 from flax_cached_attn.kernels.lowering import Target
 from flax_cached_attn.kernels.native.library import status
 
@@ -57,7 +57,9 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
     def optional(array: Array | None, dtype: type = jnp.float32, ndim: int = 1) -> Array:
         return jnp.zeros((0,) * ndim, dtype) if array is None else array.astype(dtype)
 
-    own_key, own_value = call.unstored or (Stored(optional(None)),) * 2
+    none = Stored(optional(None))
+    own_key, own_value = call.unstored or (none, none)
+    prompts = call.prompts or SharedPrompts(none, none, optional(None, jnp.int32))
     output = jax.ShapeDtypeStruct(call.output_shape, jnp.float32)
     return jax.ffi.ffi_call("fca_attend", output, vmap_method="sequential")(
         call.query.astype(jnp.float32),
@@ -76,6 +78,11 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
         optional(call.bias, ndim=2),
         optional(call.sinks),
         optional(None if call.mask is None else call.mask[:, 0, 0], jnp.bool_, ndim=2),
+        prompts.key.data,
+        prompts.value.data,
+        optional(prompts.key.scale),
+        optional(prompts.value.scale),
+        prompts.lengths,
         np.int32(0),  # the layer, for keys and values that hold a stack of them
         window=np.int64(call.window or 0),
         scale=np.float32(call.scale),
@@ -86,7 +93,7 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
 BACKEND = Backend(
     attend=attend,
     platforms=("cpu",),
-    features=BASIC | INT8 | SPANS | {"softcap", "bias", "sinks", "key_mask", "unstored"},
+    features=BASIC | INT8 | SPANS | {"softcap", "bias", "sinks", "key_mask", "unstored", "prompts"},
     follows_length_on=("cpu",),
     check_arrays=_check_arrays,
     check_device=_check_device,

@@ -4,12 +4,10 @@
 // ones cost nothing and cannot reach a result.
 #pragma once
 
-#include <cmath>
-#include <limits>
 #include <numeric>
 
 #include "parallel.h"
-#include "tiles.h"
+#include "softmax.h"
 
 namespace fca {
 
@@ -17,6 +15,12 @@ template <class T>
 struct KeysAndValues {
   const T *key, *value;                 // [batch, tokens, kv_heads, key_dim or value_dim]
   const float *key_scale, *value_scale; // [batch, tokens, kv_heads]; read for int8 only
+
+  // The block that starts with this token's head, whose next token is `stride` heads on.
+  KeyBlock<T> Block(Index head, Index keys, Index stride, const bool* mask) const {
+    const Index at = KeyBlock<T>::kScaled ? head : 0;
+    return {keys, key_scale + at, value_scale + at, stride, mask};
+  }
 };
 
 template <class T>
@@ -26,14 +30,22 @@ struct Attention {
   KeysAndValues<T> unstored;            // the queries' own tokens if the cache lacks them, or null
   const int32_t *offsets, *lengths;     // [batch]
   const int32_t *ahead, *behind;        // [batch, time], or null
-  const float* bias;                    // [heads, distances], or null
   const float* sinks;                   // [heads], or null
   const bool* key_mask;                 // [batch, capacity], or null
   float* output;                        // [batch, time, heads, value_dim]
   Index batch, time, heads, kv_heads, key_dim, value_dim, capacity;
   Index distances, bias_origin;  // distance d is in column bias_origin - d of the bias
   Index window;   // 0: none
-  float scale, softcap;  // softcap 0: none
+  float scale;
+  Softmax softmax;  // its bias is [heads, distances]
+  Softmax::Runs earlier = {};  // what the queries have gathered from `SharedPrompts`
+
+  Index Group() const { return heads / kv_heads; }
+
+  // `index` is among [batch, time, heads].
+  void ScaleQuery(Index index, float* to) const {
+    for (Index d = 0; d < key_dim; ++d) to[d] = query[index * key_dim + d] * scale;
+  }
 
   void Run(const Workers& workers) const {
     Index work = 0;
@@ -43,30 +55,13 @@ struct Attention {
   }
 
  private:
-  static constexpr Index kBlock = 64, kFewRows = 24;
-  static constexpr bool kScaled = std::is_same_v<T, int8_t>;
-  static constexpr float kLowest = std::numeric_limits<float>::lowest();
-
   // Some queries of one batch row, and the range of positions that they attend to. The row has
   // `length` real queries, the first at position `offset`.
   struct Span { Index b, offset, length, first_query, stop_query, first_key, stop_key; };
 
-  // Where a block of scores begins. `query` and `key` count from the row's first query, and the
-  // scales and the mask start at that key.
-  struct Corner {
-    Index query, key, kv_head;
-    const float *key_scale, *value_scale;
-    const bool* mask;
-  };
-
-  Index Group() const { return heads / kv_heads; }
   static Index Keys(const Span& s) { return s.stop_key - s.first_key; }
   Index RowCount(const Span& s) const { return (s.stop_query - s.first_query) * Group(); }
-
-  // A query's running softmax is its weighted sum of values, then its peak score and total weight.
-  Index StateSize() const { return Padded(value_dim + 2); }
-  float& Peak(float* state) const { return state[value_dim]; }
-  float& Weight(float* state) const { return state[value_dim + 1]; }
+  Index StateSize() const { return softmax.StateSize(); }
 
   // Query t sees the keys from `FirstSeen` to `StopSeen`, which count from the row's first query.
   Index FirstSeen(const Span& s, Index t) const {
@@ -145,20 +140,14 @@ struct Attention {
     const Index rows = RowCount(span), head_count = stop_head - first_head;
     const Index query_stride = Padded(key_dim), per_query = rows * query_stride;
     static thread_local Scratch scratch;
-    float* const queries =
-        scratch.Take(head_count * per_query + kBlock * (rows + key_dim + Padded(value_dim)));
-    const Rows<float> scores{queries + head_count * per_query, kBlock};
-    const Rows<float> key_copy{scores[rows], kBlock};
-    const Rows<float> value_copy{key_copy[key_dim], Padded(value_dim)};
+    float* const queries = scratch.Take(head_count * per_query +
+                                        BlockAttention<T>::ScratchSize(rows, key_dim, value_dim));
+    BlockAttention<T> attention(queries + head_count * per_query, rows, key_dim, value_dim);
 
     for (Index h = 0; h < head_count; ++h) {
       for (Index r = 0; r < rows; ++r) {
-        const float* from = query + HeadIndex(span, first_head + h, r) * key_dim;
-        float* to = queries + h * per_query + r * query_stride;
-        for (Index d = 0; d < key_dim; ++d) to[d] = from[d] * scale;
-        float* state = states + h * per_head + r * StateSize();
-        std::fill_n(state, StateSize(), 0.f);
-        Peak(state) = kLowest;
+        ScaleQuery(HeadIndex(span, first_head + h, r), queries + h * per_query + r * query_stride);
+        softmax.Clear(states + h * per_head + r * StateSize());
       }
     }
 
@@ -183,8 +172,9 @@ struct Attention {
       const Index skip = (first_query - span.first_query) * Group();
       const Index busy = rows - skip;
       const Index next = (span.b * slots + slot + keys) * kv_heads;
-      Lookahead next_keys(from.key, next * key_dim * sizeof(T));
-      Lookahead next_values(from.value, next * value_dim * sizeof(T));
+      attention.next_keys = Lookahead(from.key, next * key_dim * sizeof(T));
+      attention.next_values = Lookahead(from.value, next * value_dim * sizeof(T));
+      const bool* const mask = key_mask ? key_mask + span.b * capacity + slot : nullptr;
 
       for (Index h = 0; h < head_count; ++h) {
         const Index token = (span.b * slots + slot) * kv_heads + first_head + h;
@@ -192,118 +182,43 @@ struct Attention {
         const Rows<const T> v{from.value + token * value_dim, kv_heads * value_dim};
         const Rows<const float> q{queries + h * per_query + skip * query_stride, query_stride};
         const Rows<float> state{states + h * per_head + skip * StateSize(), StateSize()};
-        const Rows<const float> weights{scores.data, kBlock};
-
-        if (busy > kFewRows) {
-          const auto packed = PackTransposed(k, key_copy, keys, key_dim);
-          Multiply(q, packed, scores, busy, key_dim, Padded(keys), false);
-        } else {
-          MultiplyTransposed(q, k, scores, busy, key_dim, keys, next_keys);
-        }
-        const Index scale_at = kScaled ? token : 0;
-        const Corner corner{first_query, first_key, first_head + h,
-                            from.key_scale + scale_at, from.value_scale + scale_at,
-                            key_mask ? key_mask + span.b * capacity + slot : nullptr};
-        bias ? Softmax<true>(span, corner, scores, state, busy, keys)
-             : Softmax<false>(span, corner, scores, state, busy, keys);
-        if (busy > kFewRows) {
-          const auto packed = Pack(v, value_copy, keys, value_dim);
-          Multiply(weights, packed, state, busy, keys, value_dim, true);
-        } else {
-          Multiply(weights, v, state, busy, keys, value_dim, true, &next_values);
-        }
+        const KeyBlock<T> terms = from.Block(token, keys, kv_heads, mask);
+        attention.Add(q, state, busy, k, v, keys, busy > kFewRows, [&](Rows<float> scores) {
+          Weigh(span, first_query, first_key, first_head + h, terms, scores, state, busy);
+        });
       }
     }
   }
 
-  // Turns a block of scores into weights.
-  template <bool kBiased>
-  void Softmax(const Span& span, const Corner& corner, Rows<float> scores, Rows<float> states,
-               Index rows, Index keys) const {
-    alignas(64) float key_scales[kBlock], value_scales[kBlock];
-    if constexpr (kScaled) {
-      for (Index j = 0; j < Padded(keys); ++j) {
-        key_scales[j] = j < keys ? corner.key_scale[j * kv_heads] : 0;
-        value_scales[j] = j < keys ? corner.value_scale[j * kv_heads] : 0;
-      }
-    }
-    alignas(64) float shown[kBlock];
-    if (key_mask) {
-      for (Index j = 0; j < Padded(keys); ++j) {
-        shown[j] = j < keys && corner.mask[j];
-        if (kScaled && !shown[j]) value_scales[j] = 0;  // it may be NaN
-      }
-    }
+  // Turns a block of scores into weights. Its first query and its first key count from the row's
+  // first query.
+  void Weigh(const Span& span, Index first_query, Index first_key, Index kv_head,
+             const KeyBlock<T>& block, Rows<float> scores, Rows<float> states, Index rows) const {
     const Index group = Group();
-    for (Index r = 0, member = 0, t = corner.query; r < rows; ++r) {
-      float *const row = scores[r], *const state = states[r];
-      // The query sees keys `first` to `stop` of the block, in which its own is number `own`.
-      const Index own = t - corner.key;
-      const int32_t stop = std::clamp<Index>(StopSeen(span, t) - corner.key, 0, keys);
-      const int32_t first = std::clamp<Index>(FirstSeen(span, t) - corner.key, 0, keys);
-      const Index bias_at = (corner.kv_head * group + member) * distances + bias_origin - own;
-      if (++member == group) member = 0, ++t;
-
-      Vec peaks = Splat(Peak(state)), total{};
-      for (int32_t j = 0; j < keys; j += kLanes) {
-        Vec s = Load(row + j);
-        if constexpr (kScaled) s *= Load(key_scales + j);
-        if (softcap) s = softcap * Tanh(s / softcap);
-        if constexpr (kBiased) s += BiasAt(bias_at + j);
-        if (key_mask) s = Load(shown + j) > Splat(0) ? s : Splat(-INFINITY);
-        if (j < first || j + kLanes > stop) {
-          const Bits from_first = (Bits)(LaneNumbers() + (j - first));
-          s = from_first < uint32_t(std::max(stop - first, 0)) ? s : Splat(-INFINITY);
-        }
-        Store(row + j, s);
-        peaks = Max(s, peaks);
+    for (Index r = 0, t = first_query; r < rows; ++t) {
+      const int32_t stop = std::clamp<Index>(StopSeen(span, t) - first_key, 0, block.keys);
+      const int32_t first = std::clamp<Index>(FirstSeen(span, t) - first_key, 0, block.keys);
+      for (Index h = kv_head * group; h < (kv_head + 1) * group; ++h, ++r) {
+        const Index bias_at = h * distances + bias_origin - (t - first_key);
+        softmax.Weigh(block, scores[r], states[r], first, stop, bias_at);
       }
-      const float peak = Max(peaks);
-      for (Index j = 0; j < keys; j += kLanes) {
-        const Vec weights = Exp(Load(row + j) - peak);
-        total += weights;
-        Store(row + j, kScaled ? weights * Load(value_scales + j) : weights);
-      }
-      if (peak > Peak(state)) {
-        const Vec shrink = Exp(Splat(Peak(state) - peak));
-        for (Index d = 0; d < StateSize(); d += kLanes) Store(state + d, Load(state + d) * shrink);
-        Peak(state) = peak;
-      }
-      Weight(state) += Sum(total);
     }
-  }
-
-  // Consecutive entries of the bias. Lanes for keys out of sight may lie outside the table.
-  FCA_INLINE Vec BiasAt(Index at) const {
-    const Index size = heads * distances;
-    if (at >= 0 && at + kLanes <= size) return Load(bias + at);
-    float lanes[kLanes] = {};
-    for (Index i = std::max<Index>(at, 0); i < std::min(at + kLanes, size); ++i) {
-      lanes[i - at] = bias[i];
-    }
-    return Load(lanes);
   }
 
   // Merges the states of `runs` runs of keys into the output, up to query `stop`.
   void Finish(const Span& span, Index stop, Index h, float* states, Index runs,
               Index per_run) const {
     for (Index r = 0; r < (stop - span.first_query) * Group(); ++r) {
-      float* const out = output + HeadIndex(span, h, r) * value_dim;
-      std::fill_n(out, value_dim, 0.f);
-      if (r >= RowCount(span)) continue;
-      float* const first = states + r * StateSize();
-      const float sink = sinks ? sinks[h * Group() + r % Group()] : -INFINITY;
-      float peak = std::max(kLowest, sink);
-      for (Index i = 0; i < runs; ++i) peak = std::max(peak, Peak(first + i * per_run));
-      float weight = sinks ? Exp(Splat(sink - peak))[0] : 0;
-      for (Index i = 0; i < runs; ++i) {
-        float* const state = first + i * per_run;
-        const float share = Exp(Splat(Peak(state) - peak))[0];
-        weight += share * Weight(state);
-        for (Index d = 0; d < value_dim; ++d) out[d] += share * state[d];
+      const Index index = HeadIndex(span, h, r);
+      if (r >= RowCount(span)) {
+        std::fill_n(output + index * value_dim, value_dim, 0.f);
+        continue;
       }
-      if (weight == 0) continue;  // the mask or a bias of minus infinity has hidden every key
-      for (Index d = 0; d < value_dim; ++d) out[d] /= weight;
+      Softmax::Runs shared = earlier;
+      if (shared.count) shared.first += index * StateSize();
+      const float sink = sinks ? sinks[index % heads] : -INFINITY;
+      softmax.Finish({{states + r * StateSize(), runs, per_run}, shared}, sink,
+                     output + index * value_dim);
     }
   }
 
