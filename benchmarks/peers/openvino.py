@@ -1,4 +1,4 @@
-"""OpenVINO GenAI, with greedy search on every core. Its telemetry module cannot be imported."""
+"""OpenVINO GenAI, on every core. Its telemetry module cannot be imported."""
 
 import functools
 import importlib.util
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import checkpoints
-from benchmarks.harness import Contender, Prepared, cores, on_cpu
+from benchmarks.harness import Contender, Prepared, Seconds, cores, on_cpu
 
 _TELEMETRY = "openvino_telemetry"
 _KINDS = {"float16": "fp16", "int8": "int8"}
@@ -44,6 +44,38 @@ def contenders(name: str, prompts: np.ndarray, new: int) -> dict[str, Contender]
         is_paged = min((False, True), key=lambda x: min(run(x, min(new, 16)) for _ in range(3)))
         return functools.partial(run, is_paged)
 
+    return _if_installed(prepare)
+
+
+def sampling(name: str, prompt: np.ndarray, samples: int, steps: int) -> dict[str, Contender]:
+    """So many steps of the samples of one prompt, which share its pages. The prefill is not timed."""
+
+    def prepare(kind: str) -> Callable[[], Seconds]:
+        sys.modules[_TELEMETRY] = None
+        import openvino
+        import openvino_genai
+
+        config = openvino_genai.GenerationConfig(max_new_tokens=steps + 1, ignore_eos=True)
+        config.do_sample, config.num_return_sequences = True, samples
+        pipeline = _pipeline(name, kind, is_paged=True)
+
+        def run() -> Seconds:
+            handle = pipeline.add_request(0, openvino.Tensor(prompt.astype(np.int64)), config)
+            pipeline.step()
+            began = time.perf_counter()
+            for _ in range(steps):
+                pipeline.step()
+            seconds = time.perf_counter() - began
+            assert [len(x.generated_ids) for x in handle.read_all()] == [steps + 1] * samples
+            return Seconds(seconds)
+
+        run()
+        return run
+
+    return _if_installed(prepare)
+
+
+def _if_installed(prepare: Callable[[str], Callable[[], Any]]) -> dict[str, Contender]:
     if not (
         on_cpu() and importlib.util.find_spec("openvino_genai") and shutil.which("optimum-cli")
     ):

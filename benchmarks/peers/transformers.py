@@ -1,4 +1,4 @@
-"""transformers' `generate`, its two ways of serving many requests, and a training step."""
+"""transformers' `generate`, its two ways of serving many requests, scores, and a training step."""
 
 import functools
 import importlib.util
@@ -65,6 +65,25 @@ def generating(
         run = functools.partial(_generate, _model(name, dtype), prompts.tolist(), **options)
         run(new if is_static else min(new, 4))
         return functools.partial(run, new)
+
+    return _if_installed(prepare)
+
+
+def scoring(name: str, texts: np.ndarray, last: int, dtype: str) -> Contender:
+    """The log-probabilities of each text's `last` tokens, from one pass with only their logits."""
+
+    def run() -> Any:
+        import torch
+
+        model = _model(name, dtype)
+        ids = torch.tensor(texts, dtype=torch.long, device=model.device)
+        with torch.inference_mode():
+            logits = model(ids[:, :-1], use_cache=False, logits_to_keep=last).logits
+            return logits.log_softmax(-1).gather(-1, ids[:, -last:, None]).float().cpu().numpy()
+
+    def prepare() -> Callable[[], Any]:
+        run()
+        return run
 
     return _if_installed(prepare)
 

@@ -1,9 +1,8 @@
 // float32 rows times float32, bfloat16 or int8 weights.
 #pragma once
 
-#include "parallel.h"
+#include "packed.h"
 #include "streamed.h"
-#include "tiles.h"
 
 namespace fca {
 
@@ -24,7 +23,7 @@ struct Matmul {
   }
 
   // Up to so many rows are bound by memory.
-  static constexpr Index kFewRows = sizeof(T) < 4 ? 32 : 24;
+  static constexpr Index kFewRows = 24;
 
   // `all_rows` counts the repeats that were left out. The order of a sum then follows from the
   // shapes alone, so no row's rounding depends on another row.
@@ -64,44 +63,10 @@ struct Matmul {
   void OnCells(Index all_rows, const Workers& workers, bool transposed) const {
     const Index threads = workers.For(all_rows * depth * columns, 1 << 16);
     if (transposed) return ByDots(workers, threads);
-    if (all_rows > kFewRows) return Packed(workers, threads);
+    if (all_rows > kFewRows) {
+      return Packed<T, A>{x, weights, y, rows, Cells(), columns}.Run(workers, threads);
+    }
     Streamed<T, A>{x, weights, y, rows, Cells(), columns}.Run(workers, threads);
-  }
-
-  // Many rows are bound by arithmetic. A block of weights is converted once and used for them all.
-  void Packed(const Workers& workers, Index threads) const {
-    constexpr Index kBlock = A::kIntegers ? kMostIntegerCells : 768;
-    const Index cells = Cells(), strips = CeilDiv(columns, kStrip), block = EvenTile(cells, kBlock);
-    // A band of rows stays in the second-level cache.
-    const Index height = CeilDiv(EvenTile(rows, 132 * kTerms), kTileRows) * kTileRows;
-
-    workers.Run(strips * CeilDiv(rows, height), [&](Index task) {
-      static thread_local Scratch scratch;
-      const Rows<float> copy{scratch.Take(kBlock * kStrip), kStrip};
-      const Index m = task / strips * height, n = task % strips * kStrip;
-      const Index width = std::min<Index>(kStrip, columns - n);
-      const Index stop = std::min(rows, m + height), tile = EvenTile(stop - m, kTileRows);
-      const Index share = CeilDiv(kTerms * block, CeilDiv(stop - m, tile));
-      for (Index k = 0; k < cells; k += block) {
-        const Index size = std::min(block, cells - k);
-        const Rows<const T> from{weights + k * kTerms * columns + n, columns};
-        if constexpr (kTerms == 1) {
-          Pack(from, copy, size, width);
-        } else {
-          PackPairs<A>(from, copy, size, width);
-        }
-        // The block that this thread is likely to pack next is fetched between the tiles.
-        Index next = k + size < cells ? (k + size) * kTerms * columns + n : n + threads * kStrip;
-        for (Index r = m; r < stop; r += tile) {
-          for (Index i = 0; i < share; ++i, next += columns) {
-            Lookahead(weights, next * sizeof(T)).Advance<kStrip * sizeof(T), kToSecondLevel>();
-          }
-          Multiply<float, A>({x + r * cells + k, cells}, {copy.data, copy.stride},
-                             {y + r * columns + n, columns}, std::min(tile, stop - r), size, width,
-                             k > 0);
-        }
-      }
-    });
   }
 
   // An embedding table used as the output layer.

@@ -50,10 +50,10 @@ FCA_INLINE void WithConstant(Index n, F&& f) {
 // The size of equal tiles, none above `most`: 8 rows are faster as 4 and 4 than as 6 and 2.
 constexpr Index EvenTile(Index n, Index most) { return n ? CeilDiv(n, CeilDiv(n, most)) : 1; }
 
-template <int M, int V, class A, class T>
-void MultiplyTile(Rows<const float> a, Rows<const T> b, Rows<float> c, Index depth, bool add,
-                  Lookahead* shared) {
-  Lookahead ahead = shared ? *shared : Lookahead();  // a copy stays in a register
+// `each_term` is called once for each row of b, to fetch what is wanted later.
+template <int M, int V, class A, class T, class F>
+FCA_INLINE void MultiplyTile(Rows<const float> a, Rows<const T> b, Rows<float> c, Index depth,
+                             bool add, F&& each_term) {
   Vec sums[M][V];
   FCA_UNROLL for (int m = 0; m < M; ++m) {
     FCA_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = BeginSums<A>(c[m] + v * kLanes, add);
@@ -61,7 +61,7 @@ void MultiplyTile(Rows<const float> a, Rows<const T> b, Rows<float> c, Index dep
   for (Index k = 0; k < depth; ++k) {
     Vec row[V];
     FCA_UNROLL for (int v = 0; v < V; ++v) row[v] = Load(b[k] + v * kLanes);
-    if (shared) ahead.Advance<V * kLanes * sizeof(T)>();
+    each_term();
     FCA_UNROLL for (int m = 0; m < M; ++m) {
       const Vec input = Broadcast(a[m] + k);
       FCA_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = A::MultiplyAdd(sums[m][v], input, row[v]);
@@ -70,24 +70,37 @@ void MultiplyTile(Rows<const float> a, Rows<const T> b, Rows<float> c, Index dep
   FCA_UNROLL for (int m = 0; m < M; ++m) {
     FCA_UNROLL for (int v = 0; v < V; ++v) EndSums<A>(c[m] + v * kLanes, add, sums[m][v]);
   }
-  if (shared) *shared = ahead;
 }
 
-// c[rows, columns] = a[rows, depth] b[depth, columns], plus the old c if `add`. With cells of two
-// terms, the columns must fill whole vectors.
-template <class T, class A = InFloat32>
-void Multiply(Rows<const float> a, Rows<const T> b, Rows<float> c, Index rows, Index depth,
-              Index columns, bool add, Lookahead* ahead = nullptr) {
+// M rows of `Multiply`, for columns that fill whole vectors.
+template <int M, bool kFetches, class T>
+__attribute__((noinline)) void MultiplyRows(const Rows<const float>& a, const Rows<const T>& b,
+                                            const Rows<float>& c, Index first, Index depth,
+                                            Index columns, bool add, Lookahead* shared) {
+  Lookahead ahead = kFetches ? *shared : Lookahead();  // a copy stays in a register
+  const auto tile = [&](Index n, auto V) __attribute__((always_inline)) {
+    constexpr int kVectors = decltype(V)::value;
+    MultiplyTile<M, kVectors, InFloat32>(a.From(first, 0), b.From(0, n), c.From(first, n), depth, add, [&] {
+      if constexpr (kFetches) ahead.Advance<kVectors * kLanes * sizeof(T)>();
+    });
+  };
+  Index n = 0;
+  for (; n + kStrip <= columns; n += kStrip) tile(n, std::integral_constant<int, kTileVectors>());
+  for (; n < columns; n += kLanes) tile(n, std::integral_constant<int, 1>());
+  if constexpr (kFetches) *shared = ahead;
+}
+
+// c[rows, columns] = a[rows, depth] b[depth, columns], plus the old c if `add`.
+template <class T>
+void Multiply(const Rows<const float>& a, const Rows<const T>& b, const Rows<float>& c, Index rows,
+              Index depth, Index columns, bool add, Lookahead* ahead = nullptr) {
   const Index whole = columns / kLanes * kLanes, tile = EvenTile(rows, kTileRows);
-  for (Index n = 0; n < whole; n += kStrip) {
-    for (Index m = 0; m < rows; m += tile) {
-      WithConstant<kTileRows>(std::min(tile, rows - m), [&](auto M) {
-        WithConstant<kTileVectors>((whole - n) / kLanes, [&](auto V) {
-          MultiplyTile<decltype(M)::value, decltype(V)::value, A>(
-              a.From(m, 0), b.From(0, n), c.From(m, n), depth, add, m ? nullptr : ahead);
-        });
-      });
-    }
+  for (Index m = 0; m < rows; m += tile) {
+    WithConstant<kTileRows>(std::min(tile, rows - m), [&](auto constant) {
+      constexpr int M = decltype(constant)::value;
+      ahead && !m ? MultiplyRows<M, true>(a, b, c, m, depth, whole, add, ahead)
+                  : MultiplyRows<M, false>(a, b, c, m, depth, whole, add, nullptr);
+    });
   }
   for (Index n = whole; n < columns; ++n) {
     for (Index m = 0; m < rows; ++m) {
@@ -155,18 +168,6 @@ Rows<const float> Pack(Rows<const T> from, Rows<float> to, Index rows, Index col
     for (; n < columns; ++n) to[r][n] = ToFloat(from[r][n]);
   }
   return {to.data, to.stride};
-}
-
-// Likewise, as cells that each hold two of its rows.
-template <class A, class T>
-void PackPairs(Rows<const T> from, Rows<float> to, Index cells, Index columns) {
-  for (Index r = 0; r < cells; ++r) {
-    for (Index n = 0; n < columns; n += 2 * kLanes) {
-      for (Index ahead : {16, 17}) Lookahead(from[2 * r + ahead] + n, 0).Advance<1>();
-      const auto [low, high] = InOrder(LoadColumns<A>(from[2 * r] + n, from.stride));
-      Store(to[r] + n, low), Store(to[r] + n + kLanes, high);
-    }
-  }
 }
 
 // Interleaving the first half of a square's rows with the second, log2(side) times, transposes it.
