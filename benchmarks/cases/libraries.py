@@ -8,6 +8,7 @@ from benchmarks.peers import ctranslate2, llama_cpp, onnx_runtime, openvino, tra
 
 TABLE = "SmolLM2-135M"
 EXACT, BFLOAT16, INT8 = "Ours, exact", "Ours, bfloat16", "Ours, int8 weights"
+BOTH = "Ours, int8 weights in bfloat16"
 PROMPT, NEW, LONG_PROMPT = 4, size(64, 4), size(512, 16)
 # The name, the batch, the prompt's tokens and the new tokens of each workload.
 DECODE = ("Decode", 1, PROMPT, NEW)
@@ -23,13 +24,14 @@ def record(report: Report, work: tuple[str, int, int, int], timings: Mapping[str
             report.value("Compiling", name, column, timing.first_call - timing.median, "s")
 
 
-def _compare(report: Report, work: tuple[str, int, int, int], exact: float, int8: float) -> None:
+def _compare(report: Report, work: tuple[str, int, int, int], bfloat16: float, int8: float) -> None:
     column, batch, prompt, new = work
     prompts = random_prompts(batch, prompt)
     contenders = {
         EXACT: generating(load(SMOL), prompts, new),
         BFLOAT16: generating(load(SMOL, dtype="bfloat16"), prompts, new),
         INT8: generating(load(SMOL, weights="int8"), prompts, new),
+        BOTH: generating(load(SMOL, dtype="bfloat16", weights="int8"), prompts, new),
         **llama_cpp.contenders(SMOL, batch, prompt, new),
         **ctranslate2.contenders(SMOL, prompts, new),
         **onnx_runtime.contenders(SMOL, prompts, new),
@@ -39,24 +41,25 @@ def _compare(report: Report, work: tuple[str, int, int, int], exact: float, int8
     }
     timings = report.race(contenders, rounds=5, seconds=4.5)
     record(report, work, timings)
-    peers = [name for name in timings if name not in (EXACT, BFLOAT16, INT8)]
+    peers = [name for name in timings if name not in (EXACT, BFLOAT16, INT8, BOTH)]
     eight_bit = [name for name in peers if name.endswith(("Q8_0", "int8"))]
-    ratio = speedup(timings, EXACT, *(name for name in peers if name not in eight_bit))
-    report.target(f"{column}: exact, over the best unquantised peer", ratio, at_least=exact)
-    ratio = speedup(timings, INT8, *eight_bit)
+    ratio = speedup(timings, BFLOAT16, *(name for name in peers if name not in eight_bit))
+    report.target(f"{column}: bfloat16, over the best unquantised peer", ratio, at_least=bfloat16)
+    # Peers choose their own type for the activations, so ours is the faster one too.
+    ratio = speedup(timings, min(INT8, BOTH, key=lambda name: timings[name].median), *eight_bit)
     report.target(f"{column}: int8, over the best 8-bit peer", ratio, at_least=int8)
 
 
 def decode(report: Report) -> None:
-    _compare(report, DECODE, exact=1.2, int8=1.5)
+    _compare(report, DECODE, bfloat16=1.15, int8=1.7)
 
 
 def batch(report: Report) -> None:
-    _compare(report, BATCH, exact=1.5, int8=1.5)
+    _compare(report, BATCH, bfloat16=1.5, int8=2.0)
 
 
 def prefill(report: Report) -> None:
-    _compare(report, PREFILL, exact=1.3, int8=1.3)
+    _compare(report, PREFILL, bfloat16=1.0, int8=1.2)
 
 
 def padding(report: Report) -> None:

@@ -47,6 +47,7 @@ def accuracy(report: Report) -> None:
     report.value(TABLE, INT8, "KL divergence", float(np.mean(divergences)), "nats")
     report.value(TABLE, INT8, "Same likeliest token", 100 * float(np.mean(agreements)), "%")
     report.target("int8 weights: bytes over bfloat16's", sizes[INT8] / sizes[EXACT], at_most=0.55)
+    report.target("int8 weights: KL divergence", float(np.mean(divergences)), at_most=0.006)
     report.target("int8 weights: change in perplexity, %", abs(change), at_most=0.5)
 
 

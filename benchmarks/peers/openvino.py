@@ -48,7 +48,7 @@ def contenders(name: str, prompts: np.ndarray, new: int) -> dict[str, Contender]
 
 
 def sampling(name: str, prompt: np.ndarray, samples: int, steps: int) -> dict[str, Contender]:
-    """So many steps of the samples of one prompt, which share its pages. The prefill is not timed."""
+    """Steps of the samples of one prompt, which share its pages. The prefill is not timed."""
 
     def prepare(kind: str) -> Callable[[], Seconds]:
         sys.modules[_TELEMETRY] = None

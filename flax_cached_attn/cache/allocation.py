@@ -1,17 +1,24 @@
 """Makes an empty cache from its shapes, and lays a cache out on a mesh."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array
 
 from flax_cached_attn.cache.entry import Cache, Entry
 from flax_cached_attn.cache.leaves import map_entries
 from flax_cached_attn.core.sharding import Split
 from flax_cached_attn.errors import ModelContractError
+from flax_cached_attn.kernels import native
+from flax_cached_attn.kernels.lowering import Target, with_kernels
+from flax_cached_attn.kernels.native import copies as native_copies
+
+# The allocator keeps less than this between calls, and zeroing what it has kept is quicker.
+_LEAST_LAZY_BYTES = 2**25
 
 
 def require_cache(name: str, cache: Cache) -> None:
@@ -40,6 +47,20 @@ def resized_types(shapes: Cache, batch: int, capacity: int) -> Cache:
 def zeros(shapes: Cache, split: Split | None) -> Any:
     """An empty cache of these shapes, on a mesh if there is a `split`."""
     return _on_mesh(lambda leaf, to: jnp.zeros(leaf.shape, leaf.dtype, device=to), shapes, split)
+
+
+def lazy_zeros(shapes: Cache, split: Split | None) -> Any:
+    """`zeros`, for a compiled program. On a CPU, a large cache then pays only for what is used."""
+
+    def natively(jaxpr: Any, target: Target) -> Sequence[Array]:
+        if not target.is_one_cpu:
+            return jax.core.eval_jaxpr(jaxpr, ())
+        return native_copies.zeros([variable.aval for variable in jaxpr.outvars])
+
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+    if split is not None or size < _LEAST_LAZY_BYTES or not native.status().automatic:
+        return zeros(shapes, split)
+    return with_kernels(lambda: zeros(shapes, None), natively)
 
 
 def laid_out(cache: Cache, split: Split | None) -> Any:

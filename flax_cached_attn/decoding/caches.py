@@ -19,7 +19,7 @@ def empty_cache(
     info: ModelInfo, batch: int, capacity: int, split: Split | None, anchor: Any = None
 ) -> PackedCache:
     """`anchor` is from `Placement.anchor`, and chooses the device."""
-    return PackedCache.of_agreeing(allocation.zeros(info.cache_types(batch, capacity), split))
+    return PackedCache.of_agreeing(allocation.lazy_zeros(info.cache_types(batch, capacity), split))
 
 
 @program(static=(1, 2, 3), keep_unused=True)

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from flax_cached_attn.cache.entry import Cache
 from flax_cached_attn.cache.operations import select_rows, sharing_prompts
 from flax_cached_attn.cache.packed import PackedCache
 from flax_cached_attn.core.columns import first_columns, with_width
+from flax_cached_attn.decoding import sizes
 from flax_cached_attn.decoding.chunked_gradients import scan_chunks
 from flax_cached_attn.decoding.prefill import in_chunks, with_valid_ids
 from flax_cached_attn.decoding.runner import Outputs, Runner
@@ -51,8 +53,9 @@ def rate_chunk(
     entropy: bool,
 ) -> tuple[PackedCache, Ratings]:
     """Feeds up to `left` of these tokens but not the last, and rates all but the first."""
-    cache, ratings = _rate_chunk(runner, temperature, entropy, packed.cache, (tokens, left))
-    return PackedCache.of(cache), ratings
+    outputs, cache = _feed_chunk(runner, packed.cache, tokens, left)
+    rate = _rated if sizes.on_accelerator() else _rated_by_column
+    return PackedCache.of(cache), rate(outputs, tokens[:, 1:], temperature, entropy)
 
 
 @program(static=(7, 8, 9, 10))
@@ -104,10 +107,32 @@ def _rate_chunk(
     chunk: tuple[Int[Array, "batch chunk+1"], Int[Array, " batch"]],
 ) -> tuple[Cache, Ratings]:
     tokens, left = chunk
-    counts = jnp.clip(left, 0, tokens.shape[1] - 1)
-    outputs, cache = runner.feed(cache, tokens[:, :-1], counts, last_only=False, is_scored=True)
-    outputs = outputs.map(lambda x: first_columns(x, counts))
+    outputs, cache = _feed_chunk(runner, cache, tokens, left)
+    # Whatever a model gives for padding must not reach a gradient.
+    outputs = outputs.map(lambda x: first_columns(x, left))
     return cache, _rated(outputs, tokens[:, 1:], temperature, entropy)
+
+
+def _feed_chunk(
+    runner: Runner, cache: Cache, tokens: Int[Array, "batch chunk+1"], left: Int[Array, " batch"]
+) -> tuple[Outputs, Cache]:
+    counts = jnp.clip(left, 0, tokens.shape[1] - 1)
+    return runner.feed(cache, tokens[:, :-1], counts, last_only=False, is_scored=True)
+
+
+def _rated_by_column(
+    outputs: Outputs, tokens: Int[Array, "batch time"], temperature: Temperature, entropy: bool
+) -> Ratings:
+    """On a CPU, XLA would write out three more arrays as large as all the logits."""
+
+    def rate(column: Int[Array, ""]) -> Ratings:
+        logits, token = (
+            lax.dynamic_slice_in_dim(x, column, 1, 1) for x in (outputs.logits, tokens)
+        )
+        return _rated(Outputs(logits, None), token, temperature, entropy)
+
+    columns = lax.map(rate, jnp.arange(tokens.shape[1]))
+    return jax.tree.map(lambda x: x[..., 0].T, columns)._replace(aux=outputs.aux)
 
 
 def _rated(

@@ -1,6 +1,6 @@
 """Turns the nodes of one stage into a native program.
 
-An elementwise result that is read once stays an expression, and becomes part of its reader's.
+An elementwise result that is read once, or is cheap, stays an expression within its readers'.
 """
 
 import itertools
@@ -43,7 +43,7 @@ class _Assembly:
             if sum(len(x.arrays) for x in operands) > MOST_LOADS:
                 operands = [Expression.of(self.layout(x)) for x in node.inputs]
             self._known[value] = rules.applied(node.equation, operands)
-            if len(value.readers) > 1:
+            if len(value.readers) > 1 and not _is_cheap(node, operands):
                 self.layout(value)
             return
         result = _new(value)
@@ -116,6 +116,16 @@ class _Assembly:
         layout = _new(value)
         self.inputs[layout.buffer] = jnp.asarray(value.array(), value.aval.dtype)
         return layout
+
+
+def _is_cheap(node: Node, operands: Sequence[Expression]) -> bool:
+    """Whether it rounds or scales one array, which its readers do sooner than it is written out."""
+    if not all(operand.is_array for operand in operands):
+        return False
+    if node.name == "mul":
+        scaled = node.outputs[0].aval.size
+        return any(math.prod(x.arrays[0].buffer.shape) < scaled for x in operands)
+    return node.name == "convert_element_type"
 
 
 def _new(value: Value) -> Layout:

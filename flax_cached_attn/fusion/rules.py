@@ -21,6 +21,8 @@ from flax_cached_attn.kernels.native.program import (
 SMALL = 2**14
 _BOOL, _FLOAT32, _BFLOAT16 = map(np.dtype, (bool, jnp.float32, jnp.bfloat16))
 _POWERS, _LOGIC = {2: "square", 3: "cube"}, {"and": "mul", "or": "max"}
+# The result of these is one of their operands, up to its sign, and so needs no rounding.
+_EXACT_STEPS = {"abs", "neg", "max", "min", "select_n"}
 _ON_FLOATS = {*STEPS, "ge"} - {"load", "round", "cube", "select_n"}
 # The operations that have a native form, each with the parameters that this form honours. XLA
 # keeps an operation that sets any other parameter, such as one that a later JAX adds.
@@ -117,7 +119,8 @@ def applied(equation: Any, operands: Sequence[Expression]) -> Expression:
         return Expression.apply("le", *operands[::-1])
     step = _POWERS[equation.params["y"]] if name == "integer_pow" else _LOGIC.get(name, name)
     result = Expression.apply(step, *operands)
-    return Expression.apply("round", result) if aval.dtype == _BFLOAT16 else result
+    is_exact = aval.dtype != _BFLOAT16 or step in _EXACT_STEPS
+    return result if is_exact else Expression.apply("round", result)
 
 
 def _as(shape: tuple[int, ...], array: Layout) -> Layout:

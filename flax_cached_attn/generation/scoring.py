@@ -181,13 +181,20 @@ def _rate(model: Prefiller, batch: Batch, given: _Pairs, entropy: bool) -> Ratin
     """On the host, a chunk at a time."""
     batch, (forks, following, temperature), places, copies = _Rows.of(model, batch, given, True)
     before, rest = batch.prompts.longest, max(following.longest - 1, 0)
-    work = model.prefill(batch.runner, batch.prompts, sizes.bucket(before), batch.versions[0])
-    cache, last, *_ = finish(work)
+    # Where each prompt has one continuation, in its own row, the prefill's cache serves as it is.
+    is_forked = (
+        copies > 1 or not np.array_equal(forks[places], places) or len(forks) != len(batch.prompts)
+    )
+    width = sizes.bucket(before + rest + 1)
+    first_width = sizes.bucket(before) if is_forked else width
+    cache, last, *_ = finish(
+        model.prefill(batch.runner, batch.prompts, first_width, batch.versions[0])
+    )
     chunk = model.chunk_width(rest, len(forks), all_logits=True)
     tokens = with_width(following.tokens, rest + chunk + 1)
     parts = [ratings.rate_first(last, forks, tokens[:, :1], temperature, entropy)]
-    if rest:
-        width = sizes.own_slots(rest) if copies > 1 else sizes.bucket(before + rest + 1)
+    if rest and is_forked:
+        width = sizes.own_slots(rest) if copies > 1 else width
         cache = model.forked(cache, forks[::copies], width, copies)
     runner, as_before = model.prepared(batch.runner.select(forks)), keeping_layout(cache)
     for i in range(0, rest, chunk):

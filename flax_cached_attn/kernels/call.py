@@ -20,6 +20,12 @@ def is_at_most(size: int, limit: int) -> bool:
     return bool(max_dim(size, limit) == limit)
 
 
+def may_round_inputs(precision: Any) -> bool:
+    """Whether the precision is JAX's default, which leaves that to the device."""
+    each = precision if isinstance(precision, tuple) else (precision,)
+    return all(one in (None, "default", lax.Precision.DEFAULT) for one in each)
+
+
 def resolved_precision(precision: Any) -> Any:
     """The precision now in force. A kernel is traced later, outside the caller's `with` block."""
     return precision or jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]

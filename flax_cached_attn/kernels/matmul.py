@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.core.sharding import dot_general
 from flax_cached_attn.kernels import mapped, native
-from flax_cached_attn.kernels.call import resolved_precision
+from flax_cached_attn.kernels.call import may_round_inputs, resolved_precision
 from flax_cached_attn.kernels.copies import layer_of
 from flax_cached_attn.kernels.gradients import differentiated_as
 from flax_cached_attn.kernels.lowering import Target, by_target
@@ -146,7 +146,7 @@ class Matmul:
     def _native(self, x: Array, weights: Array, layer: Layer) -> Array:
         batch = math.prod(self.shape[: self.batch])
         y = native_matmul.matmul(
-            x.reshape(batch, self.rows, self._depth).astype(jnp.float32),
+            x.reshape(batch, self.rows, self._depth),
             weights,
             layer,
             groups=self._groups,
@@ -202,12 +202,6 @@ class Matmul:
     def _groups(self) -> int:
         """How many matrices lie one after another in the weights."""
         return math.prod(self.shape[: self.batch if self._is_transposed else self.summed.start])
-
-
-def may_round_inputs(precision: Any) -> bool:
-    """Whether the precision is JAX's default, which leaves that to the device."""
-    each = precision if isinstance(precision, tuple) else (precision,)
-    return all(one in (None, "default", lax.Precision.DEFAULT) for one in each)
 
 
 def _on_two_rows(

@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.core.jaxprs import as_written
 from flax_cached_attn.kernels import mapped, native
+from flax_cached_attn.kernels.call import may_round_inputs
 from flax_cached_attn.kernels.lowering import Target, by_target
-from flax_cached_attn.kernels.matmul import may_round_inputs
 from flax_cached_attn.kernels.native import matmul as native_matmul
 from flax_cached_attn.rewriting import reads
 from flax_cached_attn.rewriting.views import Deferred, View, built

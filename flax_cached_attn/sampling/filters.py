@@ -1,5 +1,7 @@
 """Top-k and top-p filtering of logits whose peak is 0. Nothing is sorted."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,17 +9,47 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from flax_cached_attn.kernels import native
+from flax_cached_attn.kernels.lowering import Target, by_target
+from flax_cached_attn.kernels.native.filters import keep_likeliest
+
 Logits = Float[Array, "batch vocab"]
 
 
 def top_k(logits: Logits, k: Int[Array, "batch 1"]) -> Logits:
     """Keeps the `k` likeliest tokens and any that tie with the last of them; 0 keeps all."""
-    wanted = jnp.where(k == 0, logits.shape[1], k)
-    return jnp.where(logits < _cut(logits, 1, wanted), -jnp.inf, logits)
+    return by_target(_Filter(by_mass=False), logits, k)
 
 
 def top_p(logits: Logits, top_p: Float[Array, "batch 1"]) -> Logits:
     """Keeps the likeliest tokens until their mass reaches `top_p`. The peak of `logits` is 0."""
+    return by_target(_Filter(by_mass=True), logits, top_p)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Filter:
+    """Chooses the native kernel on a CPU, which makes all its passes over a row in one cache."""
+
+    by_mass: bool
+
+    def __call__(self, target: Target) -> Callable[[Logits, Array], Logits]:
+        return self._native if target.is_one_cpu and native.status().automatic else self._in_xla
+
+    def _in_xla(self, logits: Logits, limits: Array) -> Logits:
+        return (_top_p if self.by_mass else _top_k)(logits, limits)
+
+    def _native(self, logits: Logits, limits: Array) -> Logits:
+        if logits.dtype != jnp.float32:
+            return self._in_xla(logits, limits)
+        return keep_likeliest(logits, limits, by_mass=self.by_mass)
+
+
+def _top_k(logits: Logits, k: Int[Array, "batch 1"]) -> Logits:
+    wanted = jnp.where(k == 0, logits.shape[1], k)
+    return jnp.where(logits < _cut(logits, 1, wanted), -jnp.inf, logits)
+
+
+def _top_p(logits: Logits, top_p: Float[Array, "batch 1"]) -> Logits:
     weights = jnp.exp(logits)
     wanted = jnp.maximum(top_p * weights.sum(-1, keepdims=True), 1)
     least = _cut(logits, weights, wanted)

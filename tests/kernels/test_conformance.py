@@ -74,6 +74,8 @@ CASES = {
     "half draft": Case(((600, 5), (0, 2)), 5, 640, (8, 2), (128, 128), **HALF),
     "half long ring": Case(((2**31 - 9, 3), (70, 1)), 3, 700, (7, 1), (80, 48), window=650, **HALF),
     "half prefill": Case(((0, 130), (77, 101)), 130, 200, (6, 2), (64, 64), **HALF),
+    "half long chunk": Case(((301, 75), (0, 33)), 75, 380, (4, 2), (96, 32), **BOTH, **HALF),
+    "half ring chunk": Case(((1000, 41), (6, 40)), 41, 191, (2, 2), (32, 64), window=150, **HALF),
     "half int8": Case(((530, 1), (9, 1)), 1, 600, (4, 1), (64, 32), stored="int8", **HALF),
     "float16 int8": Case(((30, 20),), 20, 64, dims=(32, 16), dtype="float16", stored="int8"),
     "widest heads": Case(((70, 1), (2, 1)), 1, 80, (2, 1), (256, 256)),
@@ -95,6 +97,7 @@ CASES = {
     "answers": Case(((130, 70), (130, 0), (5, 3), (0, 9)), 70, 200, prompts=(130, 0), **BOTH),
     "int8 drafts": Case(((99, 3), (90, 2)), 3, 110, stored="int8", softcap=2.0, prompts=(90,)),
     "half samples": Case(((66, 1),) * 8, 1, 70, (8, 2), (64, 48), prompts=(64, 30), **HALF),
+    "half answers": Case(((131, 9), (131, 4)), 9, 140, (4, 2), (32, 96), prompts=(131,), **HALF),
 }
 
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import flax_cached_attn as fca
+from flax_cached_attn.cache import allocation
 from flax_cached_attn.kernels import copies, dispatch, native
 from flax_cached_attn.kernels.call import Stored
 from flax_cached_attn.kernels.matmul import matmul
@@ -18,7 +20,7 @@ from flax_cached_attn.kernels.native import copies as native_copies
 from flax_cached_attn.kernels.native import matmul as native_matmul
 from tests.kernels.test_conformance import CASES, build
 from tests.models.folders import CHECKPOINTS
-from tests.toys import close, noise
+from tests.toys import close, noise, toy
 
 pytestmark = pytest.mark.skipif(
     not native.status().automatic or jax.default_backend() != "cpu", reason="needs the CPU kernels"
@@ -164,3 +166,24 @@ def test_a_loaded_model_makes_native_calls_only_if_its_backend_allows(backend, f
     model, variables = fca.models.load(CHECKPOINTS / "opt-350m", backend=backend)
     text = jax.jit(lambda: function(model, variables, [[1, 2]], 3)).lower().as_text()
     assert ("@fca_" in text) == (backend == "auto")
+
+
+def test_native_zeros_clear_memory_that_was_in_use():
+    """The allocator reuses the memory of the ones. Arrays start and end within a page."""
+    types = [jax.ShapeDtypeStruct((size,), np.int8) for size in (0, 3, 4097, 1_000_003)]
+    for _ in range(3):
+        dirty = [jnp.ones(x.shape, x.dtype).block_until_ready() for x in types * 2]
+        del dirty
+        for zeros in jax.jit(lambda: native_copies.zeros(types))():
+            assert not np.asarray(zeros).any()
+
+
+def test_a_large_empty_cache_gives_the_same_tokens(monkeypatch):
+    (model, variables), prompts = toy(), [[1, 2, 3] * 5, [4]]
+    expected = fca.generate(model, variables, prompts, 5, return_cache=True)
+    jax.clear_caches()
+    monkeypatch.setattr(allocation, "_LEAST_LAZY_BYTES", 0)
+    with mock.patch.object(native_copies, "zeros", wraps=native_copies.zeros) as zeros:
+        actual = fca.generate(model, variables, prompts, 5, return_cache=True)
+    assert zeros.called
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)

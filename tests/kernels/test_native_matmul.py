@@ -54,7 +54,7 @@ def test_native_matmul_for_every_height_of_tile(kind, transposed):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("kind", ["float32", "rounded", "bfloat16", "int8"])
 def test_native_matmul_on_inputs_that_16_bits_hold_loses_nothing(kind, transposed):
-    """The last two sizes are those that the 16-bit kernels leave to the others."""
+    """The last two sizes are left to other kernels. None of them lets int8 take 8-bit inputs."""
     sides = [(32, 64), (1120, 192), (1568, 64), (96, 1088), (64, 70), (49, 64)]
     random = np.random.default_rng(0)
     options = {"groups": 1, "transposed": transposed, "rounded": kind == "rounded", "narrow": True}
@@ -67,7 +67,45 @@ def test_native_matmul_on_inputs_that_16_bits_hold_loses_nothing(kind, transpose
             x *= np.float32(2) ** random.integers(-30, -26, (1, rows, 1), np.int8)
         weights, values = stored(kind, depth, columns)
         weights = weights.T.copy() if transposed else weights
-        close(matmul(x, weights, None, columns=columns, **options), x.astype(float) @ values)
+        for given in (x,) if kind == "int8" else (x, x.astype(jnp.bfloat16)):
+            close(
+                matmul(given, weights, None, columns=columns, **options), x.astype(float) @ values
+            )
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [33, 41, 70, 134])
+@pytest.mark.parametrize(("depth", "columns"), [(64, 64), (576, 320), (1600, 192)])
+def test_native_matmul_keeps_8_bits_of_each_group_of_many_rows(depth, columns, rows, transposed):
+    """Each group of 64 inputs has its own size. Without AVX-512 VNNI, a row keeps 16 bits."""
+    random = np.random.default_rng(rows)
+    codes = random.integers(-127, 128, (rows, depth // 64, 64))
+    codes[..., 5] = random.choice([-127, 127], codes.shape[:2])
+    units = 2.0 ** random.integers(-14, -9, (rows, depth // 64, 1))
+    x, (weights, values) = (codes * units).reshape(rows, depth), stored("int8", depth, columns)
+    weights = weights.T.copy() if transposed else weights
+    options = {"groups": 1, "columns": columns, "transposed": transposed, "narrow": True}
+    actual = matmul(x[None].astype(np.float32), weights, None, **options)[0]
+    # Eight bits hold these inputs exactly. Sixteen bits of a row's peak err by up to half a unit.
+    bound = np.abs(x).max(-1, keepdims=True) / 32767 / 2 * np.abs(values).sum(0)
+    assert (np.abs(actual - x @ values) <= bound).all()
+
+
+def test_native_8_bit_inputs_round_to_the_nearest_and_keep_what_is_not_finite():
+    x = noise(1, 40, 128) * np.resize(np.float32([1, 1e-20, 1e30, 0]), (40, 1))
+    x[0, 37:, 77] = [np.nan, np.inf, -np.inf]
+    options = {"groups": 1, "columns": 128, "transposed": False, "narrow": True}
+    y = matmul(x, np.eye(128, dtype=np.int8), None, **options)[0]
+    half_a_unit = np.abs(x[0, :37]).reshape(37, 2, 64).max(-1).repeat(64, -1) / 127 / 2
+    assert (np.abs(y[:37] - x[0, :37]) <= 1.001 * half_a_unit).all()
+    assert not np.isfinite(y[37:]).any()
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(32, 64), (70, 512)])
+def test_native_few_rows_and_output_layers_keep_16_bits(rows, columns):
+    x, weights = noise(1, rows, 64), np.eye(64, columns, dtype=np.int8)
+    y = matmul(x, weights, None, groups=1, columns=columns, transposed=False, narrow=True)
+    assert (np.abs(y[..., :64] - x) <= np.abs(x).max(-1, keepdims=True) / 32767).all()
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flax_cached_attn as fca
+from flax_cached_attn.sampling import filters
 from flax_cached_attn.sampling.draws import Keys, draw
 from flax_cached_attn.sampling.options import SamplingOptions
 from flax_cached_attn.sampling.sampler import Sampler
@@ -30,13 +31,20 @@ def by_sorting(logits, seen, temperature, top_k, top_p, min_p, repetition_penalt
     return weights / weights.sum()
 
 
-@jax.jit
-def process_as_on_a_gpu(*args):
-    with mock.patch("jax.lax.platform_dependent", lambda *args, cuda, default: cuda(*args)):
+def process_in_xla(*args):
+    with mock.patch.multiple(filters, top_k=filters._top_k, top_p=filters._top_p):
         return Sampler.process(*args)
 
 
-@pytest.mark.parametrize("process", [jax.jit(Sampler.process), process_as_on_a_gpu])
+@jax.jit
+def process_as_on_a_gpu(*args):
+    with mock.patch("jax.lax.platform_dependent", lambda *args, cuda, default: cuda(*args)):
+        return process_in_xla(*args)
+
+
+@pytest.mark.parametrize(
+    "process", [jax.jit(Sampler.process), jax.jit(process_in_xla), process_as_on_a_gpu]
+)
 @settings(max_examples=150)
 @given(
     seed=st.integers(0, 999),

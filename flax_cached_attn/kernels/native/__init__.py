@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from flax_cached_attn.kernels.backend import BASIC, INT8, SPANS, Backend
-from flax_cached_attn.kernels.call import Call, SharedPrompts, Stored
+from flax_cached_attn.kernels.call import Call, SharedPrompts, Stored, may_round_inputs
 from flax_cached_attn.kernels.lowering import Target
 from flax_cached_attn.kernels.native.library import status
 
@@ -35,7 +35,7 @@ def most_rows(stored: Any, operand: Any) -> float:
         return 32 if converts else 8
     if is_bfloat16 and loaded.has_bfloat16 and not loaded.uses_bfloat16:
         return 256 if converts else 32
-    return math.inf if converts else 256
+    return math.inf
 
 
 def _check_device(target: Target) -> str | None:
@@ -87,6 +87,7 @@ def attend(call: Call) -> Float[Array, "batch time heads value_dim"]:
         window=np.int64(call.window or 0),
         scale=np.float32(call.scale),
         softcap=np.float32(call.softcap or 0),
+        narrow=call.query.dtype == jnp.bfloat16 and may_round_inputs(call.precision),
     ).astype(call.query.dtype)
 
 

@@ -1,5 +1,8 @@
 """The C++ copies into and out of large arrays, as JAX functions."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import numpy as np
 from jaxtyping import Array, Int, Shaped
@@ -17,6 +20,11 @@ def write(
     return jax.ffi.ffi_call("fca_write", output, input_output_aliases={0: 0})(
         buffer, tokens, offsets, lengths, np.int32(0) if layer is None else layer
     )
+
+
+def zeros(types: Sequence[Any]) -> Sequence[Array]:
+    """Arrays of these shapes and dtypes. On Linux, a page takes memory only once it is written."""
+    return jax.ffi.ffi_call("fca_zeros", [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types])()
 
 
 def take(table: Shaped[Array, "rows *rest"], ids: Int[Array, "*ids"]) -> Array:

@@ -16,7 +16,16 @@ from flax_cached_attn.kernels.native.cores import usable_cores
 SWITCH = "FLAX_CACHED_ATTN_NATIVE"
 _FOLDER = Path(__file__).parent
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
-_HANDLERS = ("fca_attend", "fca_matmul", "fca_experts", "fca_write", "fca_take", "fca_run")
+_HANDLERS = (
+    "fca_attend",
+    "fca_matmul",
+    "fca_experts",
+    "fca_write",
+    "fca_take",
+    "fca_run",
+    "fca_zeros",
+    "fca_filter",
+)
 _REMEDY = "install a recent C++17 compiler and reinstall the package"
 
 

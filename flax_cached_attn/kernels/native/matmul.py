@@ -21,8 +21,10 @@ def matmul(
 
     Whatever its shape, `weights` is read as `[layers, groups, depth, columns]`, or with the last
     two swapped if `transposed`. If `rounded`, float32 weights are rounded to bfloat16. If
-    `narrow`, `x` may be rounded to 16 bits: to integers for int8 weights, or else to bfloat16.
+    `narrow`, `x` may be rounded: to integers for int8 weights, or else to bfloat16.
     """
+    if x.dtype != jnp.bfloat16 or x.shape[2] % 2 or weights.dtype == jnp.int8:
+        x = x.astype(jnp.float32)
     output = jax.ShapeDtypeStruct((groups, x.shape[1], columns), jnp.float32)
     options = {"transposed": transposed, "rounded": rounded, "narrow": narrow}
     return jax.ffi.ffi_call("fca_matmul", output)(

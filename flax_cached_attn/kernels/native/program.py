@@ -24,7 +24,7 @@ STEPS += ["add", "sub", "mul", "div", "max", "min", "le", "select_n"]
 KERNELS = {
     "fca_matmul": ("transposed", "rounded", "narrow"),
     "fca_experts": ("transposed", "rounded", "narrow"),
-    "fca_attend": ("window", "scale", "softcap"),
+    "fca_attend": ("window", "scale", "softcap", "narrow"),
     "fca_write": (),
     "fca_take": (),
 }

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from flax_cached_attn.kernels import native, reference, trials
 from flax_cached_attn.kernels.call import SHORT_CHUNK
-from flax_cached_attn.kernels.native import copies, matmul
+from flax_cached_attn.kernels.native import copies, filters, matmul
 from flax_cached_attn.kernels.native.layouts import Layout
 from flax_cached_attn.kernels.native.program import Expression, Program
 from flax_cached_attn.kernels.trials import numbers
@@ -27,7 +27,7 @@ def failure() -> str | None:
     calls = [sample(stored=dtype, time=2, has_window=True) for dtype in _STORED]
     inputs = {
         "calls": [*calls, sample(stored=jnp.float32, time=SHORT_CHUNK + 4, has_softcap=True)],
-        "x": numbers(5, 70) / 64,
+        "x": numbers(30, 70) / 64,
         "weights": [numbers(70, 70, dtype=dtype) for dtype in _STORED],
     }
     try:
@@ -40,7 +40,9 @@ def failure() -> str | None:
 def _all_kernels(inputs: dict[str, Any]) -> Pair:
     x, weights = inputs["x"], inputs["weights"]
     pairs = [(native.attend(call), reference.attend(call)) for call in inputs["calls"]]
-    pairs += [_product(x, w, transposed) for w in weights for transposed in (False, True)]
+    for rows in (x[:5], x):  # Few rows and many take different paths.
+        pairs += [_product(rows, w, transposed) for w in weights for transposed in (False, True)]
+    pairs += [(copies.zeros([x])[0], jnp.zeros_like(x)), _filters()]
     pairs += [_copies(weights[0]), _elementwise(jnp.abs(weights[0]) + 0.1)]
     return [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
 
@@ -54,6 +56,14 @@ def _copies(table: Float[Array, "rows size"]) -> Pair:
     ids = jnp.int32([9, 2])
     written = copies.write(table[None], table[None, :2], ids[:1], ids[1:])[0]
     return (copies.take(table, ids), written), (table[ids], table.at[9:11].set(table[:2]))
+
+
+def _filters() -> Pair:
+    """Each token is half as likely as the one before it, so both filters keep the first three."""
+    halves = 0.5 ** jnp.arange(70, dtype=jnp.float32)[None]
+    keep = functools.partial(filters.keep_likeliest, jnp.log(halves))
+    kept = keep(jnp.full((1, 1), 3), by_mass=False), keep(jnp.full((1, 1), 0.8), by_mass=True)
+    return [jnp.exp(logits) for logits in kept], [halves.at[:, 3:].set(0)] * 2
 
 
 def _elementwise(x: Float[Array, "size size"]) -> Pair:

@@ -1,6 +1,6 @@
 // The ways in which a matmul can multiply and add.
 //
-// Each works on cells of 32 bits, which hold one term of a sum or two consecutive ones. Cells and
+// Each works on cells of 32 bits, which hold one term of a sum, or two or four consecutive ones. Cells and
 // sums are passed around as floats, whatever their bits mean.
 #pragma once
 
@@ -13,6 +13,10 @@ struct InFloat32 {
   static constexpr bool kIntegers = false;
 
   static FCA_INLINE Vec MultiplyAdd(Vec sum, Vec a, Vec b) { return sum + a * b; }
+  static float Encode(const float* row, Index depth, float* cells) {
+    std::copy_n(row, depth, cells);
+    return 1;
+  }
 };
 
 // Of one sum in integers: 512 terms of 32,767 times 128 are just under 2^31.
@@ -136,7 +140,74 @@ struct InBFloat16 {
     return 1;
   }
 };
+
+// 8-bit inputs times 8-bit weights. Eight bits are enough only if few inputs share a scale, so a
+// row is encoded in groups, and each group's integer sum is added to a float.
+struct InBytes {
+  static constexpr int kTerms = 4;
+  static constexpr bool kIntegers = true;
+  // A group is encoded as its cells, then the sum to begin with, then what one unit stands for.
+  static constexpr int kGroupTerms = 64, kGroupCells = kGroupTerms / kTerms, kGroupSize = kGroupCells + 2;
+
+  static bool Pays() { return InIntegers::Pays(); }
+  // The instruction takes one side as unsigned, so 128 is added to each weight.
+  static FCA_INLINE Vec Cells(const int8_t* p) { return (Vec)(Read<Bits>(p) ^ 0x80808080); }
+  static FCA_INLINE Vec MultiplyAdd(Vec sum, Vec inputs, Vec weights) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    return sum;
+  }
+
+  // The cells of `4 * kLanes` columns, from four rows of weights.
+  static FCA_INLINE void Interleave(const int8_t* row, Index stride, float* cells) {
+    // Unpacking works within each 128 bits, which this order of the columns makes up for.
+    const Ints order = LaneNumbers() % 4 * 4 + LaneNumbers() / 4;
+    __m512i r[4];
+    FCA_UNROLL for (int i = 0; i < 4; ++i) {
+      r[i] = _mm512_permutexvar_epi32((__m512i)order, (__m512i)Cells(row + i * stride));
+    }
+    const __m512i first[] = {_mm512_unpacklo_epi8(r[0], r[1]), _mm512_unpackhi_epi8(r[0], r[1])};
+    const __m512i last[] = {_mm512_unpacklo_epi8(r[2], r[3]), _mm512_unpackhi_epi8(r[2], r[3])};
+    FCA_UNROLL for (int i = 0; i < 2; ++i) {
+      Store(cells + 2 * i * kLanes, (Vec)_mm512_unpacklo_epi16(first[i], last[i]));
+      Store(cells + (2 * i + 1) * kLanes, (Vec)_mm512_unpackhi_epi16(first[i], last[i]));
+    }
+  }
+
+  // A group's unit is NaN if the group is not finite.
+  static float Encode(const float* row, Index depth, float* cells) {
+    for (Index k = 0; k < depth; k += kGroupTerms, cells += kGroupSize) {
+      Vec terms[4];
+      Bits largest = (Bits)Splat(1e-30f);  // magnitudes order as their bits do, with NaN last
+      FCA_UNROLL for (int i = 0; i < 4; ++i) {
+        const Bits magnitude = (Bits)(terms[i] = Load(row + k + i * kLanes)) & 0x7fffffff;
+        largest = largest > magnitude ? largest : magnitude;
+      }
+      const Vec peak = Fold<1>((Vec)largest, [](Vec a, Vec b) { return (Bits)a > (Bits)b ? a : b; });
+      const Vec factor = 127 / peak;
+      Ints total{};
+      FCA_UNROLL for (int i = 0; i < 4; ++i) {
+        const __m512i codes = _mm512_cvtps_epi32(terms[i] * factor);
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(cells) + i, _mm512_cvtepi32_epi8(codes));
+        total = (Ints)_mm512_add_epi32((__m512i)total, codes);
+      }
+      const uint32_t offset = -128u * _mm512_reduce_add_epi32((__m512i)total);
+      std::memcpy(cells + kGroupCells, &offset, sizeof offset);
+      cells[kGroupCells + 1] = peak[0] * (1.f / 127) + peak[0] * 0;
+    }
+    return 1;
+  }
+};
 #endif
+
+// How many cells it takes to encode so many inputs.
+template <class A>
+constexpr Index EncodedSize(Index terms) {
+  if constexpr (A::kTerms == 4) {
+    return terms / A::kGroupTerms * A::kGroupSize;
+  } else {
+    return terms / A::kTerms;
+  }
+}
 
 // The cells of consecutive terms, as one row of weights has them.
 template <class A, class T>

@@ -6,8 +6,8 @@
 
 #include <numeric>
 
+#include "block_attention.h"
 #include "parallel.h"
-#include "softmax.h"
 
 namespace fca {
 
@@ -36,16 +36,11 @@ struct Attention {
   Index batch, time, heads, kv_heads, key_dim, value_dim, capacity;
   Index distances, bias_origin;  // distance d is in column bias_origin - d of the bias
   Index window;   // 0: none
-  float scale;
+  bool narrow;    // as for `BlockAttention`
   Softmax softmax;  // its bias is [heads, distances]
   Softmax::Runs earlier = {};  // what the queries have gathered from `SharedPrompts`
 
   Index Group() const { return heads / kv_heads; }
-
-  // `index` is among [batch, time, heads].
-  void ScaleQuery(Index index, float* to) const {
-    for (Index d = 0; d < key_dim; ++d) to[d] = query[index * key_dim + d] * scale;
-  }
 
   void Run(const Workers& workers) const {
     Index work = 0;
@@ -102,22 +97,34 @@ struct Attention {
     static thread_local Scratch scratch;
     float* const states = scratch.Take(batch * runs * per_task);
 
+    const auto finish = [&](Index b) {
+      for (Index h = 0; h < kv_heads; ++h) {
+        Finish(Whole(b), time, h, states + b * runs * per_task + h * per_head, runs, per_task);
+      }
+    };
     const auto task = [&](Index i) {
       Span span = Whole(i / runs);
       const Index first = span.first_key, keys = Keys(span);
       span.first_key = first + keys * (i % runs) / runs;
       span.stop_key = first + keys * (i % runs + 1) / runs;
+      FetchStart(span);
       Accumulate(span, 0, kv_heads, states + i * per_task, per_head);
+      if (runs == 1) finish(i);
     };
     if (threads > 1) {
       workers.Run(batch * runs, task);
     } else {
       for (Index b = 0; b < batch; ++b) task(b);
     }
-    for (Index b = 0; b < batch; ++b) {
-      for (Index h = 0; h < kv_heads; ++h) {
-        Finish(Whole(b), time, h, states + b * runs * per_task + h * per_head, runs, per_task);
-      }
+    for (Index b = 0; b < batch && runs > 1; ++b) finish(b);
+  }
+
+  // A block fetches the next while it is multiplied, but nothing fetches a row's first.
+  void FetchStart(const Span& span) const {
+    const Index token = (span.b * capacity + span.first_key % capacity) * kv_heads;
+    for (const auto& [data, dim] : {std::pair(cache.key, key_dim), std::pair(cache.value, value_dim)}) {
+      const Index bytes = std::min<Index>(Keys(span) * kv_heads * dim * sizeof(T), 1 << 14);
+      RowsAhead{uintptr_t(data + token * dim), 0, bytes, 1, 1}.Advance();
     }
   }
 
@@ -125,9 +132,8 @@ struct Attention {
   void SplitQueries(const Workers& workers) const {
     const Index size = EvenTile(time, CeilDiv(192, Group())), blocks = CeilDiv(time, size);
     workers.Run(blocks * batch * kv_heads, [&](Index i) {
-      // Late queries see the most keys, so they go first.
-      const Index first = (blocks - 1 - i / (batch * kv_heads)) * size, h = i % kv_heads;
-      const Span span = Queries(i / kv_heads % batch, first, first + size);
+      const Index first = i / kv_heads % blocks * size, h = i % kv_heads;
+      const Span span = Queries(i / (kv_heads * blocks), first, first + size);
       static thread_local Scratch scratch;
       float* const states = scratch.Take(size * Group() * StateSize());
       Accumulate(span, h, h + 1, states, 0);
@@ -140,14 +146,21 @@ struct Attention {
     const Index rows = RowCount(span), head_count = stop_head - first_head;
     const Index query_stride = Padded(key_dim), per_query = rows * query_stride;
     static thread_local Scratch scratch;
-    float* const queries = scratch.Take(head_count * per_query +
-                                        BlockAttention<T>::ScratchSize(rows, key_dim, value_dim));
-    BlockAttention<T> attention(queries + head_count * per_query, rows, key_dim, value_dim);
+    float* const queries =
+        scratch.Take(head_count * per_query + BlockAttention<T>::ScratchSize(key_dim, value_dim));
+    BlockAttention<T> attention(queries + head_count * per_query, softmax, key_dim, rows > kFewRows, narrow);
 
+    static thread_local std::vector<Sight> all_sights;
+    all_sights.resize(head_count * rows);
+    Sight* const sights = all_sights.data();
     for (Index h = 0; h < head_count; ++h) {
-      for (Index r = 0; r < rows; ++r) {
-        ScaleQuery(HeadIndex(span, first_head + h, r), queries + h * per_query + r * query_stride);
-        softmax.Clear(states + h * per_head + r * StateSize());
+      for (Index t = span.first_query, r = 0; t < span.stop_query; ++t) {
+        for (Index head = (first_head + h) * Group(), stop = head + Group(); head < stop; ++head, ++r) {
+          attention.Encode(query + ((span.b * time + t) * heads + head) * key_dim,
+                           queries + h * per_query + r * query_stride);
+          sights[h * rows + r] = {FirstSeen(span, t), StopSeen(span, t), head * distances + bias_origin - t};
+          softmax.Clear(states + h * per_head + r * StateSize());
+        }
       }
     }
 
@@ -156,7 +169,7 @@ struct Attention {
     // the softmax. With AVX2 they are read a quarter slower that way.
     const Index fewest = kLanes == 16 && rows <= 2 ? 4 : 16;
     const Index token_bytes = std::max<Index>(kv_heads * key_dim * sizeof(T), 1);
-    const Index streamed = std::clamp<Index>(2048 / token_bytes * 16, fewest, kBlock);
+    const Index streamed = std::clamp<Index>(2048 / token_bytes * 16, fewest, 64);
     const Index block = rows > kFewRows ? kBlock : streamed;
     Index first_query = span.first_query;
     for (Index position = span.first_key, keys; position < span.stop_key; position += keys) {
@@ -170,8 +183,7 @@ struct Attention {
       // The first queries may see none of this block, nor of a later one.
       while (StopSeen(span, first_query) <= first_key) ++first_query;
       const Index skip = (first_query - span.first_query) * Group();
-      const Index busy = rows - skip;
-      const Index next = (span.b * slots + slot + keys) * kv_heads;
+      const Index next = (span.b * slots + slot + keys) * kv_heads + first_head;
       attention.next_keys = Lookahead(from.key, next * key_dim * sizeof(T));
       attention.next_values = Lookahead(from.value, next * value_dim * sizeof(T));
       const bool* const mask = key_mask ? key_mask + span.b * capacity + slot : nullptr;
@@ -182,25 +194,8 @@ struct Attention {
         const Rows<const T> v{from.value + token * value_dim, kv_heads * value_dim};
         const Rows<const float> q{queries + h * per_query + skip * query_stride, query_stride};
         const Rows<float> state{states + h * per_head + skip * StateSize(), StateSize()};
-        const KeyBlock<T> terms = from.Block(token, keys, kv_heads, mask);
-        attention.Add(q, state, busy, k, v, keys, busy > kFewRows, [&](Rows<float> scores) {
-          Weigh(span, first_query, first_key, first_head + h, terms, scores, state, busy);
-        });
-      }
-    }
-  }
-
-  // Turns a block of scores into weights. Its first query and its first key count from the row's
-  // first query.
-  void Weigh(const Span& span, Index first_query, Index first_key, Index kv_head,
-             const KeyBlock<T>& block, Rows<float> scores, Rows<float> states, Index rows) const {
-    const Index group = Group();
-    for (Index r = 0, t = first_query; r < rows; ++t) {
-      const int32_t stop = std::clamp<Index>(StopSeen(span, t) - first_key, 0, block.keys);
-      const int32_t first = std::clamp<Index>(FirstSeen(span, t) - first_key, 0, block.keys);
-      for (Index h = kv_head * group; h < (kv_head + 1) * group; ++h, ++r) {
-        const Index bias_at = h * distances + bias_origin - (t - first_key);
-        softmax.Weigh(block, scores[r], states[r], first, stop, bias_at);
+        attention.Add(q, sights + h * rows + skip, state, rows - skip, k, v,
+                      from.Block(token, keys, kv_heads, mask), first_key);
       }
     }
   }

@@ -27,7 +27,7 @@ ffi::Error Attend(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> query, ffi::AnyB
                   ffi::AnyBuffer prompt_value, Floats prompt_key_scale, Floats prompt_value_scale,
                   Counts prompt_lengths, ffi::BufferR0<ffi::S32> layer,
                   ffi::Result<ffi::BufferR4<ffi::F32>> output, int64_t window, float scale,
-                  float softcap) {
+                  float softcap, bool narrow) {
   if (key.dimensions().size() != 4) return ffi::Error::InvalidArgument("keys must have four axes");
   const auto q = query.dimensions();
   const Index batch = q[0], time = q[1], heads = q[2], key_dim = q[3];
@@ -92,12 +92,12 @@ ffi::Error Attend(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> query, ffi::AnyB
     const auto cache = from(chosen * batch * capacity * kv_heads, key, value, key_scale, value_scale);
     const auto own =
         has_own ? from(0, own_key, own_value, own_key_scale, own_value_scale) : KeysAndValues<T>{};
-    const Softmax softmax{value_dim, softcap, DataOrNull(bias), heads * distances};
+    const Softmax softmax{value_dim, scale, softcap, DataOrNull(bias), heads * distances};
     Attention<T> attention{query.typed_data(), cache, own, offsets.typed_data(), lengths.typed_data(),
                            DataOrNull(ahead), DataOrNull(behind), DataOrNull(sinks),
                            DataOrNull(key_mask), output->typed_data(), batch, time, heads, kv_heads,
                            key_dim, value_dim, capacity, distances, distances - 1 - later, window,
-                           scale, softmax};
+                           narrow, softmax};
     const Workers workers(pool);
     if (prompts) {
       const auto stored = from(chosen * prompts * kv_heads * slots, prompt_key, prompt_value,
@@ -132,7 +132,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
         .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Floats>().Arg<Floats>().Arg<Counts>()
         .Arg<ffi::BufferR0<ffi::S32>>()
         .Ret<ffi::BufferR4<ffi::F32>>()
-        .Attr<int64_t>("window").Attr<float>("scale").Attr<float>("softcap"));
+        .Attr<int64_t>("window").Attr<float>("scale").Attr<float>("softcap").Attr<bool>("narrow"));
 
 #pragma GCC visibility pop
 

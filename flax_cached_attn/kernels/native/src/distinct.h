@@ -22,7 +22,9 @@ class DistinctRows {
       }
       places_[r] = place;
     }
-    return kept_.size();
+    // Moving the rows and their results costs more than a few repeats do.
+    const Index count = kept_.size();
+    return rows - count > rows / 16 ? count : rows;
   }
 
   // The rows that are kept, one after another.

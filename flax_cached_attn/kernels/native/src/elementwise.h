@@ -1,9 +1,11 @@
 // Evaluates an elementwise expression of strided arrays, or its sum over the last axis, in float32.
 //
-// It goes through a row in blocks, so that the values between its steps stay in the first cache.
+// It goes through a row a few vectors at a time, and keeps the top of its stack in registers.
 #pragma once
 
 #include "buffers.h"
+#include "parallel.h"
+#include "tiles.h"
 
 namespace fca {
 
@@ -18,44 +20,57 @@ constexpr int Operands(Step step) {
   return (step > Step::kLoad) + (step >= Step::kAdd) + (step >= Step::kSelect);
 }
 
+template <int N, class F>
+FCA_INLINE void Each(F&& f) {
+  FCA_UNROLL for (int i = 0; i < N; ++i) f(i);
+}
+
 // One row of an array of float32, bfloat16 or bytes.
 struct Strip {
   char* data;
   Index width, stride;  // of an element, in bytes; and how many elements apart they are
 
-  // Some elements as whole vectors of floats, which are put in `spare` unless they are so already.
-  FCA_INLINE const float* Get(Index first, Index count, float* spare) const {
-    if (IsPlain(count)) return reinterpret_cast<float*>(data) + first;
-    if (width == 4) return Convert<float>(first, count, spare);
-    return width == 2 ? Convert<BFloat16>(first, count, spare) : Convert<int8_t>(first, count, spare);
-  }
-
-  // The values must be exact in the array's type.
-  FCA_INLINE void Put(Index first, Index count, const float* values) const {
-    const auto put = [&, *this](auto convert) {
-      auto* const to = reinterpret_cast<decltype(convert(0))*>(data) + first * stride;
-      for (Index i = 0; i < count; ++i) to[i * stride] = convert(i);
-    };
-    if (width == 4) return put([=](Index i) { return values[i]; });
-    if (width == 1) return put([=](Index i) { return int8_t(values[i]); });
-    put([=](Index i) {  // A NaN may have its payload only in the bits that are dropped.
-      return uint16_t(Read<uint32_t>(values + i) >> 16 | (values[i] != values[i]) << 6);
+  // Reads `count` elements, which fill the vectors unless there is only one.
+  template <int N>
+  FCA_INLINE void Get(Index first, Index count, Vec (&to)[N]) const {
+    WithType([&](auto* row) FCA_INLINED {
+      if (stride == 0) {
+        const Vec all = Splat(ToFloat(*row));
+        Each<N>([&](int i) FCA_INLINED { to[i] = all; });
+      } else if (stride == 1 && count == N * kLanes) {
+        Lookahead(row + first, kAhead).Advance<N * kLanes * sizeof(*row)>();
+        Each<N>([&](int i) FCA_INLINED { to[i] = Load(row + first + i * kLanes); });
+      } else {
+        float values[N * kLanes] = {};
+        for (Index i = 0; i < count; ++i) values[i] = ToFloat(row[(first + i) * stride]);
+        Each<N>([&](int i) FCA_INLINED { to[i] = Load(values + i * kLanes); });
+      }
     });
   }
 
-  bool IsPlain(Index count) const { return width == 4 && stride == 1 && count % kLanes == 0; }
+  // The values must be exact in the array's type.
+  template <int N>
+  FCA_INLINE void Put(Index first, Index count, const Vec (&from)[N]) const {
+    WithType([&](auto* row) FCA_INLINED {
+      if (stride == 1 && count == N * kLanes) {
+        Lookahead(row + first, kAhead).Advance<N * kLanes * sizeof(*row)>();
+        Each<N>([&](int i) FCA_INLINED { Store(row + first + i * kLanes, from[i]); });
+      } else {
+        std::remove_pointer_t<decltype(row)> values[N * kLanes];
+        Each<N>([&](int i) FCA_INLINED { Store(values + i * kLanes, from[i]); });
+        for (Index i = 0; i < count; ++i) row[(first + i) * stride] = values[i];
+      }
+    });
+  }
 
-  template <class T>
-  FCA_INLINE const float* Convert(Index first, Index count, float* to) const {
-    const T* const from = reinterpret_cast<T*>(data) + first * stride;
-    Index i = 0;
-    if (stride == 0) {
-      for (const Vec all = Splat(ToFloat(*from)); i < count; i += kLanes) Store(to + i, all);
-    }
-    for (; stride == 1 && i + kLanes <= count; i += kLanes) Store(to + i, Load(from + i));
-    if (i < count) Store(to + Padded(count) - kLanes, Vec{});
-    for (; i < count; ++i) to[i] = ToFloat(from[i * stride]);
-    return to;
+ private:
+  // In bytes. Large arrays are in the last cache or in another core's, and mostly read in order.
+  static constexpr Index kAhead = 4096;
+
+  template <class F>
+  FCA_INLINE void WithType(F&& f) const {
+    if (width == 4) return f(reinterpret_cast<float*>(data));
+    width == 2 ? f(reinterpret_cast<BFloat16*>(data)) : f(reinterpret_cast<int8_t*>(data));
   }
 };
 
@@ -72,7 +87,8 @@ struct Expression {
   void Run(const Workers& workers) const {
     Index rows = 1;
     for (Index axis = 0; axis < rank - 1; ++axis) rows *= shape[axis];
-    const Index shares = std::min(rows, workers.For(rows * shape[rank - 1] * steps, 1 << 16));
+    // Even a cheap step is shared out, so that the rows stay with the cores that hold them.
+    const Index shares = std::min(rows, workers.For(rows * shape[rank - 1], 6144));
     workers.Run(shares, [&](Index i) { OnRows(rows * i / shares, rows * (i + 1) / shares); });
   }
 
@@ -95,45 +111,68 @@ struct Expression {
   }
 
   FCA_INLINE void OnRow(const Strip* strips) const {
-    alignas(64) float spare[kMostArrays][kBlock];
-    const Strip& result = strips[0];
     double total = 0;  // of the blocks' sums, so that a long row loses no precision
     for (Index first = 0, size = shape[rank - 1]; first < size; first += kBlock) {
-      const Index count = std::min<Index>(kBlock, size - first);
-      float* const last = result.IsPlain(count) ? reinterpret_cast<float*>(result.data) + first : spare[0];
-      const float* stack[kMostArrays];
-      for (Index s = 0, top = -1, loaded = 0; s < steps; ++s) {
-        top += 1 - Operands(Step(step[s]));
-        float* const to = s == steps - 1 ? last : spare[top];
-        stack[top] = Step(step[s]) == Step::kLoad ? strips[++loaded].Get(first, count, to)
-                                                  : Apply(Step(step[s]), stack + top, count, to);
-      }
-      if (is_sum) {
-        Vec sum{};
-        for (Index i = 0; i < count; i += kLanes) {
-          sum += LaneNumbers() < int32_t(count - i) ? Load(stack[0] + i) : Vec{};
-        }
-        total += Sum(sum);
-      } else if (!result.IsPlain(count)) {
-        result.Put(first, count, stack[0]);
-      } else if (stack[0] != last) {
-        std::copy_n(stack[0], count, last);
-      }
+      Vec sum{};
+      OnElements<kRegisters / 4>(strips, first, std::min<Index>(first + kBlock, size), sum);
+      if (is_sum) total += Sum(sum);
     }
-    if (const float rounded = total; is_sum) result.Put(0, 1, &rounded);
+    if (is_sum) *reinterpret_cast<float*>(strips[0].data) = total;
   }
 
-  static FCA_INLINE const float* Apply(Step step, const float* const* operands, Index count, float* to) {
-#define FCA_STEP(name, value)                                                                   \
-  case Step::name: {                                                                            \
-    constexpr int kLast = Operands(Step::name) - 1;                                             \
-    const float *x = operands[0], *y = operands[kLast > 0], *z = operands[kLast];               \
-    for (Index i = 0; i < count; i += kLanes) {                                                 \
-      [[maybe_unused]] const Vec a = Load(x + i), b = Load(y + i), c = Load(z + i);             \
-      Store(to + i, value);                                                                     \
-    }                                                                                           \
-    return to;                                                                                  \
+  // Takes N vectors at a time, and what is left over by halves.
+  template <int N>
+  FCA_INLINE void OnElements(const Strip* strips, Index first, Index stop, Vec& sum) const {
+    for (; N == 1 ? first < stop : first + N * kLanes <= stop; first += N * kLanes) {
+      const Index count = N == 1 ? std::min<Index>(kLanes, stop - first) : N * kLanes;
+      Vec values[N] = {};
+      Evaluate(strips + 1, first, count, values);
+      if (!is_sum) {
+        strips[0].Put(first, count, values);
+      } else {
+        if (N == 1) values[0] = LaneNumbers() < int32_t(count) ? values[0] : Vec{};
+        Each<N>([&](int i) FCA_INLINED { sum += values[i]; });
+      }
+    }
+    if constexpr (N > 1) OnElements<N / 2>(strips, first, stop, sum);
   }
+
+  template <int N>
+  FCA_INLINE void Evaluate(const Strip* loads, Index first, Index count, Vec (&top)[N]) const {
+    Vec stack[kMostArrays][N], (*below)[N] = stack;
+    loads++->Get(first, count, top);
+    for (const Index *next = step + 1, *const stop = step + steps; next < stop;) {
+      Step now = Step(*next++);
+      Vec left[N];
+      if (now == Step::kLoad) {
+        Each<N>([&](int i) FCA_INLINED { left[i] = top[i]; });
+        loads++->Get(first, count, top);
+        // A step that takes both at once spares the stack.
+        if (Operands(now = Step(*next)) < 2) {
+          ++below, Each<N>([&](int i) FCA_INLINED { (*below)[i] = left[i]; });
+          continue;
+        }
+        ++next;
+      } else if (Operands(now) < 2) {
+        Apply(now, top, top, top);
+        continue;
+      } else {
+        Each<N>([&](int i) FCA_INLINED { left[i] = (*below)[i]; }), --below;
+      }
+      Apply(now, *below, left, top);
+      below -= now == Step::kSelect;
+    }
+  }
+
+  // Replaces the last of these operands by the result. A step takes as many as it needs from the end.
+  template <int N>
+  static FCA_INLINE void Apply(Step step, const Vec (&first)[N], const Vec (&second)[N], Vec (&last)[N]) {
+#define FCA_STEP(name, value)                                                          \
+  case Step::name:                                                                     \
+    return Each<N>([&](int i) FCA_INLINED {                                            \
+      [[maybe_unused]] const Vec a = Operands(Step::name) == 1 ? last[i] : second[i], b = last[i]; \
+      last[i] = value;                                                                 \
+    });
     switch (step) {
       FCA_STEP(kRound, RoundToBFloat16(a))
       FCA_STEP(kAbs, (Vec)((Bits)a & 0x7fffffff))
@@ -152,8 +191,8 @@ struct Expression {
       FCA_STEP(kMax, a == b ? (Vec)((Bits)a & (Bits)b) : (a > b) | (a != a) ? a : b)
       FCA_STEP(kMin, a == b ? (Vec)((Bits)a | (Bits)b) : (a < b) | (a != a) ? a : b)
       FCA_STEP(kLessOrEqual, a <= b ? Splat(1) : Vec{})
-      FCA_STEP(kSelect, a != 0.f ? c : b)
-      default: return to;
+      FCA_STEP(kSelect, first[i] != 0.f ? b : a)
+      default: __builtin_unreachable();
     }
 #undef FCA_STEP
   }

@@ -3,7 +3,9 @@
 #include "attention_handler.h"
 #include "buffers.h"
 #include "distinct.h"
+#include "likeliest.h"
 #include "matmul.h"
+#include "pages.h"
 #include "program.h"
 
 namespace fca {
@@ -11,38 +13,40 @@ namespace {
 
 using Scalar = ffi::BufferR0<ffi::S32>;
 
-// Runs a product in this processor's fastest arithmetic; if `narrow`, perhaps on 16-bit inputs.
+// Runs a product in this processor's fastest arithmetic; if `narrow`, perhaps on rounded inputs.
 template <class T>
-void RunFastest(const Matmul<T>& m, Index all_rows, const Workers& workers, bool transposed,
-                [[maybe_unused]] bool narrow) {
+void RunFastest(const Factors<T>& factors, const Workers& workers, [[maybe_unused]] bool narrow) {
   [[maybe_unused]] constexpr bool kInt8 = std::is_same_v<T, int8_t>, kBFloat16 = std::is_class_v<T>;
   [[maybe_unused]] const auto ran_in = [&](auto arithmetic) {
-    const Matmul<T, decltype(arithmetic)> other{m.x, m.weights, m.y, m.rows, m.depth, m.columns};
-    if (!narrow || !arithmetic.Pays() || !other.Fits(transposed)) return false;
-    other.RunAsFor(all_rows, workers, transposed);
+    const Matmul<T, decltype(arithmetic)> matmul(factors);
+    if (!narrow || !arithmetic.Pays() || !matmul.Fits()) return false;
+    matmul.Run(workers);
     return true;
   };
+#ifdef __AVX512F__
+  if constexpr (kBFloat16) if (ran_in(InBFloat16{})) return;
+  if constexpr (kInt8) if (ran_in(InBytes{})) return;
+#endif
 #ifdef __AVX2__
   if constexpr (kInt8) if (ran_in(InIntegers{})) return;
 #endif
-#ifdef __AVX512F__
-  if constexpr (kBFloat16) if (ran_in(InBFloat16{})) return;
-#endif
-  m.RunAsFor(all_rows, workers, transposed);
+  Matmul<T>(factors).Run(workers);
 }
 
 // Calls f with a function that multiplies rows by the matrix of that number among the weights.
 template <class F>
 ffi::Error WithMatrices(ffi::ThreadPool pool, ffi::AnyBuffer weights, Index depth, Index columns,
-                        bool transposed, bool rounded, bool narrow, const F& f) {
+                        bool is_bfloat16, bool transposed, bool rounded, bool narrow, const F& f) {
+  const Index width = is_bfloat16 ? depth / 2 : depth;
   const auto run = [&](auto element) {
     using T = decltype(element);
     f([&](const float* x, Index number, float* y, Index rows) {
       const T* const matrix = static_cast<const T*>(weights.untyped_data()) + number * depth * columns;
       static thread_local DistinctRows distinct;
-      const Index count = rows > 2 ? distinct.Find(x, rows, depth) : rows;
-      const float* const inputs = count < rows ? distinct.Gathered(x, depth) : x;
-      RunFastest<T>({inputs, matrix, y, count, depth, columns}, rows, Workers(pool), transposed, narrow);
+      const Index count = rows > 2 ? distinct.Find(x, rows, width) : rows;
+      const float* const inputs = count < rows ? distinct.Gathered(x, width) : x;
+      RunFastest<T>({inputs, matrix, y, count, depth, columns, transposed, is_bfloat16, rows},
+                    Workers(pool), narrow);
       if (count < rows) distinct.Spread(y, columns);
     });
     return ffi::Error::Success();
@@ -56,9 +60,10 @@ ffi::Error WithMatrices(ffi::ThreadPool pool, ffi::AnyBuffer weights, Index dept
 }
 
 // Multiplies by each matrix of one layer of a stack. The weights may have any shape.
-ffi::Error Product(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffer weights,
+ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer weights,
                    Scalar layer, ffi::Result<ffi::BufferR3<ffi::F32>> y, bool transposed,
                    bool rounded, bool narrow) {
+  if (x.dimensions().size() != 3) return ffi::Error::InvalidArgument("inputs must have three axes");
   const Index batch = x.dimensions()[0], rows = x.dimensions()[1], depth = x.dimensions()[2];
   const Index groups = y->dimensions()[0], columns = y->dimensions()[2];
   const Index size = groups * depth * columns, stored = weights.element_count();
@@ -66,10 +71,16 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuff
       stored % size) {
     return ffi::Error::InvalidArgument("the inputs and the weights do not fit together");
   }
+  const bool is_bfloat16 = x.element_type() == ffi::BF16;
+  if (is_bfloat16 ? depth % 2 || weights.element_type() == ffi::S8 : x.element_type() != ffi::F32) {
+    return ffi::Error::InvalidArgument("inputs must be float32, or pairs of bfloat16 for float weights");
+  }
   const Index first = std::clamp<Index>(*layer.typed_data(), 0, stored / size - 1) * groups;
-  return WithMatrices(pool, weights, depth, columns, transposed, rounded, narrow, [&](auto multiply) {
+  PreferHugePages(y->typed_data(), y->size_bytes());
+  const Index per_batch = x.size_bytes() / sizeof(float) / batch;
+  return WithMatrices(pool, weights, depth, columns, is_bfloat16, transposed, rounded, narrow, [&](auto multiply) {
     for (Index g = 0; g < groups && rows; ++g) {
-      multiply(x.typed_data() + g / (groups / batch) * rows * depth, first + g,
+      multiply(static_cast<const float*>(x.untyped_data()) + g / (groups / batch) * per_batch, first + g,
                y->typed_data() + g * rows * columns, rows);
     }
   });
@@ -95,7 +106,7 @@ ffi::Error Experts(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::AnyBuff
     }
   }
   std::sort(order.begin(), order.end());
-  return WithMatrices(pool, weights, depth, columns, transposed, rounded, narrow, [&](auto multiply) {
+  return WithMatrices(pool, weights, depth, columns, false, transposed, rounded, narrow, [&](auto multiply) {
     for (auto group = order.begin(); group < order.end();) {
       const Index count = std::lower_bound(group, order.end(), std::pair(group->first, rows)) - group;
       float *const inputs = scratch.Take(count * (depth + columns)), *results = inputs + count * depth;
@@ -158,6 +169,34 @@ ffi::Error Take(ffi::AnyBuffer table, Counts ids, ffi::Result<ffi::AnyBuffer> ro
   return ffi::Error::Success();
 }
 
+ffi::Error Zeros(ffi::RemainingRets results) {
+  for (size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(i);
+    char* const data = static_cast<char*>(result.untyped_data());
+    ZeroLazily(data, data + result.size_bytes());
+  }
+  return ffi::Error::Success();
+}
+
+// Sets all but each row's likeliest logits to minus infinity. Its limit is `top_p` if `by_mass`, and
+// otherwise `top_k`.
+ffi::Error Filter(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> logits, Floats limits,
+                  ffi::Result<ffi::BufferR2<ffi::F32>> kept, bool by_mass) {
+  const Index rows = logits.dimensions()[0], size = logits.dimensions()[1];
+  if (!HasShape(*kept, {rows, size}) || !HasShape(limits, {rows})) {
+    return ffi::Error::InvalidArgument("the logits, the limits and the result do not fit together");
+  }
+  const Workers workers(pool);
+  (workers.For(rows * size, 1 << 12) > 1 ? workers : workers.Alone()).Run(rows, [&](Index r) {
+    const float *const row = logits.typed_data() + r * size, limit = limits.typed_data()[r];
+    float* const to = kept->typed_data() + r * size;
+    if (by_mass ? limit >= 1 : limit == 0) return void(std::copy_n(row, size, to));
+    const Likeliest likeliest(row, size, by_mass);
+    by_mass ? likeliest.TopP(limit, to) : likeliest.TopK(limit, to);
+  });
+  return ffi::Error::Success();
+}
+
 // A kernel's code is negative, in the order of `KERNELS` in program.py.
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                ffi::Span<const int64_t> code) try {
@@ -195,7 +234,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     fca_matmul, Product,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-        .Arg<ffi::BufferR3<ffi::F32>>().Arg<ffi::AnyBuffer>().Arg<Scalar>()
+        .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Scalar>()
         .Ret<ffi::BufferR3<ffi::F32>>()
         .Attr<bool>("transposed").Attr<bool>("rounded").Attr<bool>("narrow"));
 
@@ -206,6 +245,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     fca_take, Take, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Counts>().Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fca_zeros, Zeros, ffi::Ffi::Bind().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    fca_filter, Filter,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::BufferR2<ffi::F32>>().Arg<Floats>()
+        .Ret<ffi::BufferR2<ffi::F32>>().Attr<bool>("by_mass"));
 
 extern "C" void fca_limit_threads(int count) { Workers::most_threads = std::max(count, 1); }
 

@@ -1,4 +1,4 @@
-// float32 rows times float32, bfloat16 or int8 weights.
+// float32 or bfloat16 rows times float32, bfloat16 or int8 weights.
 #pragma once
 
 #include "packed.h"
@@ -6,48 +6,88 @@
 
 namespace fca {
 
-template <class T, class A = InFloat32>
-struct Matmul {
-  const float* x;    // [rows, depth]
-  const T* weights;  // [depth, columns], or [columns, depth] if transposed
-  float* y;          // [rows, columns]
+// A product, whatever its arithmetic.
+template <class T>
+struct Factors {
+  const float* x;     // [rows, depth]; if `is_bfloat16`, two inputs are in the place of each float
+  const T* weights;   // [depth, columns], or [columns, depth] if `transposed`
+  float* y;           // [rows, columns]
   Index rows, depth, columns;
+  bool transposed, is_bfloat16;
+  // This counts the repeats that were left out. The order of a sum then follows from the shapes
+  // alone, so no row's rounding depends on another row.
+  Index all_rows;
+};
 
-  // Whether this arithmetic can serve these sizes. Cells of two terms have no code for remainders.
-  bool Fits(bool transposed) const {
-    if (depth % (2 * kLanes)) return false;
-    if constexpr (A::kIntegers) {
-      if (transposed) return depth <= kTerms * kMostIntegerCells * kLanes;
-    }
-    return transposed || columns % (4 * kLanes) == 0;
+template <class T, class A = InFloat32>
+class Matmul : Factors<T> {
+ public:
+  explicit Matmul(const Factors<T>& factors) : Factors<T>(factors) {}
+
+  // Whether this arithmetic can serve these sizes. Cells of several terms have no code for
+  // remainders, and those of four have none for few rows.
+  bool Fits() const {
+    if (depth % (kTerms * kLanes)) return false;
+    // A matrix so wide is taken for the output layer, where 8-bit inputs would double the error.
+    if (kTerms == 4) return FillsStrips() && all_rows > kMostRowsIn16Bits && columns <= 7 * depth;
+    if (!transposed) return FillsStrips();
+    return !A::kIntegers || depth <= kTerms * kMostIntegerCells * kLanes;
   }
 
-  // Up to so many rows are bound by memory.
-  static constexpr Index kFewRows = 24;
-
-  // `all_rows` counts the repeats that were left out. The order of a sum then follows from the
-  // shapes alone, so no row's rounding depends on another row.
-  void RunAsFor(Index all_rows, const Workers& workers, bool transposed) const {
-    if constexpr (kTerms == 1) {
-      OnCells(all_rows, workers, transposed);
-    } else {
-      static thread_local Scratch scratch;
-      const Index cells = depth / kTerms;
-      float *const encoded = scratch.Take(rows * (cells + 1)), *const units = encoded + rows * cells;
-      EachRow(workers, depth, [&](Index r) {
-        units[r] = A::Encode(x + r * depth, depth, encoded + r * cells);
-      });
-      Matmul{encoded, weights, y, rows, depth, columns}.OnCells(all_rows, workers, transposed);
-      if (!A::kIntegers) return;
-      EachRow(workers, columns, [&](Index r) {
-        const float unit = units[r];
-        for (float *p = y + r * columns, *stop = p + columns; p < stop; ++p) *p *= unit;
-      });
-    }
+  void Run(const Workers& workers) const {
+    const Index threads = workers.For(all_rows * depth * columns, 1 << 16);
+    // The operations around a matmul divide its rows among the threads. With enough rows, it costs
+    // less for each thread to read all the weights than to fetch rows from another core's cache.
+    // The least band grows with the threads, so that together they ask no more of the memory.
+    if (threads == 1 || all_rows < kLeastBand * threads * threads) return Encoded(workers, threads);
+    workers.Run(threads, [&](Index i) {
+      const Index top = rows * i / threads;
+      Matmul band = *this;
+      band.x += top * (is_bfloat16 ? depth / 2 : depth), band.y += top * columns;
+      band.rows = rows * (i + 1) / threads - top, band.all_rows /= threads;
+      if (band.rows) band.Encoded(workers.Alone(), 1);
+    });
   }
 
  private:
+  using Factors<T>::x, Factors<T>::weights, Factors<T>::y, Factors<T>::rows, Factors<T>::depth,
+      Factors<T>::columns, Factors<T>::transposed, Factors<T>::is_bfloat16, Factors<T>::all_rows;
+
   static constexpr int kTerms = A::kTerms;
+  static constexpr Index kMostRowsIn16Bits = 32, kLeastBand = 8;
+
+  bool FillsStrips() const { return kTerms == 1 || columns % (4 * kLanes) == 0; }
+
+  // Whether there are enough rows to repay a copy of the weights. With AVX-512, arithmetic on
+  // weights that are read in place keeps up for longer, while its sums fit the second-level cache.
+  bool Packs() const {
+    const bool sums_fit = kLanes == 16 && all_rows * columns <= 1 << 17;
+    const Index few = !transposed && sums_fit ? 48 : 24;
+    return kTerms == 4 || (FillsStrips() && all_rows > few);
+  }
+
+  // Multiplies the inputs as this arithmetic's cells, which they may be already.
+  void Encoded(const Workers& workers, Index threads) const {
+    if (!A::kIntegers && kTerms == (is_bfloat16 ? 2 : 1)) return OnCells(workers, threads);
+    static thread_local Scratch scratch;
+    const Index cells = EncodedSize<A>(depth);
+    float *const encoded = scratch.Take(rows * (cells + 1)), *const units = encoded + rows * cells;
+    EachRow(workers, depth, [&](Index r) {
+      if (!is_bfloat16) {
+        units[r] = A::Encode(x + r * depth, depth, encoded + r * cells);
+      } else {
+        Pack<InFloat32, BFloat16>({reinterpret_cast<const BFloat16*>(x) + r * depth, 0}, {encoded + r * cells, 0}, 1, depth);
+      }
+    });
+    Matmul on_cells = *this;
+    on_cells.x = encoded;
+    on_cells.OnCells(workers, threads);
+    if (!A::kIntegers || kTerms != 2) return;
+    EachRow(workers, columns, [&](Index r) {
+      const float unit = units[r];
+      for (float *p = y + r * columns, *stop = p + columns; p < stop; ++p) *p *= unit;
+    });
+  }
 
   template <class F>
   void EachRow(const Workers& workers, Index width, const F& f) const {
@@ -60,13 +100,14 @@ struct Matmul {
   // From here on, `x` holds cells.
   Index Cells() const { return depth / kTerms; }
 
-  void OnCells(Index all_rows, const Workers& workers, bool transposed) const {
-    const Index threads = workers.For(all_rows * depth * columns, 1 << 16);
-    if (transposed) return ByDots(workers, threads);
-    if (all_rows > kFewRows) {
-      return Packed<T, A>{x, weights, y, rows, Cells(), columns}.Run(workers, threads);
+  void OnCells(const Workers& workers, Index threads) const {
+    if (Packs()) {
+      return Packed<T, A>{x, weights, y, rows, depth, columns, transposed}.Run(workers, threads);
     }
-    Streamed<T, A>{x, weights, y, rows, Cells(), columns}.Run(workers, threads);
+    if constexpr (kTerms <= 2) {
+      if (transposed) return ByDots(workers, threads);
+      Streamed<T, A>{x, weights, y, rows, Cells(), columns}.Run(workers, threads);
+    }
   }
 
   // An embedding table used as the output layer.

@@ -4,6 +4,9 @@
 // it costs to wake a thread. So a helper that has finished one loop spins briefly for the next.
 // The caller takes tasks too and waits only for those that a helper has already begun, so a pool
 // that is busy, or has one thread, delays nothing.
+//
+// The caller takes tasks from the first on, and helpers from the last back. Loops that divide the
+// same rows then tend to give each row to the core whose cache holds it.
 #pragma once
 
 #include <atomic>
@@ -32,6 +35,13 @@ class Workers {
   explicit Workers(xla::ffi::ThreadPool& pool)
       : pool_(pool), count_(std::clamp<Index>(pool.num_threads(), 1, most_threads)) {}
 
+  // For the loops within a task.
+  Workers Alone() const {
+    Workers alone = *this;
+    alone.count_ = 1;
+    return alone;
+  }
+
   // Set when the library is loaded. With more, helpers would spin on time that the others need.
   static inline Index most_threads = 1;
 
@@ -50,14 +60,14 @@ class Workers {
     }
     board_.task = &task;
     board_.run = [](const void* f, Index i) { (*static_cast<const Task*>(f))(i); };
-    board_.tasks = tasks;
+    board_.stop.store(tasks, std::memory_order_relaxed);
     board_.finished.store(done, std::memory_order_relaxed);
     board_.unclaimed.store(tasks - done, std::memory_order_release);
     while (board_.helpers.load() < std::min(tasks - done, count_) - 1) {
       ++board_.helpers;
       pool_.Schedule([] { Help(); });
     }
-    while (RunOneTask()) {}
+    for (; Claim(); board_.finished.fetch_add(1, std::memory_order_relaxed)) task(done++);
     for (Index spins = 0; board_.finished.load(std::memory_order_acquire) < tasks; ++spins) {
       spins < 4096 ? Pause() : std::this_thread::yield();
     }
@@ -73,21 +83,17 @@ class Workers {
     alignas(64) std::atomic<Index> unclaimed;
     const void* task;
     void (*run)(const void*, Index);
-    Index tasks;
+    std::atomic<Index> stop;  // helpers have taken the tasks from here on
     alignas(64) std::atomic<Index> finished;
     alignas(64) std::atomic<Index> helpers;
     std::atomic<bool> taken;
   };
 
   // A claim keeps the caller waiting, so the board is safe to read after one and only then.
-  static bool RunOneTask() {
+  static bool Claim() {
     Index left = board_.unclaimed.load(std::memory_order_relaxed);
     while (left > 0) {
-      if (board_.unclaimed.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) {
-        board_.run(board_.task, board_.tasks - left);
-        board_.finished.fetch_add(1, std::memory_order_release);
-        return true;
-      }
+      if (board_.unclaimed.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) return true;
     }
     return false;
   }
@@ -96,7 +102,10 @@ class Workers {
     using Clock = std::chrono::steady_clock;
     for (auto until = Clock::now() + kLinger; Clock::now() < until; Pause()) {
       for (int i = 0; i < 8 && board_.unclaimed.load(std::memory_order_relaxed) <= 0; ++i) Pause();
-      while (RunOneTask()) until = Clock::now() + kLinger;
+      for (; Claim(); until = Clock::now() + kLinger) {
+        board_.run(board_.task, board_.stop.fetch_sub(1, std::memory_order_relaxed) - 1);
+        board_.finished.fetch_add(1, std::memory_order_release);
+      }
     }
     --board_.helpers;
   }
@@ -112,7 +121,7 @@ class Workers {
 
   static inline Board board_{};
   xla::ffi::ThreadPool& pool_;
-  const Index count_;
+  Index count_;
 };
 
 }  // namespace fca

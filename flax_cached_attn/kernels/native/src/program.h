@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "elementwise.h"
+#include "pages.h"
 
 namespace fca {
 
@@ -36,6 +37,7 @@ class Program {
     for (Index a = 0; a < e.arrays; ++a) {
       const auto [type, data, room] = Place();
       Require(type == ffi::F32 || type == ffi::BF16 || type == ffi::S8 || type == ffi::PRED);
+      Require(a > 0 || !is_sum || type == ffi::F32);
       const Index* const strides = e.strides[a] = Take(e.rank);
       e.array[a] = {data, Index(ffi::ByteWidth(type)), strides[e.rank - 1]};
       Index last = 0;
@@ -44,6 +46,7 @@ class Program {
         last += (e.shape[axis] - 1) * strides[axis];
       }
       Require(last < room);
+      if (a == 0) PreferHugePages(data, last * e.array[a].width);
     }
     e.Run(Workers(pool_));
   }

@@ -37,22 +37,17 @@ struct SharedPrompts {
   }
 
  private:
-  // One head of a real query.
-  struct Row {
-    Index index;    // among [batch, time, heads]
-    Index length;   // of its prompt
-    Index bias_at;  // for the prompt's first key
-  };
-
   Index Copies() const { return own.batch / prompts; }
 
   // For the queries `first` to `stop` among a prompt's [copies, time], and one run of its keys.
-  void Accumulate(Index prompt, Index kv_head, Index first, Index stop, bool copies, Index run,
+  void Accumulate(Index prompt, Index kv_head, Index first, Index stop, bool packs, Index run,
                   Index runs, float* results) const {
     const Softmax& softmax = own.softmax;
     const Index key_dim = own.key_dim, value_dim = own.value_dim, state_size = softmax.StateSize();
-    static thread_local std::vector<Row> real;
-    real.clear();
+    // For each head of each real query: its index among [batch, time, heads], and what it sees.
+    static thread_local std::vector<Index> indices;
+    static thread_local std::vector<Sight> sights;
+    indices.clear(), sights.clear();
     Index longest = 0;
     for (Index i = first; i < stop; ++i) {
       const Index b = prompt * Copies() + i / own.time, t = i % own.time;
@@ -60,23 +55,22 @@ struct SharedPrompts {
       const Index position = length + std::max(own.offsets[b], 0) + t;
       longest = std::max(longest, length);
       for (Index h = kv_head * own.Group(); t < own.lengths[b] && h < (kv_head + 1) * own.Group(); ++h) {
-        real.push_back({(b * own.time + t) * own.heads + h, length,
-                        h * own.distances + own.bias_origin - position});
+        indices.push_back((b * own.time + t) * own.heads + h);
+        sights.push_back({0, length, h * own.distances + own.bias_origin - position});
       }
     }
-    const Row* const row = real.data();
-    const Index rows = real.size();
+    const Index rows = indices.size();
     if (!rows) return;
 
     static thread_local Scratch scratch;
     const Index per_row = Padded(key_dim) + state_size;
     const Rows<float> queries{
-        scratch.Take(rows * per_row + BlockAttention<T>::ScratchSize(rows, key_dim, value_dim)),
+        scratch.Take(rows * per_row + BlockAttention<T>::ScratchSize(key_dim, value_dim)),
         Padded(key_dim)};
     const Rows<float> states{queries[rows], state_size};
-    BlockAttention<T> attention(states[rows], rows, key_dim, value_dim);
+    BlockAttention<T> attention(states[rows], softmax, key_dim, packs, own.narrow);
     for (Index r = 0; r < rows; ++r) {
-      own.ScaleQuery(row[r].index, queries[r]);
+      attention.Encode(own.query + indices[r] * key_dim, queries[r]);
       softmax.Clear(states[r]);
     }
 
@@ -88,15 +82,10 @@ struct SharedPrompts {
       const Rows<const T> v{stored.value + token * value_dim, value_dim};
       const KeyBlock<T> terms = stored.Block(token, keys, 1, nullptr);
       attention.next_keys = {k[keys], 0}, attention.next_values = {v[keys], 0};
-      attention.Add({queries.data, queries.stride}, states, rows, k, v, keys, copies, [&](auto scores) {
-        for (Index r = 0; r < rows; ++r) {
-          const int32_t seen = std::clamp<Index>(row[r].length - slot, 0, keys);
-          softmax.Weigh(terms, scores[r], states[r], 0, seen, row[r].bias_at + slot);
-        }
-      });
+      attention.Add({queries.data, queries.stride}, sights.data(), states, rows, k, v, terms, slot);
     }
     for (Index r = 0; r < rows; ++r) {
-      std::copy_n(states[r], state_size, results + row[r].index * state_size);
+      std::copy_n(states[r], state_size, results + indices[r] * state_size);
     }
   }
 };

@@ -14,7 +14,8 @@
 #include <immintrin.h>
 #endif
 
-#define FCA_INLINE inline __attribute__((always_inline))
+#define FCA_INLINED __attribute__((always_inline))
+#define FCA_INLINE inline FCA_INLINED
 #define FCA_UNROLL _Pragma("GCC unroll 16")
 
 namespace fca {
@@ -80,6 +81,18 @@ FCA_INLINE Vec RoundToBFloat16(Vec v) {
 FCA_INLINE Vec Load(const RoundedFloat* p) { return RoundToBFloat16(Read<Vec>(p)); }
 FCA_INLINE float ToFloat(RoundedFloat x) { return RoundToBFloat16(Vec{x.value})[0]; }
 FCA_INLINE void Store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
+// These take values that are exact in the narrower type.
+FCA_INLINE void Store(BFloat16* p, Vec v) {
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  const Bits bits = v == v ? (Bits)v : (Bits)v | 1 << 22;  // a NaN may have its payload in the rest
+  const Halves halves = __builtin_convertvector(bits >> 16, Halves);
+  std::memcpy(p, &halves, sizeof halves);
+}
+FCA_INLINE void Store(int8_t* p, Vec v) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector(__builtin_convertvector(v, Ints), Bytes);
+  std::memcpy(p, &bytes, sizeof bytes);
+}
 FCA_INLINE Vec Splat(float x) { return x - Vec{}; }
 FCA_INLINE Vec Max(Vec a, Vec b) { return a > b ? a : b; }
 
@@ -120,6 +133,16 @@ FCA_INLINE Vec Fold(Vec v, Combine combine) {
 }
 FCA_INLINE float Sum(Vec v) { return Fold<1>(v, [](Vec a, Vec b) { return a + b; })[0]; }
 FCA_INLINE float Max(Vec v) { return Fold<1>(v, [](Vec a, Vec b) { return Max(a, b); })[0]; }
+
+FCA_INLINE bool AnyAbove(Vec v, float limit) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(v, Splat(limit), _CMP_GT_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((Vec)(v > limit));
+#else
+  return Max(v) > limit;
+#endif
+}
 
 // Within each four lanes: (a0 b0 a1 b1) or (a2 b2 a3 b3); and (a0 a1 b0 b1) or (a2 a3 b2 b3).
 template <int Half>

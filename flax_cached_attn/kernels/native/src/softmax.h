@@ -9,9 +9,7 @@
 namespace fca {
 
 // The most keys in a block.
-constexpr Index kBlock = 64;
-// Up to so many queries read a block where it lies. For more, a float32 copy pays.
-constexpr Index kFewRows = 24;
+constexpr Index kBlock = 128;
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
 // What all the queries know about a block of keys that are stored as T.
@@ -41,6 +39,7 @@ struct KeyBlock {
 // A query's state is its weighted sum of values, then its peak score and its total weight.
 struct Softmax {
   Index value_dim;
+  float scale;
   float softcap;      // 0: none
   const float* bias;  // or null
   Index bias_size;
@@ -63,10 +62,14 @@ struct Softmax {
     const int32_t keys = block.keys;
     Vec peaks = Splat(Peak(state)), total{};
     if (!kScaled && !softcap && !bias && !block.is_masked && first == 0 && stop == Padded(keys)) {
-      for (int32_t j = 0; j < keys; j += kLanes) peaks = Max(Load(scores + j), peaks);
+      for (int32_t j = 0; j < keys; j += kLanes) {
+        const Vec s = Load(scores + j) * scale;
+        Store(scores + j, s);
+        peaks = Max(s, peaks);
+      }
     } else {
       for (int32_t j = 0; j < keys; j += kLanes) {
-        Vec s = Load(scores + j);
+        Vec s = Load(scores + j) * scale;
         if constexpr (kScaled) s *= Load(block.key_scales + j);
         if (softcap) s = softcap * Tanh(s / softcap);
         if (bias) s += BiasAt(bias_at + j);
@@ -79,16 +82,18 @@ struct Softmax {
         peaks = Max(s, peaks);
       }
     }
-    const float peak = Max(peaks);
+    // After the first blocks the peak seldom rises, so the weights need not wait for its value.
+    if (AnyAbove(peaks, Peak(state))) {
+      const float peak = Max(peaks);
+      const Vec shrink = Exp(Splat(Peak(state) - peak));
+      for (Index d = 0; d < StateSize(); d += kLanes) Store(state + d, Load(state + d) * shrink);
+      Peak(state) = peak;
+    }
+    const float peak = Peak(state);
     for (int32_t j = 0; j < keys; j += kLanes) {
       const Vec weights = Exp(Load(scores + j) - peak);
       total += weights;
       Store(scores + j, kScaled ? weights * Load(block.value_scales + j) : weights);
-    }
-    if (peak > Peak(state)) {
-      const Vec shrink = Exp(Splat(Peak(state) - peak));
-      for (Index d = 0; d < StateSize(); d += kLanes) Store(state + d, Load(state + d) * shrink);
-      Peak(state) = peak;
     }
     Weight(state) += Sum(total);
   }
@@ -116,7 +121,7 @@ struct Softmax {
       for (Index d = 0; d < value_dim; ++d) output[d] += share * state[d];
     });
     if (weight == 0) return;  // the mask or a bias of minus infinity has hidden every key
-    for (Index d = 0; d < value_dim; ++d) output[d] /= weight;
+    for (Index d = 0, stop = value_dim; d < stop; ++d) output[d] /= weight;
   }
 
  private:
@@ -131,46 +136,6 @@ struct Softmax {
   FCA_INLINE Vec BiasAt(Index at) const {
     return at >= 0 && at + kLanes <= bias_size ? Load(bias + at) : BiasAtAnEnd(at);
   }
-};
-
-// Adds a block of keys and values to the states of some queries, all of one KV head.
-template <class T>
-class BlockAttention {
- public:
-  static Index ScratchSize(Index rows, Index key_dim, Index value_dim) {
-    return kBlock * (rows + key_dim + Padded(value_dim));
-  }
-
-  BlockAttention(float* scratch, Index rows, Index key_dim, Index value_dim)
-      : key_dim_(key_dim), value_dim_(value_dim), scores_{scratch, kBlock},
-        key_copy_{scores_[rows], kBlock}, value_copy_{key_copy_[key_dim], Padded(value_dim)} {}
-
-  // What is read after this block. Without copies, the products fetch it as they go.
-  Lookahead next_keys, next_values;
-
-  // `weigh(scores)` must call `Softmax::Weigh` for each of the rows.
-  template <class F>
-  void Add(Rows<const float> queries, Rows<float> states, Index rows, Rows<const T> k,
-           Rows<const T> v, Index keys, bool copies, const F& weigh) {
-    const Rows<const float> weights{scores_.data, kBlock};
-    if (copies) {
-      const auto packed = PackTransposed(k, key_copy_, keys, key_dim_);
-      Multiply(queries, packed, scores_, rows, key_dim_, Padded(keys), false);
-    } else {
-      MultiplyTransposed(queries, k, scores_, rows, key_dim_, keys, next_keys);
-    }
-    weigh(scores_);
-    if (copies) {
-      const auto packed = Pack(v, value_copy_, keys, value_dim_);
-      Multiply(weights, packed, states, rows, keys, value_dim_, true);
-    } else {
-      Multiply(weights, v, states, rows, keys, value_dim_, true, &next_values);
-    }
-  }
-
- private:
-  Index key_dim_, value_dim_;
-  Rows<float> scores_, key_copy_, value_copy_;
 };
 
 }  // namespace fca

@@ -16,8 +16,10 @@ class Successors {
   // Notes that these reads begin now, and returns those that followed them last time, or else them.
   static Reads After(Reads now) {
     constexpr auto kRelaxed = std::memory_order_relaxed;
-    Slot &before = SlotOf(latest_.exchange(now.start, kRelaxed)), &next = SlotOf(now.start);
-    before.start.store(now.start, kRelaxed), before.stride.store(now.stride, kRelaxed);
+    Slot &before = SlotOf(std::exchange(latest_, now.start)), &next = SlotOf(now.start);
+    if (before.start.load(kRelaxed) != now.start || before.stride.load(kRelaxed) != now.stride) {
+      before.start.store(now.start, kRelaxed), before.stride.store(now.stride, kRelaxed);
+    }
     const Reads found{next.start.load(kRelaxed), next.stride.load(kRelaxed)};
     return found.start ? found : now;
   }
@@ -28,7 +30,7 @@ class Successors {
   static Slot& SlotOf(uint64_t start) { return slots_[start * 0x9e3779b97f4a7c15 >> 52]; }
 
   static inline Slot slots_[1 << 12]{};
-  static inline std::atomic<uintptr_t> latest_{};
+  static inline thread_local uintptr_t latest_{};
 };
 
 // Each thread takes a run of the weights' rows, and the threads' sums are added at the end.

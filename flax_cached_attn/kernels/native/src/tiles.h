@@ -27,6 +27,20 @@ struct Lookahead {
   }
 };
 
+// Likewise through some rows of a matrix, a share of them at a time.
+struct RowsAhead {
+  uintptr_t row = 0;
+  Index stride = 0, bytes = 0, left = 0, share = 0;
+
+  FCA_INLINE void Advance() {
+    for (Index count = share; count > 0 && left > 0; --count, --left, row += stride) {
+      for (uintptr_t line = row & ~uintptr_t{63}; line < row + bytes; line += 64) {
+        __builtin_prefetch(reinterpret_cast<void*>(line), 0, kToSecondLevel);
+      }
+    }
+  }
+};
+
 template <class T>
 struct Rows {
   T* data;
@@ -50,56 +64,68 @@ FCA_INLINE void WithConstant(Index n, F&& f) {
 // The size of equal tiles, none above `most`: 8 rows are faster as 4 and 4 than as 6 and 2.
 constexpr Index EvenTile(Index n, Index most) { return n ? CeilDiv(n, CeilDiv(n, most)) : 1; }
 
-// `each_term` is called once for each row of b, to fetch what is wanted later.
-template <int M, int V, class A, class T, class F>
-FCA_INLINE void MultiplyTile(Rows<const float> a, Rows<const T> b, Rows<float> c, Index depth,
-                             bool add, F&& each_term) {
-  Vec sums[M][V];
-  FCA_UNROLL for (int m = 0; m < M; ++m) {
-    FCA_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = BeginSums<A>(c[m] + v * kLanes, add);
-  }
+// Adds M rows of a times V vectors of b to the sums. `each_row` is called once for each row of b, to
+// fetch what is wanted later.
+template <class A, int M, int V, class T, class F>
+FCA_INLINE void AddProducts(Vec (&sums)[M][V], Rows<const float> a, Rows<const T> b, Index depth,
+                            F&& each_row) {
   for (Index k = 0; k < depth; ++k) {
     Vec row[V];
     FCA_UNROLL for (int v = 0; v < V; ++v) row[v] = Load(b[k] + v * kLanes);
-    each_term();
+    each_row();
     FCA_UNROLL for (int m = 0; m < M; ++m) {
       const Vec input = Broadcast(a[m] + k);
       FCA_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = A::MultiplyAdd(sums[m][v], input, row[v]);
     }
   }
+}
+
+// Calls f with each row and each vector of a tile, which is unrolled so that it stays in registers.
+template <int M, int V, class F>
+FCA_INLINE void EachOfTile(F&& f) {
   FCA_UNROLL for (int m = 0; m < M; ++m) {
-    FCA_UNROLL for (int v = 0; v < V; ++v) EndSums<A>(c[m] + v * kLanes, add, sums[m][v]);
+    FCA_UNROLL for (int v = 0; v < V; ++v) f(m, v);
   }
 }
 
 // M rows of `Multiply`, for columns that fill whole vectors.
-template <int M, bool kFetches, class T>
+template <int M, bool kFetches, class A, class T>
 __attribute__((noinline)) void MultiplyRows(const Rows<const float>& a, const Rows<const T>& b,
                                             const Rows<float>& c, Index first, Index depth,
                                             Index columns, bool add, Lookahead* shared) {
   Lookahead ahead = kFetches ? *shared : Lookahead();  // a copy stays in a register
-  const auto tile = [&](Index n, auto V) __attribute__((always_inline)) {
-    constexpr int kVectors = decltype(V)::value;
-    MultiplyTile<M, kVectors, InFloat32>(a.From(first, 0), b.From(0, n), c.From(first, n), depth, add, [&] {
-      if constexpr (kFetches) ahead.Advance<kVectors * kLanes * sizeof(T)>();
+  const auto tile = [&](Index n, auto vectors) FCA_INLINED {
+    constexpr int V = decltype(vectors)::value;
+    const Rows<float> to = c.From(first, n);
+    Vec sums[M][V];
+    EachOfTile<M, V>([&](int m, int v) FCA_INLINED { sums[m][v] = BeginSums<A>(to[m] + v * kLanes, add); });
+    AddProducts<A>(sums, a.From(first, 0), b.From(0, n), depth, [&] {
+      if constexpr (kFetches) ahead.Advance<V * kLanes * sizeof(T)>();
     });
+    EachOfTile<M, V>([&](int m, int v) FCA_INLINED { EndSums<A>(to[m] + v * kLanes, add, sums[m][v]); });
   };
   Index n = 0;
   for (; n + kStrip <= columns; n += kStrip) tile(n, std::integral_constant<int, kTileVectors>());
-  for (; n < columns; n += kLanes) tile(n, std::integral_constant<int, 1>());
+  if (kTileVectors > 2 && n + 2 * kLanes <= columns) {
+    tile(n, std::integral_constant<int, 2>()), n += 2 * kLanes;
+  }
+  if (n < columns) tile(n, std::integral_constant<int, 1>());
   if constexpr (kFetches) *shared = ahead;
 }
 
-// c[rows, columns] = a[rows, depth] b[depth, columns], plus the old c if `add`.
-template <class T>
+// c[rows, columns] = a[rows, depth] b[depth, columns], plus the old c if `add`. With cells of two
+// terms, the columns must fill whole vectors.
+template <class A = InFloat32, class T>
 void Multiply(const Rows<const float>& a, const Rows<const T>& b, const Rows<float>& c, Index rows,
               Index depth, Index columns, bool add, Lookahead* ahead = nullptr) {
   const Index whole = columns / kLanes * kLanes, tile = EvenTile(rows, kTileRows);
   for (Index m = 0; m < rows; m += tile) {
     WithConstant<kTileRows>(std::min(tile, rows - m), [&](auto constant) {
       constexpr int M = decltype(constant)::value;
-      ahead && !m ? MultiplyRows<M, true>(a, b, c, m, depth, whole, add, ahead)
-                  : MultiplyRows<M, false>(a, b, c, m, depth, whole, add, nullptr);
+      if constexpr (A::kTerms == 1) {
+        if (ahead && !m) return MultiplyRows<M, true, A>(a, b, c, m, depth, whole, add, ahead);
+      }
+      MultiplyRows<M, false, A>(a, b, c, m, depth, whole, add, nullptr);
     });
   }
   for (Index n = whole; n < columns; ++n) {
@@ -156,16 +182,26 @@ void MultiplyTransposed(Rows<const float> a, Rows<const T> b, Rows<float> c, Ind
   }
 }
 
-// A float32 copy of a block that many rows are about to be multiplied by.
-template <class T>
-Rows<const float> Pack(Rows<const T> from, Rows<float> to, Index rows, Index columns) {
-  for (Index r = 0; r < rows; ++r) {
+// Copies a block that many rows are about to be multiplied by, as cells `[terms / kTerms, columns]`.
+// Cells of several terms need columns that fill `kTerms` vectors. An odd last term is paired with
+// itself, so the other side must have a zero there.
+template <class A = InFloat32, class T>
+FCA_INLINE Rows<const float> Pack(Rows<const T> from, Rows<float> to, Index terms, Index columns) {
+  constexpr int kTerms = A::kTerms;
+  for (Index r = 0; r < terms; r += kTerms) {
+    float* const cells = to[r / kTerms];
     Index n = 0;
-    for (; n + kLanes <= columns; n += kLanes) {
-      Lookahead(from[r] + n, 16 * from.stride * sizeof(T)).Advance<1>();
-      Store(to[r] + n, Load(from[r] + n));
+    for (; n + kTerms * kLanes <= columns; n += kTerms * kLanes) {
+      if constexpr (kTerms == 1) {
+        Store(cells + n, Load(from[r] + n));
+      } else if constexpr (kTerms == 2) {
+        const auto [low, high] = InOrder(LoadColumns<A>(from[r] + n, r + 1 < terms ? from.stride : 0));
+        Store(cells + n, low), Store(cells + n + kLanes, high);
+      } else {
+        A::Interleave(from[r] + n, from.stride, cells + n);
+      }
     }
-    for (; n < columns; ++n) to[r][n] = ToFloat(from[r][n]);
+    for (; kTerms == 1 && n < columns; ++n) cells[n] = ToFloat(from[r][n]);
   }
   return {to.data, to.stride};
 }
@@ -185,18 +221,24 @@ FCA_INLINE void StoreTransposed(const Vec (&square)[kLanes], Rows<float> to) {
   }
 }
 
-template <class T>
-Rows<const float> PackTransposed(Rows<const T> from, Rows<float> to, Index rows, Index columns) {
-  const Index height = rows / kLanes * kLanes, width = columns / kLanes * kLanes;
-  for (Index r = 0; r < height; r += kLanes) {
-    for (Index n = 0; n < width; n += kLanes) {
+// As `Pack`, from a block of `[columns, terms]`. Cells of several terms must fill whole vectors.
+// The copy's columns up to the next whole vector repeat the last one.
+template <class A = InFloat32, class T>
+Rows<const float> PackTransposed(Rows<const T> from, Rows<float> to, Index terms, Index columns) {
+  constexpr int kSide = A::kTerms * kLanes;
+  const Index whole = terms / kSide * kSide;
+  for (Index n = 0; n < columns; n += kLanes) {
+    const Index last = columns - 1 - n;
+    for (Index k = 0; k < whole; k += kSide) {
       Vec square[kLanes];
-      FCA_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = Load(from[r + i] + n);
-      StoreTransposed(square, to.From(n, r));
+      FCA_UNROLL for (Index i = 0; i < kLanes; ++i) {
+        square[i] = LoadCells<A>(from[n + std::min(i, last)] + k);
+      }
+      StoreTransposed(square, to.From(k / A::kTerms, n));
     }
-  }
-  for (Index r = 0; r < rows; ++r) {
-    for (Index n = r < height ? width : 0; n < columns; ++n) to[n][r] = ToFloat(from[r][n]);
+    for (Index k = whole; k < terms; ++k) {
+      for (Index i = 0; i < kLanes; ++i) to[k][n + i] = ToFloat(from[n + std::min(i, last)][k]);
+    }
   }
   return {to.data, to.stride};
 }
