@@ -13,7 +13,8 @@ from benchmarks import results
 
 ROOT = Path(__file__).parents[1]
 # The most important parts run first, and those that are not named here last.
-_FIRST = ["limits", "libraries", "own_model", "waiting", "requests", "grammars", "larger_model"]
+_FIRST = ["limits", "libraries", "many_rows", "own_model", "waiting", "requests", "grammars"]
+_FIRST += ["larger_model"]
 _FIRST += ["attention_features", "encoder_decoder", "layer", "long_context", "features"]
 _FOUND = sorted(path.stem for path in (ROOT / "benchmarks/cases").glob("[!_]*.py"))
 PARTS = [part for part in dict.fromkeys(_FIRST + _FOUND) if part in _FOUND]

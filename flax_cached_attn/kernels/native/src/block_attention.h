@@ -53,17 +53,20 @@ class BlockAttention {
       const auto packed_keys = PackTransposed<A>(k, key_copy_, key_dim_, keys);
       const auto packed_values = Pack<A>(v, value_copy_, keys, value_dim_);
       // A few rows go through all the steps together, so that they stay in the first-level cache.
-      const Index size = sizeof(T), tile = kTileRows * 2, share = CeilDiv(keys, CeilDiv(rows, tile));
+      const Index size = sizeof(T), tile = 2 * kTileRows;
+      const Index share = CeilDiv(keys, CeilDiv(rows, tile));
       RowsAhead later_keys{next_keys.next, k.stride * size, key_dim_ * size, keys, share};
       RowsAhead later_values{next_values.next, v.stride * size, value_dim_ * size, keys, share};
       for (Index r = 0; r < rows; r += tile) {
         const Index count = std::min(tile, rows - r);
         later_keys.Advance();
-        Multiply<A>(queries.From(r, 0), packed_keys, scores_, count, key_dim_ / A::kTerms, Padded(keys), false);
+        Multiply<A>(queries.From(r, 0), packed_keys, scores_, count, key_dim_ / A::kTerms,
+                    Padded(keys), false);
         Weigh(sights + r, states.From(r, 0), count, block, first_key);
         for (Index i = 0; A::kTerms > 1 && i < count; ++i) A::Encode(scores_[i], keys, scores_[i]);
         later_values.Advance();
-        Multiply<A>(weights, packed_values, states.From(r, 0), count, CeilDiv(keys, A::kTerms), value_dim_, true);
+        Multiply<A>(weights, packed_values, states.From(r, 0), count, CeilDiv(keys, A::kTerms),
+                    value_dim_, true);
       }
     });
   }

@@ -77,10 +77,11 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer weight
   }
   const Index first = std::clamp<Index>(*layer.typed_data(), 0, stored / size - 1) * groups;
   PreferHugePages(y->typed_data(), y->size_bytes());
+  const float* const inputs = static_cast<const float*>(x.untyped_data());
   const Index per_batch = x.size_bytes() / sizeof(float) / batch;
   return WithMatrices(pool, weights, depth, columns, is_bfloat16, transposed, rounded, narrow, [&](auto multiply) {
     for (Index g = 0; g < groups && rows; ++g) {
-      multiply(static_cast<const float*>(x.untyped_data()) + g / (groups / batch) * per_batch, first + g,
+      multiply(inputs + g / (groups / batch) * per_batch, first + g,
                y->typed_data() + g * rows * columns, rows);
     }
   });

@@ -54,7 +54,9 @@ class Matmul : Factors<T> {
       Factors<T>::columns, Factors<T>::transposed, Factors<T>::is_bfloat16, Factors<T>::all_rows;
 
   static constexpr int kTerms = A::kTerms;
-  static constexpr Index kMostRowsIn16Bits = 32, kLeastBand = 8;
+  // Rows that are bound by memory would gain nothing from coarser inputs.
+  static constexpr Index kMostRowsIn16Bits = 32;
+  static constexpr Index kLeastBand = 8;  // rows, times the number of threads
 
   bool FillsStrips() const { return kTerms == 1 || columns % (4 * kLanes) == 0; }
 
@@ -76,7 +78,8 @@ class Matmul : Factors<T> {
       if (!is_bfloat16) {
         units[r] = A::Encode(x + r * depth, depth, encoded + r * cells);
       } else {
-        Pack<InFloat32, BFloat16>({reinterpret_cast<const BFloat16*>(x) + r * depth, 0}, {encoded + r * cells, 0}, 1, depth);
+        const Rows<const BFloat16> row{reinterpret_cast<const BFloat16*>(x) + r * depth, 0};
+        Pack(row, {encoded + r * cells, 0}, 1, depth);
       }
     });
     Matmul on_cells = *this;

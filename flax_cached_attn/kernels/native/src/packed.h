@@ -31,7 +31,8 @@ struct Packed {
  private:
   static constexpr int kTerms = A::kTerms;
   // A block has up to so many columns and cells. One sum of 16-bit integers must not be longer.
-  static constexpr Index kPanel = 128, kCells = kTerms == 2 && A::kIntegers ? kMostIntegerCells : 384;
+  static constexpr Index kPanel = 128;
+  static constexpr Index kCells = kTerms == 2 && A::kIntegers ? kMostIntegerCells : 384;
   // A tile is multiplied in runs of so many cells, between which it fetches some of the next block.
   static constexpr Index kRun = 16;
 
@@ -90,7 +91,8 @@ struct Packed {
     }
     // Cells of several terms are used only where the columns fill whole strips.
     if (n < width) {
-      Multiply<InFloat32, float>(inputs, {block + n * cells, kStrip}, results.From(0, n), M, cells, width - n, add);
+      const Rows<const float> strip{block + n * cells, kStrip};
+      Multiply(inputs, strip, results.From(0, n), M, cells, width - n, add);
     }
   }
 
@@ -102,7 +104,9 @@ struct Packed {
     if constexpr (kTerms == 4) {
       for (Index k = 0; k < cells; k += A::kGroupCells, inputs.data += A::kGroupSize, add = true) {
         ahead.Advance();
-        EachOfTile<M, V>([&](int m, int v) FCA_INLINED { sums[m][v] = Broadcast(inputs[m] + A::kGroupCells); });
+        EachOfTile<M, V>([&](int m, int v) FCA_INLINED {
+          sums[m][v] = Broadcast(inputs[m] + A::kGroupCells);
+        });
         AddProducts<A>(sums, inputs, strip.From(k, 0), A::kGroupCells, [] {});
         EachOfTile<M, V>([&](int m, int v) FCA_INLINED {
           float* const result = to[m] + v * kLanes;
