@@ -143,11 +143,16 @@ def test_native_matmul_gives_a_row_the_same_bits_beside_any_neighbours(narrow):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("rows", [3, 16, 40, 300])
-def test_native_matmul_gives_repeated_rows_the_bits_that_they_get_among_others(rows, transposed):
-    weights, x = stored("bfloat16", 300, 203)[0], noise(1, rows, 300)
+@pytest.mark.parametrize("rows", [3, 16, 32, 40, 70, 300])
+@pytest.mark.parametrize("kind", ["bfloat16", "int8"])
+@pytest.mark.parametrize(("depth", "columns"), [(300, 203), (320, 256)])
+def test_native_matmul_gives_repeated_rows_the_bits_that_they_get_among_others(
+    depth, columns, kind, rows, transposed
+):
+    weights, x = stored(kind, depth, columns)[0], noise(1, rows, depth)
     x[0, 1::2, :-1] = x[0, 0, :-1]  # rows that differ only at their end
-    run = functools.partial(matmul, layer=None, groups=1, columns=203, transposed=transposed)
+    options = {"groups": 1, "columns": columns, "transposed": transposed, "narrow": True}
+    run = functools.partial(matmul, layer=None, **options)
     whole, random = np.asarray(run(x, weights)), np.random.default_rng(rows)
     padded = [np.minimum(np.arange(rows), real) for real in (0, 1, rows - 2)]
     for chosen in (*padded, *(random.integers(0, n, rows) for n in (2, rows))):

@@ -157,6 +157,11 @@ struct InBytes {
     return sum;
   }
 
+  // The compiler would fuse this in some tiles and not in others, and so round rows differently.
+  static FCA_INLINE Vec AddGroup(Vec total, Vec sums, float unit) {
+    return _mm512_fmadd_ps(AsFloats<InBytes>(sums), Splat(unit), total);
+  }
+
   // The cells of `4 * kLanes` columns, from four rows of weights.
   static FCA_INLINE void Interleave(const int8_t* row, Index stride, float* cells) {
     // Unpacking works within each 128 bits, which this order of the columns makes up for.

@@ -34,18 +34,20 @@ class Matmul : Factors<T> {
     return !A::kIntegers || depth <= kTerms * kMostIntegerCells * kLanes;
   }
 
+  // The operations around a matmul divide its rows among the threads. With enough rows, it costs
+  // less for each thread to read all the weights than to fetch rows from another core's cache.
   void Run(const Workers& workers) const {
     const Index threads = workers.For(all_rows * depth * columns, 1 << 16);
-    // The operations around a matmul divide its rows among the threads. With enough rows, it costs
-    // less for each thread to read all the weights than to fetch rows from another core's cache.
-    // The least band grows with the threads, so that together they ask no more of the memory.
-    if (threads == 1 || all_rows < kLeastBand * threads * threads) return Encoded(workers, threads);
+    Matmul whole = *this;
+    whole.runs_ = threads;
+    whole.packs_ = Packs(AreEnoughForBands(all_rows, threads) ? all_rows / threads : all_rows);
+    if (!AreEnoughForBands(rows, threads)) return whole.Encoded(workers, threads);
     workers.Run(threads, [&](Index i) {
       const Index top = rows * i / threads;
-      Matmul band = *this;
+      Matmul band = whole;
       band.x += top * (is_bfloat16 ? depth / 2 : depth), band.y += top * columns;
-      band.rows = rows * (i + 1) / threads - top, band.all_rows /= threads;
-      if (band.rows) band.Encoded(workers.Alone(), 1);
+      band.rows = rows * (i + 1) / threads - top;
+      band.Encoded(workers.Alone(), 1);
     });
   }
 
@@ -56,16 +58,22 @@ class Matmul : Factors<T> {
   static constexpr int kTerms = A::kTerms;
   // Rows that are bound by memory would gain nothing from coarser inputs.
   static constexpr Index kMostRowsIn16Bits = 32;
-  static constexpr Index kLeastBand = 8;  // rows, times the number of threads
+
+  // These decide the order of a sum, which is the same with bands of rows as without.
+  Index runs_ = 1;
+  bool packs_ = false;
+
+  // The least band grows with the threads, so that together they ask no more of the memory.
+  static bool AreEnoughForBands(Index rows, Index threads) { return rows >= 8 * threads * threads; }
 
   bool FillsStrips() const { return kTerms == 1 || columns % (4 * kLanes) == 0; }
 
   // Whether there are enough rows to repay a copy of the weights. With AVX-512, arithmetic on
   // weights that are read in place keeps up for longer, while its sums fit the second-level cache.
-  bool Packs() const {
-    const bool sums_fit = kLanes == 16 && all_rows * columns <= 1 << 17;
+  bool Packs(Index height) const {
+    const bool sums_fit = kLanes == 16 && height * columns <= 1 << 17;
     const Index few = !transposed && sums_fit ? 48 : 24;
-    return kTerms == 4 || (FillsStrips() && all_rows > few);
+    return kTerms == 4 || (FillsStrips() && height > few);
   }
 
   // Multiplies the inputs as this arithmetic's cells, which they may be already.
@@ -104,12 +112,12 @@ class Matmul : Factors<T> {
   Index Cells() const { return depth / kTerms; }
 
   void OnCells(const Workers& workers, Index threads) const {
-    if (Packs()) {
+    if (packs_) {
       return Packed<T, A>{x, weights, y, rows, depth, columns, transposed}.Run(workers, threads);
     }
     if constexpr (kTerms <= 2) {
       if (transposed) return ByDots(workers, threads);
-      Streamed<T, A>{x, weights, y, rows, Cells(), columns}.Run(workers, threads);
+      Streamed<T, A>{x, weights, y, rows, Cells(), columns, all_rows}.Run(workers, runs_);
     }
   }
 

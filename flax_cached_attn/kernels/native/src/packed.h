@@ -111,7 +111,7 @@ struct Packed {
         EachOfTile<M, V>([&](int m, int v) FCA_INLINED {
           float* const result = to[m] + v * kLanes;
           const Vec before = add ? Load(result) : Vec{};
-          Store(result, before + AsFloats<A>(sums[m][v]) * inputs[m][A::kGroupCells + 1]);
+          Store(result, A::AddGroup(before, sums[m][v], inputs[m][A::kGroupCells + 1]));
         });
       }
     } else {

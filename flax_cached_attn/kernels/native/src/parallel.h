@@ -42,6 +42,8 @@ class Workers {
     return alone;
   }
 
+  bool IsAlone() const { return count_ == 1; }
+
   // Set when the library is loaded. With more, helpers would spin on time that the others need.
   static inline Index most_threads = 1;
 

@@ -40,9 +40,10 @@ struct Streamed {
   const T* weights;  // [depth * kTerms, columns]
   float* y;          // [rows, columns]
   Index rows, depth, columns;
+  Index all_rows;    // as in `Factors`
 
-  void Run(const Workers& workers, Index threads) const {
-    const Index run = CeilDiv(depth, std::min(threads, CeilDiv(depth * kTerms, 64)));
+  void Run(const Workers& workers, Index most_runs) const {
+    const Index run = CeilDiv(depth, std::min(most_runs, CeilDiv(depth * kTerms, 64)));
     const Index runs = CeilDiv(depth, run), size = rows * Width();
     static thread_local Scratch scratch;
     float* const sums = scratch.Take(runs * size);
@@ -50,7 +51,8 @@ struct Streamed {
 
     workers.Run(runs, [&](Index i) {
       const Index stop = std::min(depth, (i + 1) * run);
-      Accumulate(i * run, stop, sums + i * size, next.start + i * next.stride);
+      const uintptr_t in_turn = stop < depth ? Address(stop) : next.start;
+      Accumulate(i * run, stop, sums + i * size, workers.IsAlone() ? in_turn : next.start + i * next.stride);
     });
     const Index shares = workers.For(runs * size, 1 << 14), pairs = CeilDiv(columns, kPair);
     workers.Run(shares, [&](Index i) {
@@ -80,7 +82,9 @@ struct Streamed {
   // While one block of the weights' rows is multiplied, the next is fetched.
   void Accumulate(Index first, Index stop, float* sums, uintptr_t afterwards) const {
     // Sums are loaded and stored once a block, which more rows feel more.
-    const Index block = EvenTile(stop - first, rows <= 2 ? 16 / kTerms : kMostBlock);
+    // Integers are rounded once a block too, so their blocks must not depend on repeated rows.
+    const bool are_few = (A::kIntegers ? all_rows : rows) <= 2;
+    const Index block = EvenTile(stop - first, are_few ? 16 / kTerms : kMostBlock);
     const Index tile = EvenTile(rows, kMostRows), tiles = CeilDiv(rows, tile);
     const Index whole = columns / kWidest * kWidest;
     float inputs[kMostBlock * kMostRows];
