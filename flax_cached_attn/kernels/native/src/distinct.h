@@ -4,7 +4,7 @@
 // models all that padding holds the same numbers at every layer.
 #pragma once
 
-#include "simd.h"
+#include "parallel.h"
 
 namespace fca {
 
@@ -39,10 +39,16 @@ class DistinctRows {
   }
 
   // Gives every row its result, from those of the kept rows at the start of `y`.
-  void Spread(float* y, Index width) const {
-    for (Index r = places_.size() - 1; places_[r] != r; --r) {
-      std::memcpy(y + r * width, y + places_[r] * width, width * sizeof(float));
-    }
+  void Spread(const Workers& workers, float* y, Index width) const {
+    const Index rows = places_.size(), count = kept_.size();
+    const auto copy = [&](Index r) {
+      if (places_[r] != r) std::memcpy(y + r * width, y + places_[r] * width, width * sizeof(float));
+    };
+    // The later rows overwrite no result, so they can be shared out.
+    workers.EachRow(rows, width, [&](Index r) {
+      if (r >= count) copy(r);
+    });
+    for (Index r = count - 1; r >= 0; --r) copy(r);
   }
 
  private:

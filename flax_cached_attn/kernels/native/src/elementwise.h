@@ -87,8 +87,7 @@ struct Expression {
   void Run(const Workers& workers) const {
     Index rows = 1;
     for (Index axis = 0; axis < rank - 1; ++axis) rows *= shape[axis];
-    // Even a cheap step is shared out, so that the rows stay with the cores that hold them.
-    const Index shares = std::min(rows, workers.For(rows * shape[rank - 1], 6144));
+    const Index shares = workers.SharesOf(rows, shape[rank - 1]);
     workers.Run(shares, [&](Index i) { OnRows(rows * i / shares, rows * (i + 1) / shares); });
   }
 

@@ -47,7 +47,7 @@ ffi::Error WithMatrices(ffi::ThreadPool pool, ffi::AnyBuffer weights, Index dept
       const float* const inputs = count < rows ? distinct.Gathered(x, width) : x;
       RunFastest<T>({inputs, matrix, y, count, depth, columns, transposed, is_bfloat16, rows},
                     Workers(pool), narrow);
-      if (count < rows) distinct.Spread(y, columns);
+      if (count < rows) distinct.Spread(Workers(pool), y, columns);
     });
     return ffi::Error::Success();
   };

@@ -82,7 +82,7 @@ class Matmul : Factors<T> {
     static thread_local Scratch scratch;
     const Index cells = EncodedSize<A>(depth);
     float *const encoded = scratch.Take(rows * (cells + 1)), *const units = encoded + rows * cells;
-    EachRow(workers, depth, [&](Index r) {
+    workers.EachRow(rows, depth, [&](Index r) {
       if (!is_bfloat16) {
         units[r] = A::Encode(x + r * depth, depth, encoded + r * cells);
       } else {
@@ -94,17 +94,9 @@ class Matmul : Factors<T> {
     on_cells.x = encoded;
     on_cells.OnCells(workers, threads);
     if (!A::kIntegers || kTerms != 2) return;
-    EachRow(workers, columns, [&](Index r) {
+    workers.EachRow(rows, columns, [&](Index r) {
       const float unit = units[r];
       for (float *p = y + r * columns, *stop = p + columns; p < stop; ++p) *p *= unit;
-    });
-  }
-
-  template <class F>
-  void EachRow(const Workers& workers, Index width, const F& f) const {
-    const Index shares = workers.For(rows * width, 1 << 14);
-    workers.Run(shares, [&](Index i) {
-      for (Index r = rows * i / shares; r < rows * (i + 1) / shares; ++r) f(r);
     });
   }
 

@@ -50,6 +50,18 @@ class Workers {
   // How many threads to split this much work over, if each should get at least `grain`.
   Index For(Index work, Index grain) const { return std::clamp<Index>(work / grain, 1, count_); }
 
+  // Into how many shares to divide rows. Even cheap work on them is shared out, and always alike, so
+  // that the rows stay with the cores that hold them.
+  Index SharesOf(Index rows, Index width) const { return std::min(rows, For(rows * width, 1 << 13)); }
+
+  template <class F>
+  void EachRow(Index rows, Index width, const F& f) const {
+    const Index shares = SharesOf(rows, width);
+    Run(shares, [&](Index i) {
+      for (Index r = rows * i / shares; r < rows * (i + 1) / shares; ++r) f(r);
+    });
+  }
+
   template <class Task>
   void Run(Index tasks, const Task& task) const {
     // There is one board, and XLA may run two calls at once. The second works alone until the
