@@ -63,8 +63,11 @@ class Matmul : Factors<T> {
   Index runs_ = 1;
   bool packs_ = false;
 
-  // The least band grows with the threads, so that together they ask no more of the memory.
-  static bool AreEnoughForBands(Index rows, Index threads) { return rows >= 8 * threads * threads; }
+  // The least band grows with the threads, so that together they ask no more of the memory. With
+  // narrower vectors, arithmetic takes most of the time, and is quicker on more rows.
+  static bool AreEnoughForBands(Index rows, Index threads) {
+    return rows >= (kLanes == 16 ? 8 : 64) * threads * threads;
+  }
 
   bool FillsStrips() const { return kTerms == 1 || columns % (4 * kLanes) == 0; }
 
@@ -72,7 +75,7 @@ class Matmul : Factors<T> {
   // weights that are read in place keeps up for longer, while its sums fit the second-level cache.
   bool Packs(Index height) const {
     const bool sums_fit = kLanes == 16 && height * columns <= 1 << 17;
-    const Index few = !transposed && sums_fit ? 48 : 24;
+    const Index few = !transposed && sums_fit ? 48 : kTerms == 1 ? 32 : 24;
     return kTerms == 4 || (FillsStrips() && height > few);
   }
 
