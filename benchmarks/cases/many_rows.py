@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import flax_cached_attn as fca
-from benchmarks.cases.libraries import BFLOAT16, EXACT, INT8
+from benchmarks.cases.libraries import BFLOAT16, BOTH, EXACT
 from benchmarks.checkpoints import SMOL, generating, load, random_prompts
 from benchmarks.harness import Contender, Report, Seconds, size, speedup
 from benchmarks.peers import openvino, transformers
@@ -17,7 +17,11 @@ from benchmarks.peers import openvino, transformers
 TABLE, SCORES = "Many rows", "Scores"
 SAMPLES, PROMPT, STEPS = 16, size(1000, 70), size(32, 2)
 SAMPLING = {"num_samples": SAMPLES, "temperature": 1.0, "key": jax.random.key(0)}
-_OPTIONS = {EXACT: {}, BFLOAT16: {"dtype": "bfloat16"}, INT8: {"weights": "int8"}}
+_OPTIONS = {
+    EXACT: {},
+    BFLOAT16: {"dtype": "bfloat16"},
+    BOTH: {"dtype": "bfloat16", "weights": "int8"},
+}
 
 
 def _ours(make: Callable[[fca.TextModel], Contender]) -> dict[str, Contender]:

@@ -120,7 +120,12 @@ class Prompts:
         """Each without its padding."""
         return [row[:length] for row, length in zip(self.tokens, self.lengths, strict=True)]
 
-    def check_ids(self, vocabulary: int, name: str = "Prompt") -> None:
+    def check_ids(
+        self,
+        vocabulary: int,
+        name: str = "Prompt",
+        lengths: str = "`prompt_lengths` or `attention_mask`",
+    ) -> None:
         if is_traced(self.tokens):
             return
         ids = self.tokens if self.tokens.ndim == 2 else np.concatenate(self.tokens)
@@ -129,8 +134,8 @@ class Prompts:
             number, found = next((i, row[0]) for i, row in enumerate(outside) if len(row))
             raise ValueError(
                 f"{name} {number} holds the id {found}, outside the model's vocabulary of "
-                f"{vocabulary}. If it is padding, say so with `prompt_lengths` or "
-                "`attention_mask`; if not, check the tokenizer."
+                f"{vocabulary}. If it is padding, say so with {lengths}; if not, check the "
+                "tokenizer."
             )
 
     def check_not_padded(self, pad_id: Any) -> None:

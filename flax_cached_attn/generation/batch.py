@@ -154,7 +154,9 @@ def with_batch(
     on_host = on_host or (None if options.prefix_cache is None else "`prefix_cache`")
     traced = is_traced(arguments) or (under_jit() if on_host else not at_top_level())
     if traced and on_host:
-        raise TypeError(f"{on_host} needs the host, so it cannot be used under `jit`.")
+        raise TypeError(
+            f"{on_host} needs the host, so it cannot be used under `jit`, `grad` or `vmap`."
+        )
 
     def parse(arguments: Any) -> Result:
         models, given, values, others = arguments

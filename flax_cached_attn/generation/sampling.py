@@ -40,7 +40,8 @@ def sample(
 
     Raises:
         FloatingPointError: A row's logits hold NaN or `inf`, or are all `-inf`. Traced code cannot
-            raise, so there the row's token is -1, which `step` flags.
+            raise, so there the row's token is -1, which `step` flags. So it is
+            for a traced option that is out of range.
     """
     logits = _checked(logits)
     rows, *others = logits.shape[:-1] or (1,)
@@ -71,7 +72,9 @@ def _sampler(rows: int, copies: int, key: Any, *numbers: Any) -> Sampler:
 @functools.lru_cache(maxsize=64, typed=True)
 def _remembered(rows: int, copies: int, has_key: bool, *numbers: float | None) -> Sampler:
     """A loop passes the same numbers for every token, and checking them takes as long as a draw."""
-    with jax.core.eval_context():
+    # What is remembered must belong to no trace, nor to the mesh of a caller's `shard_map`.
+    no_mesh = jax.sharding.AbstractMesh((), ())
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(no_mesh):
         return _sampler(rows, copies, jax.random.key(0) if has_key else None, *numbers)
 
 
@@ -98,6 +101,8 @@ def _drawn(sampler: Sampler, logits: Float[Array, "*batch vocab"]) -> Int[Array,
         zeros = jnp.zeros(len(flat), jnp.int32)
         processed = sampler.process(flat, zeros[:, None], zeros, zeros)
         is_usable = (flat < jnp.inf).all(-1) & (flat > -jnp.inf).any(-1)
+        if (temperature := sampler.rows.numbers.get("temperature")) is not None:
+            is_usable &= ~jnp.isnan(temperature[:, 0])  # A traced option was out of range.
         return jnp.where(is_usable, sampler.choose(processed, zeros), -1).reshape(logits.shape[:-1])
 
     return under_automatic_axes(draw, (sampler, logits))

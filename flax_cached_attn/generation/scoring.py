@@ -94,7 +94,7 @@ def _score(
     model, parents = Prefiller(batch), batch.parents.repeat(copies)
     following = _continuations(given, lengths, len(parents))
     batch.prompts.check_ids(model.info.vocabulary)
-    following.check_ids(model.info.vocabulary, "Continuation")
+    following.check_ids(model.info.vocabulary, "Continuation", "`continuation_lengths`")
     fed = (following.lengths - 1).clip(0)
     model.check_fits(batch.prompts, np.zeros(len(parents), int) if is_traced(fed) else fed)
     model.check_request(batch.runner, batch.prompts, max(following.longest - 1, 0))
@@ -265,13 +265,15 @@ def _continuations(given: Any, lengths: Any, batch: int) -> Prompts:
         most = np.full(tokens.shape[:1], tokens.shape[-1] if tokens.ndim else 0, np.int32)
     elif isinstance(given, Sequence) and given and all(np.ndim(row) == 1 for row in given):
         tokens = stack_padded([integers("continuations", row) for row in given], 0)
+        tokens = with_width(tokens, max(tokens.shape[1], 1))
         most = np.array([len(row) for row in given], np.int32)
     else:
         raise TypeError(f"`continuations` must be lists or an array of ids, got {given!r:.60}.")
     if tokens.ndim != 2 or len(tokens) != batch or not tokens.shape[1]:
         raise ValueError(
-            f"`continuations` has shape {tokens.shape}; expected one for each of the {batch} "
-            "prompts, and some tokens. To give a prompt several, pass `num_samples`."
+            f"`continuations` has shape {tokens.shape}; expected {batch} rows of ids, which is "
+            "the number of prompts times `num_samples`. To give a prompt several, list it once and "
+            "pass `num_samples`, or repeat it and leave that out."
         )
     name = "continuation_lengths"
     lengths = most if lengths is None else per_row(name, integers(name, lengths), (batch,))

@@ -152,7 +152,8 @@ class Matmul:
             groups=self._groups,
             columns=self._columns,
             transposed=self._is_transposed,
-            rounded=self.rounded is not None,
+            rounded=self.rounded is not None
+            or (self.stored, self.operand) == (jnp.int8, jnp.bfloat16),
             narrow=may_round_inputs(self.precision)
             if self.stored == jnp.int8
             else x.dtype == jnp.bfloat16,

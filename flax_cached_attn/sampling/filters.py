@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -39,7 +40,8 @@ class _Filter:
         return (_top_p if self.by_mass else _top_k)(logits, limits)
 
     def _native(self, logits: Logits, limits: Array) -> Logits:
-        if logits.dtype != jnp.float32:
+        # The kernel's result would lose the axes of a mesh that the logits' type names.
+        if logits.dtype != jnp.float32 or jax.typeof(logits).sharding.mesh.explicit_axes:
             return self._in_xla(logits, limits)
         return keep_likeliest(logits, limits, by_mass=self.by_mass)
 

@@ -28,8 +28,8 @@ NUMBERS: dict[str, tuple[Any, Callable[[Any], Any], str]] = {
     "top_p": (np.float32(1), lambda x: (x >= 0) & (x <= 1), "between 0 and 1"),
     "min_p": (np.float32(0), lambda x: (x >= 0) & (x <= 1), "between 0 and 1"),
     "repetition_penalty": (np.float32(1), lambda x: (x > 0) & (x < np.inf), "above 0"),
-    "presence_penalty": (np.float32(0), np.isfinite, "finite"),
-    "frequency_penalty": (np.float32(0), np.isfinite, "finite"),
+    "presence_penalty": (np.float32(0), lambda x: abs(x) < np.inf, "finite"),
+    "frequency_penalty": (np.float32(0), lambda x: abs(x) < np.inf, "finite"),
     "min_new_tokens": (np.int32(0), lambda x: x >= 0, "0 or more"),
     "no_repeat_ngram_size": (np.int32(0), lambda x: x >= 0, "0 (no limit) or more"),
 }
@@ -158,6 +158,11 @@ def parse(
     if key is None or temperature is None:
         key = None
         values = {n: v for n, v in values.items() if n not in ("temperature", *_FILTERS)}
+
+    if "temperature" in values and is_traced(values):
+        # Traced code cannot raise. This makes the row's logits NaN, which ends it.
+        is_valid = jnp.stack([NUMBERS[name][1](value) for name, value in values.items()]).all(0)
+        values["temperature"] = jnp.where(is_valid, values["temperature"], np.float32("nan"))
 
     fields: dict[str, Any] = {}
     if options.logprobs_mode not in ("raw", "processed"):

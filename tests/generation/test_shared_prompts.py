@@ -263,3 +263,8 @@ def test_a_stem_holds_recurrent_state_and_is_shared_only_for_one_source(monkeypa
     for row, answer in enumerate(answers):
         right = hybrid.logprobs(model, prompts[row // 2], answer, sources[row // 2])
         close(scores.logprobs[row], right, 1e-3)
+
+
+def test_continuations_that_are_all_empty_score_nothing():
+    scores = fca.score(*toy(), [[1, 2], [3]], [[], []])
+    assert scores.logprobs.sum(-1).tolist() == [0, 0] and scores.is_greedy.all()

@@ -54,7 +54,7 @@ def test_native_matmul_for_every_height_of_tile(kind, transposed):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("kind", ["float32", "rounded", "bfloat16", "int8"])
 def test_native_matmul_on_inputs_that_16_bits_hold_loses_nothing(kind, transposed):
-    """The last two sizes are left to other kernels. None of them lets int8 take 8-bit inputs."""
+    """The last two sizes are those that the 16-bit kernels leave to the others."""
     sides = [(32, 64), (1120, 192), (1568, 64), (96, 1088), (64, 70), (49, 64)]
     random = np.random.default_rng(0)
     options = {"groups": 1, "transposed": transposed, "rounded": kind == "rounded", "narrow": True}
@@ -75,17 +75,17 @@ def test_native_matmul_on_inputs_that_16_bits_hold_loses_nothing(kind, transpose
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("rows", [33, 41, 70, 134])
-@pytest.mark.parametrize(("depth", "columns"), [(64, 64), (576, 320), (1600, 192)])
+@pytest.mark.parametrize(("depth", "columns"), [(64, 64), (128, 448), (576, 320), (1600, 192)])
 def test_native_matmul_keeps_8_bits_of_each_group_of_many_rows(depth, columns, rows, transposed):
     """Each group of 64 inputs has its own size. Without AVX-512 VNNI, a row keeps 16 bits."""
     random = np.random.default_rng(rows)
     codes = random.integers(-127, 128, (rows, depth // 64, 64))
-    codes[..., 5] = random.choice([-127, 127], codes.shape[:2])
+    codes[..., [5, 37]] = random.choice([-127, 127], (*codes.shape[:2], 2))
     units = 2.0 ** random.integers(-14, -9, (rows, depth // 64, 1))
     x, (weights, values) = (codes * units).reshape(rows, depth), stored("int8", depth, columns)
     weights = weights.T.copy() if transposed else weights
     options = {"groups": 1, "columns": columns, "transposed": transposed, "narrow": True}
-    actual = matmul(x[None].astype(np.float32), weights, None, **options)[0]
+    actual = matmul(x[None].astype(np.float32), weights, None, rounded=True, **options)[0]
     # Eight bits hold these inputs exactly. Sixteen bits of a row's peak err by up to half a unit.
     bound = np.abs(x).max(-1, keepdims=True) / 32767 / 2 * np.abs(values).sum(0)
     assert (np.abs(actual - x @ values) <= bound).all()
@@ -95,16 +95,20 @@ def test_native_8_bit_inputs_round_to_the_nearest_and_keep_what_is_not_finite():
     x = noise(1, 40, 128) * np.resize(np.float32([1, 1e-20, 1e30, 0]), (40, 1))
     x[0, 37:, 77] = [np.nan, np.inf, -np.inf]
     options = {"groups": 1, "columns": 128, "transposed": False, "narrow": True}
-    y = matmul(x, np.eye(128, dtype=np.int8), None, **options)[0]
+    y = matmul(x, np.eye(128, dtype=np.int8), None, rounded=True, **options)[0]
     half_a_unit = np.abs(x[0, :37]).reshape(37, 2, 64).max(-1).repeat(64, -1) / 127 / 2
     assert (np.abs(y[:37] - x[0, :37]) <= 1.001 * half_a_unit).all()
     assert not np.isfinite(y[37:]).any()
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(32, 64), (70, 512)])
-def test_native_few_rows_and_output_layers_keep_16_bits(rows, columns):
+@pytest.mark.parametrize(
+    ("rows", "columns", "rounded"), [(32, 64, True), (70, 512, True), (70, 64, False)]
+)
+def test_native_few_rows_output_layers_and_float32_models_keep_16_bits(rows, columns, rounded):
     x, weights = noise(1, rows, 64), np.eye(64, columns, dtype=np.int8)
-    y = matmul(x, weights, None, groups=1, columns=columns, transposed=False, narrow=True)
+    y = matmul(
+        x, weights, None, groups=1, columns=columns, transposed=False, narrow=True, rounded=rounded
+    )
     assert (np.abs(y[..., :64] - x) <= np.abs(x).max(-1, keepdims=True) / 32767).all()
 
 
@@ -152,7 +156,7 @@ def test_native_matmul_gives_repeated_rows_the_bits_that_they_get_among_others(
     weights, x = stored(kind, depth, columns)[0], noise(1, rows, depth)
     x[0, 1::2, :-1] = x[0, 0, :-1]  # rows that differ only at their end
     options = {"groups": 1, "columns": columns, "transposed": transposed, "narrow": True}
-    run = functools.partial(matmul, layer=None, **options)
+    run = functools.partial(matmul, layer=None, rounded=True, **options)
     whole, random = np.asarray(run(x, weights)), np.random.default_rng(rows)
     padded = [np.minimum(np.arange(rows), real) for real in (0, 1, rows - 2)]
     for chosen in (*padded, *(random.integers(0, n, rows) for n in (2, rows))):

@@ -162,3 +162,37 @@ def test_a_key_for_each_prompt_gives_each_its_solo_samples():
     for given_keys in (keys, list(keys), jax.random.key_data(keys)):
         out = fca.generate(*pair, [[0], [0]], 16, key=given_keys, num_samples=2)
         assert rows(out) == alone[0] + alone[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("temperature", 1.0, -1.0),
+        ("temperature", 0.0, np.nan),
+        ("top_k", 3, -1),
+        ("top_p", 0.5, np.nan),
+        ("top_p", 0.5, -0.5),
+        ("min_p", 0.1, 2.0),
+    ],
+)
+def test_a_traced_option_that_is_out_of_range_fails_its_row_alone(name, good, bad):
+    logits, model = noise(2, 16), constant(np.zeros(16))
+
+    @jax.jit
+    def run(values):
+        options = {"key": KEY, name: values}
+        return fca.sample(logits, **options), fca.generate(*model, [[0], [0]], 3, **options)
+
+    tokens, out = run(np.array([good, bad]))
+    assert tokens.tolist() == [fca.sample(logits, key=KEY, **{name: good})[0], -1]
+    assert out.finish_reason.tolist() == [fca.FinishReason.LENGTH, fca.FinishReason.NON_FINITE]
+
+
+def test_sample_works_inside_a_shard_map():
+    logits, rows = noise(3, 17), jax.sharding.PartitionSpec("rows")
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Auto,))):
+        draw = jax.shard_map(
+            lambda x: fca.sample(x, key=KEY, top_p=0.77), in_specs=rows, out_specs=rows
+        )
+        tokens = jax.jit(draw)(logits)
+    assert tokens.tolist() == fca.sample(logits, key=KEY, top_p=0.77).tolist()

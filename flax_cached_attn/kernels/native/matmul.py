@@ -20,8 +20,11 @@ def matmul(
     """Multiplies by each matrix of one layer. Runs of `groups / batch` matrices share an input.
 
     Whatever its shape, `weights` is read as `[layers, groups, depth, columns]`, or with the last
-    two swapped if `transposed`. If `rounded`, float32 weights are rounded to bfloat16. If
-    `narrow`, `x` may be rounded: to integers for int8 weights, or else to bfloat16.
+    two swapped if `transposed`.
+
+    `rounded` says that the model multiplies in bfloat16, to which float32 weights are then rounded.
+    If `narrow`, `x` may be rounded too: to bfloat16 for float weights, and for int8 weights to
+    integers of 16 bits or, if `rounded`, of 8.
     """
     if x.dtype != jnp.bfloat16 or x.shape[2] % 2 or weights.dtype == jnp.int8:
         x = x.astype(jnp.float32)

@@ -143,11 +143,12 @@ struct InBFloat16 {
 
 // 8-bit inputs times 8-bit weights. Eight bits are enough only if few inputs share a scale, so a
 // row is encoded in groups, and each group's integer sum is added to a float.
+template <int GroupTerms>
 struct InBytes {
   static constexpr int kTerms = 4;
   static constexpr bool kIntegers = true;
   // A group is encoded as its cells, then the sum to begin with, then what one unit stands for.
-  static constexpr int kGroupTerms = 64, kGroupCells = kGroupTerms / kTerms, kGroupSize = kGroupCells + 2;
+  static constexpr int kGroupTerms = GroupTerms, kGroupCells = kGroupTerms / kTerms, kGroupSize = kGroupCells + 2;
 
   static bool Pays() { return InIntegers::Pays(); }
   // The instruction takes one side as unsigned, so 128 is added to each weight.
@@ -181,16 +182,17 @@ struct InBytes {
   // A group's unit is NaN if the group is not finite.
   static float Encode(const float* row, Index depth, float* cells) {
     for (Index k = 0; k < depth; k += kGroupTerms, cells += kGroupSize) {
-      Vec terms[4];
+      constexpr int kVectors = kGroupTerms / kLanes;
+      Vec terms[kVectors];
       Bits largest = (Bits)Splat(1e-30f);  // magnitudes order as their bits do, with NaN last
-      FCA_UNROLL for (int i = 0; i < 4; ++i) {
+      FCA_UNROLL for (int i = 0; i < kVectors; ++i) {
         const Bits magnitude = (Bits)(terms[i] = Load(row + k + i * kLanes)) & 0x7fffffff;
         largest = largest > magnitude ? largest : magnitude;
       }
       const Vec peak = Fold<1>((Vec)largest, [](Vec a, Vec b) { return (Bits)a > (Bits)b ? a : b; });
       const Vec factor = 127 / peak;
       Ints total{};
-      FCA_UNROLL for (int i = 0; i < 4; ++i) {
+      FCA_UNROLL for (int i = 0; i < kVectors; ++i) {
         const __m512i codes = _mm512_cvtps_epi32(terms[i] * factor);
         _mm_storeu_si128(reinterpret_cast<__m128i*>(cells) + i, _mm512_cvtepi32_epi8(codes));
         total = (Ints)_mm512_add_epi32((__m512i)total, codes);

@@ -13,9 +13,10 @@ namespace {
 
 using Scalar = ffi::BufferR0<ffi::S32>;
 
-// Runs a product in this processor's fastest arithmetic; if `narrow`, perhaps on rounded inputs.
+// Runs a product in this processor's fastest arithmetic. `narrow` and `rounded` are as in matmul.py.
 template <class T>
-void RunFastest(const Factors<T>& factors, const Workers& workers, [[maybe_unused]] bool narrow) {
+void RunFastest(const Factors<T>& factors, const Workers& workers, [[maybe_unused]] bool narrow,
+                [[maybe_unused]] bool rounded) {
   [[maybe_unused]] constexpr bool kInt8 = std::is_same_v<T, int8_t>, kBFloat16 = std::is_class_v<T>;
   [[maybe_unused]] const auto ran_in = [&](auto arithmetic) {
     const Matmul<T, decltype(arithmetic)> matmul(factors);
@@ -25,7 +26,11 @@ void RunFastest(const Factors<T>& factors, const Workers& workers, [[maybe_unuse
   };
 #ifdef __AVX512F__
   if constexpr (kBFloat16) if (ran_in(InBFloat16{})) return;
-  if constexpr (kInt8) if (ran_in(InBytes{})) return;
+  if constexpr (kInt8) {
+    // Larger groups are quicker and coarser. A model can bear them in the layers that widen.
+    const bool widens = factors.columns >= 2 * factors.depth;
+    if (rounded && (widens ? ran_in(InBytes<64>{}) : ran_in(InBytes<32>{}))) return;
+  }
 #endif
 #ifdef __AVX2__
   if constexpr (kInt8) if (ran_in(InIntegers{})) return;
@@ -46,7 +51,7 @@ ffi::Error WithMatrices(ffi::ThreadPool pool, ffi::AnyBuffer weights, Index dept
       const Index count = rows > 2 ? distinct.Find(x, rows, width) : rows;
       const float* const inputs = count < rows ? distinct.Gathered(x, width) : x;
       RunFastest<T>({inputs, matrix, y, count, depth, columns, transposed, is_bfloat16, rows},
-                    Workers(pool), narrow);
+                    Workers(pool), narrow, rounded);
       if (count < rows) distinct.Spread(Workers(pool), y, columns);
     });
     return ffi::Error::Success();
