@@ -271,9 +271,9 @@ def _continuations(given: Any, lengths: Any, batch: int) -> Prompts:
         raise TypeError(f"`continuations` must be lists or an array of ids, got {given!r:.60}.")
     if tokens.ndim != 2 or len(tokens) != batch or not tokens.shape[1]:
         raise ValueError(
-            f"`continuations` has shape {tokens.shape}; expected {batch} rows of ids, which is "
-            "the number of prompts times `num_samples`. To give a prompt several, list it once and "
-            "pass `num_samples`, or repeat it and leave that out."
+            f"`continuations` has shape {tokens.shape}; expected rows of ids, {batch} in all: "
+            "`num_samples` for each prompt. To give a prompt several, list it once and pass "
+            "`num_samples`, or repeat it and leave that out."
         )
     name = "continuation_lengths"
     lengths = most if lengths is None else per_row(name, integers(name, lengths), (batch,))

@@ -199,7 +199,7 @@ def test_a_gradient_through_an_int8_cache_is_refused():
 @pytest.mark.parametrize(
     ("continuations", "options", "message"),
     [
-        ([[1], [2]], {}, "one for each of the 1 prompts"),
+        ([[1], [2]], {}, "expected rows of ids, 1 in all"),
         ("text", {}, "lists or an array of ids"),
         ([[13]], {}, "Continuation 0 holds the id 13"),
         (ids(1, 2), {"continuation_lengths": [3]}, "the rows have"),
