@@ -189,10 +189,10 @@ def test_a_traced_option_that_is_out_of_range_fails_its_row_alone(name, good, ba
 
 
 def test_sample_works_inside_a_shard_map():
-    logits, rows = noise(3, 17), jax.sharding.PartitionSpec("rows")
+    def draw(logits, keys):
+        return fca.sample(logits, key=keys[0], top_p=0.77)
+
+    arguments, split = (noise(3, 17), KEY[None]), jax.sharding.PartitionSpec("rows")
     with jax.set_mesh(jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Auto,))):
-        draw = jax.shard_map(
-            lambda x: fca.sample(x, key=KEY, top_p=0.77), in_specs=rows, out_specs=rows
-        )
-        tokens = jax.jit(draw)(logits)
-    assert tokens.tolist() == fca.sample(logits, key=KEY, top_p=0.77).tolist()
+        tokens = jax.jit(jax.shard_map(draw, in_specs=split, out_specs=split))(*arguments)
+    assert tokens.tolist() == draw(*arguments).tolist()
