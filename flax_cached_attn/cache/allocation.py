@@ -17,7 +17,7 @@ from flax_cached_attn.kernels import native
 from flax_cached_attn.kernels.lowering import Target, with_kernels
 from flax_cached_attn.kernels.native import copies as native_copies
 
-# The allocator keeps less than this between calls, and zeroing what it has kept is quicker.
+# A smaller cache reuses memory that the allocator already holds, which is quicker to overwrite.
 _LEAST_LAZY_BYTES = 2**25
 
 

@@ -123,7 +123,7 @@ def _feed_chunk(
 def _rated_by_column(
     outputs: Outputs, tokens: Int[Array, "batch time"], temperature: Temperature, entropy: bool
 ) -> Ratings:
-    """On a CPU, XLA would write out three more arrays as large as all the logits."""
+    """`_rated`, a position at a time. On a CPU, XLA would otherwise copy all the logits thrice."""
 
     def rate(column: Int[Array, ""]) -> Ratings:
         logits, token = (

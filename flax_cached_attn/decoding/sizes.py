@@ -116,6 +116,7 @@ def chunk_width(
         # Padding costs a CPU as much as real tokens do, and a further pass costs little.
         size = 16 if tokens <= 16 else 64 if tokens <= 192 else 256
         size = 32 if is_small and tokens <= 256 else size
+        # In a large batch of very short prompts, most of a chunk of 16 would be padding.
         if not is_small and tokens <= 8 and batch >= 16:
             size = bucket(tokens, 4)
         most = max(_PASS_TOKENS_ON_CPU // batch, _LEAST_CHUNK)

@@ -1,6 +1,6 @@
 """Turns the nodes of one stage into a native program.
 
-An elementwise result that is read once, or is cheap, stays an expression within its readers'.
+An elementwise result that is read once, or is cheap, becomes part of its readers' expressions.
 """
 
 import itertools
@@ -119,7 +119,7 @@ class _Assembly:
 
 
 def _is_cheap(node: Node, operands: Sequence[Expression]) -> bool:
-    """Whether it rounds or scales one array, which its readers do sooner than it is written out."""
+    """Whether the node only rounds or scales an array, which costs less to repeat than to store."""
     if not all(operand.is_array for operand in operands):
         return False
     if node.name == "mul":

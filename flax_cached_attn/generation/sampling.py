@@ -40,8 +40,8 @@ def sample(
 
     Raises:
         FloatingPointError: A row's logits hold NaN or `inf`, or are all `-inf`. Traced code cannot
-            raise, so there the row's token is -1, which `step` flags. So it is
-            for a traced option that is out of range.
+            raise, so there the row's token is -1, which `step` flags. The token is also -1 if a
+            traced option is out of range.
     """
     logits = _checked(logits)
     rows, *others = logits.shape[:-1] or (1,)

@@ -27,7 +27,7 @@ def failure() -> str | None:
     calls = [sample(stored=dtype, time=2, has_window=True) for dtype in _STORED]
     inputs = {
         "calls": [*calls, sample(stored=jnp.float32, time=SHORT_CHUNK + 4, has_softcap=True)],
-        "x": numbers(30, 70) / 64,
+        "x": numbers(40, 70) / 64,
         "weights": [numbers(70, 70, dtype=dtype) for dtype in _STORED],
     }
     try:

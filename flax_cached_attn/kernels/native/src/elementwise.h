@@ -30,7 +30,7 @@ struct Strip {
   char* data;
   Index width, stride;  // of an element, in bytes; and how many elements apart they are
 
-  // Reads `count` elements, which fill the vectors unless there is only one.
+  // Reads `count` elements, which must fill the N vectors unless N is 1.
   template <int N>
   FCA_INLINE void Get(Index first, Index count, Vec (&to)[N]) const {
     WithType([&](auto* row) FCA_INLINED {
@@ -146,7 +146,7 @@ struct Expression {
       if (now == Step::kLoad) {
         Each<N>([&](int i) FCA_INLINED { left[i] = top[i]; });
         loads++->Get(first, count, top);
-        // A step that takes both at once spares the stack.
+        // If the next step takes both values, the earlier value need not go on the stack.
         if (Operands(now = Step(*next)) < 2) {
           ++below, Each<N>([&](int i) FCA_INLINED { (*below)[i] = left[i]; });
           continue;

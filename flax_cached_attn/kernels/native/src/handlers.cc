@@ -184,16 +184,15 @@ ffi::Error Zeros(ffi::RemainingRets results) {
   return ffi::Error::Success();
 }
 
-// Sets all but each row's likeliest logits to minus infinity. Its limit is `top_p` if `by_mass`, and
-// otherwise `top_k`.
+// Sets all but each row's likeliest logits to minus infinity. A row's limit is `top_p` if
+// `by_mass`, and otherwise `top_k`.
 ffi::Error Filter(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> logits, Floats limits,
                   ffi::Result<ffi::BufferR2<ffi::F32>> kept, bool by_mass) {
   const Index rows = logits.dimensions()[0], size = logits.dimensions()[1];
   if (!HasShape(*kept, {rows, size}) || !HasShape(limits, {rows})) {
     return ffi::Error::InvalidArgument("the logits, the limits and the result do not fit together");
   }
-  const Workers workers(pool);
-  (workers.For(rows * size, 1 << 12) > 1 ? workers : workers.Alone()).Run(rows, [&](Index r) {
+  Workers(pool).EachRow(rows, size, [&](Index r) {
     const float *const row = logits.typed_data() + r * size, limit = limits.typed_data()[r];
     float* const to = kept->typed_data() + r * size;
     if (by_mass ? limit >= 1 : limit == 0) return void(std::copy_n(row, size, to));

@@ -82,7 +82,7 @@ struct Streamed {
   // While one block of the weights' rows is multiplied, the next is fetched.
   void Accumulate(Index first, Index stop, float* sums, uintptr_t afterwards) const {
     // Sums are loaded and stored once a block, which more rows feel more.
-    // Integers are rounded once a block too, so their blocks must not depend on repeated rows.
+    // Integer sums are rounded once a block too, so their blocks must not depend on repeated rows.
     const bool are_few = (A::kIntegers ? all_rows : rows) <= 2;
     const Index block = EvenTile(stop - first, are_few ? 16 / kTerms : kMostBlock);
     const Index tile = EvenTile(rows, kMostRows), tiles = CeilDiv(rows, tile);

@@ -27,7 +27,7 @@ struct Lookahead {
   }
 };
 
-// Likewise through some rows of a matrix, a share of them at a time.
+// Fetches some rows of a matrix that are wanted next, `share` rows at a time.
 struct RowsAhead {
   uintptr_t row = 0;
   Index stride = 0, bytes = 0, left = 0, share = 0;
