@@ -68,9 +68,10 @@ class Stems(NamedTuple):
                     lengths[order[first:end]], firsts[order[first:end]] = length, first
                     runs.append((first, end, length))
         has_one, numbers = np.flatnonzero(lengths), np.zeros(len(rows), np.int32)
-        names = np.stack([firsts, lengths], axis=1)[has_one]
+        # A stem is known by its first row and its length.
+        names = np.ravel_multi_index((firsts, lengths), (len(rows), lengths.max() + 1))
         _, places, numbers[has_one] = np.unique(
-            names, axis=0, return_index=True, return_inverse=True
+            names[has_one], return_index=True, return_inverse=True
         )
         return cls(has_one[places], numbers, lengths)
 
