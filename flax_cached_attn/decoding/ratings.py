@@ -17,7 +17,7 @@ from flax_cached_attn.decoding.chunked_gradients import scan_chunks
 from flax_cached_attn.decoding.prefill import in_chunks, with_valid_ids
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.model.programs import program
-from flax_cached_attn.sampling.draws import greedy
+from flax_cached_attn.sampling.reductions import greedy, logsumexp
 
 Temperature = Float[Array, "batch 1 1"]
 
@@ -142,7 +142,7 @@ def _rated(
     is_forbidden = outputs.logits == -jnp.inf
     logits = jnp.where(is_forbidden, 0, outputs.logits) / temperature
     logits = jnp.where(is_forbidden, -jnp.inf, logits)
-    normalizer = jax.nn.logsumexp(logits, axis=-1)
+    normalizer = logsumexp(logits)
     # A traced id that is out of range gives NaN.
     ids = jnp.where(tokens < 0, logits.shape[-1], tokens)[..., None]
     chosen = jnp.take_along_axis(logits, ids, axis=-1, mode="fill")[..., 0]

@@ -12,7 +12,8 @@ from flax_cached_attn.cache.operations import rewind, taken_back
 from flax_cached_attn.core.columns import read_columns, write_columns
 from flax_cached_attn.decoding.proposals import Proposal, propose
 from flax_cached_attn.decoding.state import LoopInputs, LoopState, emit
-from flax_cached_attn.sampling.draws import draw, greedy
+from flax_cached_attn.sampling.draws import draw
+from flax_cached_attn.sampling.reductions import greedy
 from flax_cached_attn.sampling.sampler import Sampler
 
 

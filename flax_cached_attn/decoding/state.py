@@ -21,6 +21,7 @@ from flax_cached_attn.decoding.inspection import ModelInfo
 from flax_cached_attn.decoding.result import FinishReason
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.model.programs import program
+from flax_cached_attn.sampling.reductions import logsumexp
 from flax_cached_attn.sampling.sampler import Sampler
 
 RUNNING = -1
@@ -218,7 +219,7 @@ def emit(
 ) -> LoopState:
     """Appends each row's first `counts` tokens, or those up to whatever ends the row."""
     reported = sampler.reported(outputs.logits, processed)
-    normalizer = jax.nn.logsumexp(reported, axis=-1)
+    normalizer = logsumexp(reported)
     logprobs = jnp.take_along_axis(reported, tokens[..., None], axis=-1)[..., 0] - normalizer
     broken = ~jnp.isfinite(normalizer)
     for logits in (x for x in (outputs.logits, processed) if x is not reported):

@@ -108,14 +108,17 @@ class CheckedModel:
         last = int(batch.options.return_cache) - 1  # which is drawn, but not fed
         self.check_request(runner, prompts, max(int(batch.limits.max()) + last, 0))
 
-    def check_fits(self, prompts: Prompts, new: Any) -> None:
-        """Raises unless the model can take these prompts and so many new tokens for each."""
+    def check_fits(self, prompts: Prompts, new: Any, is_scored: bool = False) -> None:
+        """Raises unless the model can take these prompts and so many new tokens for each.
+
+        The last token of a continuation that `is_scored` is never fed, so it needs no room.
+        """
         lengths: Any = 1 if is_traced(prompts.lengths) else prompts.lengths
         before = lengths + (0 if is_traced(self._lengths) else self._lengths)
         before, new = np.broadcast_arrays(before, np.reshape(new, (len(prompts), -1)).max(1))
-        row = (before + new).argmax()
+        row = (before + (new - is_scored).clip(0)).argmax()
         for what, limit in self._limits.items():
-            check_length(int(before[row]), int(new[row]), limit, what, self.name)
+            check_length(int(before[row]), int(new[row]), limit, what, self.name, is_scored)
         if new.max() > MAX_NEW_TOKENS:
             raise ValueError(
                 f"`max_new_tokens` sets the size of arrays; {new.max()} is over {MAX_NEW_TOKENS}."
@@ -178,11 +181,15 @@ class CheckedModel:
         self._cache, self._lengths = cache, as_array(lengths)
 
 
-def check_length(before: int, new: int, limit: int | None, what: str, owner: str) -> None:
-    if limit is not None and before + new > limit:
-        fewer = f"Ask for at most {limit - before} new tokens, or use" if limit > before else "Use"
+def check_length(
+    before: int, new: int, limit: int | None, what: str, owner: str, is_scored: bool = False
+) -> None:
+    needed = before + max(new - is_scored, 0)
+    if limit is not None and needed > limit:
+        most, verb = limit - before + is_scored, "Score" if is_scored else "Ask for"
+        fewer = f"{verb} at most {most} new tokens, or use" if most > 0 else "Use"
         raise CacheOverflowError(
-            f"{before} tokens of input and {new} new ones need {before + new} {what}, but "
+            f"{before} tokens of input and {new} new ones need {needed} {what}, but "
             f"{owner} has {limit}. {fewer} a shorter input.",
-            needed=before + new,
+            needed=needed,
         )

@@ -1,6 +1,7 @@
 """The keyword options of generation, each documented where it is declared."""
 
 import dataclasses
+import difflib
 import functools
 import inspect
 import re
@@ -180,6 +181,8 @@ def with_options(kind: Any) -> Callable[[Function], Function]:
         def call(*args: Any, **options: Any) -> Any:
             for name in options.keys() - known:
                 hint = ". The model's own go in `model_kwargs`." if "model_kwargs" in known else ""
+                if similar := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
+                    hint = f". Did you mean `{similar[0]}`?"
                 raise TypeError(
                     f"{function.__name__}() got an unexpected keyword argument {name!r}{hint}"
                 )

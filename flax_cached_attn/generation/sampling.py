@@ -101,8 +101,8 @@ def _drawn(sampler: Sampler, logits: Float[Array, "*batch vocab"]) -> Int[Array,
         zeros = jnp.zeros(len(flat), jnp.int32)
         processed = sampler.process(flat, zeros[:, None], zeros, zeros)
         is_usable = (flat < jnp.inf).all(-1) & (flat > -jnp.inf).any(-1)
-        if (temperature := sampler.rows.numbers.get("temperature")) is not None:
-            is_usable &= ~jnp.isnan(temperature[:, 0])  # A traced option was out of range.
+        if sampler.rows.is_valid is not None:
+            is_usable &= sampler.rows.is_valid[:, 0]
         return jnp.where(is_usable, sampler.choose(processed, zeros), -1).reshape(logits.shape[:-1])
 
     return under_automatic_axes(draw, (sampler, logits))

@@ -96,7 +96,8 @@ def _score(
     batch.prompts.check_ids(model.info.vocabulary)
     following.check_ids(model.info.vocabulary, "Continuation", "`continuation_lengths`")
     fed = (following.lengths - 1).clip(0)
-    model.check_fits(batch.prompts, np.zeros(len(parents), int) if is_traced(fed) else fed)
+    known = np.zeros(len(parents), int) if is_traced(fed) else following.lengths
+    model.check_fits(batch.prompts, known, is_scored=True)
     model.check_request(batch.runner, batch.prompts, max(following.longest - 1, 0))
     if model.checks_answers:
         rows = batch.of_prompts(parents)

@@ -1,49 +1,27 @@
 """Top-k and top-p filtering of logits whose peak is 0. Nothing is sorted."""
 
-import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from flax_cached_attn.kernels import native
-from flax_cached_attn.kernels.lowering import Target, by_target
-from flax_cached_attn.kernels.native.filters import keep_likeliest
+from flax_cached_attn.kernels.logits import OnLogits
+from flax_cached_attn.kernels.native.logits import keep_likeliest
 
 Logits = Float[Array, "batch vocab"]
 
 
 def top_k(logits: Logits, k: Int[Array, "batch 1"]) -> Logits:
     """Keeps the `k` likeliest tokens and any that tie with the last of them; 0 keeps all."""
-    return by_target(_Filter(by_mass=False), logits, k)
+    return _TOP_K.run(logits, k)
 
 
 def top_p(logits: Logits, top_p: Float[Array, "batch 1"]) -> Logits:
     """Keeps the likeliest tokens until their mass reaches `top_p`. The peak of `logits` is 0."""
-    return by_target(_Filter(by_mass=True), logits, top_p)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Filter:
-    """Chooses the native kernel on a CPU, which makes all its passes over a row in one cache."""
-
-    by_mass: bool
-
-    def __call__(self, target: Target) -> Callable[[Logits, Array], Logits]:
-        return self._native if target.is_one_cpu and native.status().automatic else self._in_xla
-
-    def _in_xla(self, logits: Logits, limits: Array) -> Logits:
-        return (_top_p if self.by_mass else _top_k)(logits, limits)
-
-    def _native(self, logits: Logits, limits: Array) -> Logits:
-        # The kernel's result would lose the axes of a mesh that the logits' type names.
-        if logits.dtype != jnp.float32 or jax.typeof(logits).sharding.mesh.explicit_axes:
-            return self._in_xla(logits, limits)
-        return keep_likeliest(logits, limits, by_mass=self.by_mass)
+    return _TOP_P.run(logits, top_p)
 
 
 def _top_k(logits: Logits, k: Int[Array, "batch 1"]) -> Logits:
@@ -98,3 +76,7 @@ def _cut(logits: Logits, weights: Any, wanted: Any) -> Float[Array, "batch 1"]:
     found = lax.platform_dependent(nothing, cuda=by_digits, default=by_bits)
     infinity = np.float32(np.inf).view(np.int32)
     return -lax.bitcast_convert_type(jnp.minimum(found, infinity), jnp.float32)
+
+
+_TOP_K = OnLogits(functools.partial(keep_likeliest, by_mass=False), _top_k)
+_TOP_P = OnLogits(functools.partial(keep_likeliest, by_mass=True), _top_p)

@@ -47,6 +47,8 @@ class RowOptions:
         key_row: Which row of a batch's draw from that key this row takes.
         reports_processed: Whether its `logprobs_mode` is `"processed"`.
         allowed: A bit for each token that a constraint allows next.
+        is_valid: Whether its traced numbers are in range. Traced code cannot raise, so if they are
+            not, the row's logits become NaN, which ends it.
     """
 
     max_new_tokens: Int[Array, " batch"]
@@ -58,6 +60,7 @@ class RowOptions:
     key_row: Int[Array, " batch"] | None = None
     reports_processed: Bool[Array, "batch 1"] | None = None
     allowed: UInt32[Array, "batch words"] | None = None
+    is_valid: Bool[Array, "batch 1"] | None = None
 
     def check_ids(self, vocabulary: int) -> None:
         for name, ids in (("eos_id", self.eos_ids), ("logit_bias", self.bias_ids)):
@@ -155,16 +158,13 @@ def parse(
             "Sampling needs a `key`, such as `key=jax.random.key(0)`. For greedy decoding, "
             "leave the sampling options out or pass `temperature=0`."
         )
+    fields: dict[str, Any] = {}
+    if unchecked := [NUMBERS[name][1](value) for name, value in values.items() if is_traced(value)]:
+        fields["is_valid"] = jnp.stack(unchecked).all(0)
     if key is None or temperature is None:
         key = None
         values = {n: v for n, v in values.items() if n not in ("temperature", *_FILTERS)}
 
-    if "temperature" in values and is_traced(values):
-        # Traced code cannot raise. This makes the row's logits NaN, which ends it.
-        is_valid = jnp.stack([NUMBERS[name][1](value) for name, value in values.items()]).all(0)
-        values["temperature"] = jnp.where(is_valid, values["temperature"], np.float32("nan"))
-
-    fields: dict[str, Any] = {}
     if options.logprobs_mode not in ("raw", "processed"):
         raise ValueError(
             f'`logprobs_mode` must be "raw" or "processed", got {options.logprobs_mode!r}.'

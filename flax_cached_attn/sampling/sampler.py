@@ -14,9 +14,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 from flax_cached_attn.core.checks import count, integers
 from flax_cached_attn.core.trees import PackedTree
 from flax_cached_attn.sampling import filters, penalties, processors, row_options
-from flax_cached_attn.sampling.draws import Keys, draw, greedy
+from flax_cached_attn.sampling.draws import Keys, draw
 from flax_cached_attn.sampling.options import SamplingOptions
 from flax_cached_attn.sampling.processors import Processor
+from flax_cached_attn.sampling.reductions import greatest, greedy, logsumexp
 from flax_cached_attn.sampling.row_options import ALL_ALLOWED, NUMBERS, RowOptions
 
 Logits = Float[Array, "batch vocab"]
@@ -121,7 +122,8 @@ class Sampler:
             logits = self._if(
                 mask != ALL_ALLOWED, lambda x: penalties.keep_allowed(x, mask), logits
             )
-        return self._apply("temperature", self._filter, logits)
+        logits = self._apply("temperature", self._filter, logits)
+        return logits if rows.is_valid is None else jnp.where(rows.is_valid, logits, jnp.nan)
 
     def choose(self, logits: Logits, steps: Int[Array, " batch"], purpose: Any = 0) -> Array:
         """A token for each row, from processed logits."""
@@ -186,9 +188,9 @@ class Sampler:
     def _filter(self, logits: Logits, temperature: Float[Array, "batch 1"]) -> Logits:
         best = greedy(logits)[:, None]
         ids = jnp.arange(logits.shape[1])[None]
-        usable = jnp.isfinite(jax.nn.logsumexp(logits, axis=-1, keepdims=True))
+        usable = jnp.isfinite(logsumexp(logits))[:, None]
         # Measured from the peak, so that a tiny temperature cannot overflow.
-        logits = logits - logits.max(-1, keepdims=True)
+        logits = logits - greatest(logits)[:, None]
         cold = temperature < np.finfo(np.float32).tiny
         logits = logits / jnp.where(cold, 1, temperature)
         logits = jnp.where(cold & (ids != best), -jnp.inf, logits)

@@ -209,3 +209,10 @@ def test_a_gradient_through_an_int8_cache_is_refused():
 def test_bad_arguments(continuations, options, message):
     with pytest.raises((TypeError, ValueError, fca.CacheOverflowError), match=message):
         fca.score(*toy(), [[1]], continuations, **options)
+
+
+def test_an_overflow_says_how_many_tokens_can_be_scored():
+    model, prompt = toy(limit=16), [1] * 10
+    assert np.isfinite(fca.score(*model, [prompt], [[2] * 7]).logprobs).all()
+    with pytest.raises(fca.CacheOverflowError, match=r"10 tokens.* 8 new .* 17 .*at most 7 new"):
+        fca.score(*model, [prompt], [[2] * 8])

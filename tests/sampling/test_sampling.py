@@ -12,7 +12,7 @@ from flax_cached_attn.sampling import filters
 from flax_cached_attn.sampling.draws import Keys, draw
 from flax_cached_attn.sampling.options import SamplingOptions
 from flax_cached_attn.sampling.sampler import Sampler
-from tests.toys import close, constant, noise, rows
+from tests.toys import close, constant, noise, rows, toy
 
 KEY = jax.random.key(0)
 
@@ -186,6 +186,28 @@ def test_a_traced_option_that_is_out_of_range_fails_its_row_alone(name, good, ba
     tokens, out = run(np.array([good, bad]))
     assert tokens.tolist() == [fca.sample(logits, key=KEY, **{name: good})[0], -1]
     assert out.finish_reason.tolist() == [fca.FinishReason.LENGTH, fca.FinishReason.NON_FINITE]
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [("repetition_penalty", 1.5, -1.0), ("min_new_tokens", 2, -1), ("top_p", 0.5, 7.0)],
+)
+def test_a_traced_option_that_is_out_of_range_fails_a_greedy_row_too(name, good, bad):
+    model = toy()
+
+    def run(values):
+        return fca.generate(*model, [[1], [1]], 3, temperature=0, **{name: values})
+
+    out = jax.jit(run)(np.array([good, bad]))
+    assert out.tokens[0].tolist() == run(good).tokens[0].tolist()
+    assert out.finish_reason.tolist() == [fca.FinishReason.LENGTH, fca.FinishReason.NON_FINITE]
+
+
+def test_a_misspelled_option_is_told_its_name():
+    with pytest.raises(TypeError, match="Did you mean `temperature`"):
+        fca.generate(*toy(), [[1]], 3, temprature=0.5)
+    with pytest.raises(TypeError, match="own go in `model_kwargs`"):
+        fca.generate(*toy(), [[1]], 3, deterministic=True)
 
 
 def test_sample_works_inside_a_shard_map():

@@ -25,6 +25,7 @@ _HANDLERS = (
     "fca_run",
     "fca_zeros",
     "fca_filter",
+    "fca_peaks",
 )
 _REMEDY = "install a recent C++17 compiler and reinstall the package"
 

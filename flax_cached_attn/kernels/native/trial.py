@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from flax_cached_attn.kernels import native, reference, trials
 from flax_cached_attn.kernels.call import SHORT_CHUNK
-from flax_cached_attn.kernels.native import copies, filters, matmul
+from flax_cached_attn.kernels.native import copies, logits, matmul
 from flax_cached_attn.kernels.native.layouts import Layout
 from flax_cached_attn.kernels.native.program import Expression, Program
 from flax_cached_attn.kernels.trials import numbers
@@ -42,7 +42,7 @@ def _all_kernels(inputs: dict[str, Any]) -> Pair:
     pairs = [(native.attend(call), reference.attend(call)) for call in inputs["calls"]]
     for rows in (x[:5], x):  # Few rows and many take different paths.
         pairs += [_product(rows, w, transposed) for w in weights for transposed in (False, True)]
-    pairs += [(copies.zeros([x])[0], jnp.zeros_like(x)), _filters()]
+    pairs += [(copies.zeros([x])[0], jnp.zeros_like(x)), _filters(), _peaks(x)]
     pairs += [_copies(weights[0]), _elementwise(jnp.abs(weights[0]) + 0.1)]
     return [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
 
@@ -61,9 +61,13 @@ def _copies(table: Float[Array, "rows size"]) -> Pair:
 def _filters() -> Pair:
     """Each token is half as likely as the one before it, so both filters keep the first three."""
     halves = 0.5 ** jnp.arange(70, dtype=jnp.float32)[None]
-    keep = functools.partial(filters.keep_likeliest, jnp.log(halves))
+    keep = functools.partial(logits.keep_likeliest, jnp.log(halves))
     kept = keep(jnp.full((1, 1), 3), by_mass=False), keep(jnp.full((1, 1), 0.8), by_mass=True)
-    return [jnp.exp(logits) for logits in kept], [halves.at[:, 3:].set(0)] * 2
+    return [jnp.exp(row) for row in kept], [halves.at[:, 3:].set(0)] * 2
+
+
+def _peaks(x: Float[Array, "rows size"]) -> Pair:
+    return tuple(logits.find_peak(x)), (x.argmax(1), x.max(1), jax.nn.logsumexp(x, 1))
 
 
 def _elementwise(x: Float[Array, "size size"]) -> Pair:

@@ -6,6 +6,7 @@
 #include "likeliest.h"
 #include "matmul.h"
 #include "pages.h"
+#include "peak.h"
 #include "program.h"
 
 namespace fca {
@@ -202,6 +203,22 @@ ffi::Error Filter(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> logits, Floats l
   return ffi::Error::Success();
 }
 
+ffi::Error Peaks(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> logits, ffi::Result<Counts> tokens,
+                 ffi::Result<Floats> greatest, ffi::Result<Floats> logsumexps) {
+  const Index rows = logits.dimensions()[0], size = logits.dimensions()[1];
+  if (size < 1 || !HasShape(*tokens, {rows}) || !HasShape(*greatest, {rows}) ||
+      !HasShape(*logsumexps, {rows})) {
+    return ffi::Error::InvalidArgument("the logits and the results do not fit together");
+  }
+  Workers(pool).EachRow(rows, size, [&](Index r) {
+    const Peak peak = Peak::Of(logits.typed_data() + r * size, size);
+    tokens->typed_data()[r] = peak.token;
+    greatest->typed_data()[r] = peak.logit;
+    logsumexps->typed_data()[r] = peak.logsumexp;
+  });
+  return ffi::Error::Success();
+}
+
 // A kernel's code is negative, in the order of `KERNELS` in program.py.
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                ffi::Span<const int64_t> code) try {
@@ -257,6 +274,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     fca_filter, Filter,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::BufferR2<ffi::F32>>().Arg<Floats>()
         .Ret<ffi::BufferR2<ffi::F32>>().Attr<bool>("by_mass"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    fca_peaks, Peaks,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::BufferR2<ffi::F32>>()
+        .Ret<Counts>().Ret<Floats>().Ret<Floats>());
 
 extern "C" void fca_limit_threads(int count) { Workers::most_threads = std::max(count, 1); }
 

@@ -1,0 +1,39 @@
+"""Reductions over the vocabulary.
+
+On a CPU one kernel gives all three, and XLA merges the calls of it that read the same logits.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from flax_cached_attn.kernels.logits import OnLogits
+from flax_cached_attn.kernels.native.logits import find_peak
+
+Logits = Float[Array, "*batch vocab"]
+
+
+def greedy(logits: Logits) -> Int[Array, "*batch"]:
+    """The first of the likeliest tokens, or the last token if a logit is NaN."""
+    return _GREEDY.run(lax.stop_gradient(logits))
+
+
+def greatest(logits: Logits) -> Float[Array, "*batch"]:
+    return _GREATEST.run(logits)
+
+
+def logsumexp(logits: Logits) -> Float[Array, "*batch"]:
+    return _LOGSUMEXP.run(logits)
+
+
+def _greedy_in_xla(logits: Logits) -> Int[Array, "*batch"]:
+    """`argmax`, as two plain reductions, which XLA runs much faster on a CPU."""
+    ids = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+    last = logits.shape[-1] - 1
+    return jnp.where(logits == logits.max(-1, keepdims=True), ids, last).min(-1)
+
+
+_GREEDY = OnLogits(lambda x: find_peak(x).token, _greedy_in_xla)
+_GREATEST = OnLogits(lambda x: find_peak(x).logit, lambda x: x.max(-1))
+_LOGSUMEXP = OnLogits(lambda x: find_peak(x).logsumexp, lambda x: jax.nn.logsumexp(x, -1))
