@@ -21,7 +21,7 @@ from flax_cached_attn.decoding.inspection import ModelInfo
 from flax_cached_attn.decoding.result import FinishReason
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.model.programs import program
-from flax_cached_attn.sampling.reductions import logsumexp
+from flax_cached_attn.sampling.reductions import is_usable, logsumexp
 from flax_cached_attn.sampling.sampler import Sampler
 
 RUNNING = -1
@@ -223,7 +223,7 @@ def emit(
     logprobs = jnp.take_along_axis(reported, tokens[..., None], axis=-1)[..., 0] - normalizer
     broken = ~jnp.isfinite(normalizer)
     for logits in (x for x in (outputs.logits, processed) if x is not reported):
-        broken |= ~((logits < jnp.inf).all(-1) & (logits > -jnp.inf).any(-1))
+        broken |= ~is_usable(logits)
     is_eos = (tokens[..., None] == sampler.rows.eos_ids[:, None]).any(-1)
 
     def first(flags: Array) -> Array:

@@ -17,7 +17,7 @@ from flax_cached_attn.sampling import filters, penalties, processors, row_option
 from flax_cached_attn.sampling.draws import Keys, draw
 from flax_cached_attn.sampling.options import SamplingOptions
 from flax_cached_attn.sampling.processors import Processor
-from flax_cached_attn.sampling.reductions import greatest, greedy, logsumexp
+from flax_cached_attn.sampling.reductions import greatest, greedy, is_usable
 from flax_cached_attn.sampling.row_options import ALL_ALLOWED, NUMBERS, RowOptions
 
 Logits = Float[Array, "batch vocab"]
@@ -188,7 +188,7 @@ class Sampler:
     def _filter(self, logits: Logits, temperature: Float[Array, "batch 1"]) -> Logits:
         best = greedy(logits)[:, None]
         ids = jnp.arange(logits.shape[1])[None]
-        usable = jnp.isfinite(logsumexp(logits))[:, None]
+        usable = is_usable(logits)[:, None]
         # Measured from the peak, so that a tiny temperature cannot overflow.
         logits = logits - greatest(logits)[:, None]
         cold = temperature < np.finfo(np.float32).tiny

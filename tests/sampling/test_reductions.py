@@ -14,7 +14,8 @@ ODD_VALUES = [np.nan, np.inf, -np.inf, 0.0, -0.0, 3e38, -3e38]
 
 @jax.jit
 def reduced(logits):
-    return reductions.greedy(logits), reductions.greatest(logits), reductions.logsumexp(logits)
+    names = "greedy", "greatest", "logsumexp", "is_usable"
+    return [getattr(reductions, name)(logits) for name in names]
 
 
 @pytest.mark.parametrize("size", [1, 5, 64, 1000, 50257])
@@ -29,10 +30,11 @@ def test_native_reductions_equal_numpys(size, seed, scale, odd):
     logits[0, 1], logits[1, 0] = logits[0, 1].round(), -np.inf  # ties, and no allowed token
     for place, value in odd:
         logits[..., place % size] = value
-    token, greatest, total = reduced(logits)
+    token, greatest, total, is_usable = reduced(logits)
     has_nan = np.isnan(logits).any(-1)
     np.testing.assert_array_equal(token, np.where(has_nan, size - 1, logits.argmax(-1)))
     np.testing.assert_array_equal(greatest, logits.max(-1))
+    np.testing.assert_array_equal(is_usable, np.isfinite(logits.max(-1)))
     with np.errstate(invalid="ignore"):
         expected = np.logaddexp.reduce(logits.astype(np.float64), axis=-1)
     np.testing.assert_allclose(total, expected, rtol=1e-6, atol=1e-6)
@@ -41,7 +43,7 @@ def test_native_reductions_equal_numpys(size, seed, scale, odd):
 @pytest.mark.skipif(
     not native.status().automatic or jax.default_backend() != "cpu", reason="needs the CPU kernels"
 )
-def test_one_native_call_serves_all_three():
+def test_one_native_call_serves_them_all():
     compiled = reduced.lower(np.zeros((3, 100), np.float32)).compile().as_text()
     assert compiled.count('custom_call_target="fca_peaks"') == 1
 
@@ -50,7 +52,7 @@ def test_they_can_be_mapped_and_differentiated():
     logits = np.random.default_rng(0).normal(size=(3, 2, 40)).astype(np.float32)
 
     def loss(logits):
-        token, _, total = reduced(logits)
+        token, _, total, _ = reduced(logits)
         return total.sum(), token
 
     gradient, token = jax.jit(jax.vmap(jax.grad(loss, has_aux=True)))(logits)

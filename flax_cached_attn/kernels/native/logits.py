@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 
 class Peak(NamedTuple):
-    """The results of the three functions of `sampling/reductions.py`."""
+    """Each row's first likeliest token, its logit, and the `logsumexp` of all the logits."""
 
     token: Int[Array, "*batch"]
     logit: Float[Array, "*batch"]
