@@ -1,6 +1,9 @@
 """Reductions over the vocabulary.
 
 On a CPU one kernel gives them all, and XLA merges the calls of it that read the same logits.
+
+`greedy` and `greatest` mean nothing for a row that holds NaN, which XLA's maximum may drop on a
+CPU. `is_usable` and `logsumexp` always notice it.
 """
 
 import jax
@@ -15,7 +18,7 @@ Logits = Float[Array, "*batch vocab"]
 
 
 def greedy(logits: Logits) -> Int[Array, "*batch"]:
-    """The first of the likeliest tokens, or the last token if a logit is NaN."""
+    """The first of the likeliest tokens."""
     return _GREEDY.run(lax.stop_gradient(logits))
 
 

@@ -11,13 +11,13 @@ struct Peak {
   int32_t token;  // the first that has the greatest logit
   float logit, logsumexp;
 
-  // As in XLA, one NaN makes both numbers NaN. The token is then the last.
+  // One NaN makes both numbers NaN.
   static Peak Of(const float* logits, Index size) {
     Vec greatest = Splat(-INFINITY), nans{};
     EachVector(logits, size, [&](Vec v) {
       greatest = Max(v, greatest), nans = v != v ? Splat(1) : nans;
     });
-    if (Sum(nans) > 0) return {int32_t(size - 1), NAN, NAN};
+    if (Sum(nans) > 0) return {0, NAN, NAN};
 
     const float logit = Max(greatest), below = std::nextafter(logit, -INFINITY);
     Index first = 0;
