@@ -102,7 +102,7 @@ def _extend(
     eos_ids, limits = sampler.rows.eos_ids[::beams], sampler.rows.max_new_tokens[::beams]
     alive = search.sums[..., None] > -jnp.inf
     sums = jnp.where(alive, search.sums[..., None] + logprobs.reshape(batch, beams, -1), -jnp.inf)
-    broken = search.open & ~(sums < jnp.inf).all((1, 2))
+    broken = search.open & ~((sums < jnp.inf).all((1, 2)) & jnp.isfinite(penalty))
 
     # Enough candidates that `beams` of them go on even if every EOS is among the best.
     wanted = min((1 + eos_ids.shape[1]) * beams, beams * vocabulary)

@@ -11,7 +11,6 @@ from flax_cached_attn.cache.operations import taken_back
 from flax_cached_attn.core.columns import read_columns, write_columns
 from flax_cached_attn.core.sharding import while_loop
 from flax_cached_attn.decoding.state import LoopInputs, LoopState
-from flax_cached_attn.sampling.reductions import is_usable
 from flax_cached_attn.sampling.row_options import ALL_ALLOWED
 
 # Prompt lookup takes the longest match in this range. One token predicts too little to pay.
@@ -90,7 +89,7 @@ def _ask_model(
         mask = None if mask is None else jnp.where(number == 0, mask, ALL_ALLOWED)
         processed = sampler.process(logits, state.tokens, known, known - state.start, mask)
         # Any proposal keeps the result exact, so a draft that has failed only guesses.
-        processed = jnp.where(is_usable(processed)[:, None], processed, 0)
+        processed = jnp.where(sampler.peak(processed).is_usable[:, None], processed, 0)
         token = sampler.choose(processed, state.steps, 2 + number)
         is_free = jnp.ones_like(counts, bool) if forced is None else number >= forced.counts
         if forced is not None:

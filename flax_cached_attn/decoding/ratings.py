@@ -17,9 +17,16 @@ from flax_cached_attn.decoding.chunked_gradients import scan_chunks
 from flax_cached_attn.decoding.prefill import in_chunks, with_valid_ids
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.model.programs import program
-from flax_cached_attn.sampling.reductions import greedy, logsumexp
+from flax_cached_attn.sampling.peaks import Peak
 
 Temperature = Float[Array, "batch 1 1"]
+
+
+class RatingOptions(NamedTuple):
+    """Whether entropies are wanted, and the backend of the model's attention layers."""
+
+    entropy: bool
+    backend: str
 
 
 class Ratings(NamedTuple):
@@ -37,10 +44,10 @@ def rate_first(
     forks: Int[Array, " batch"],
     tokens: Int[Array, "batch 1"],
     temperature: Temperature,
-    entropy: bool,
+    options: RatingOptions,
 ) -> Ratings:
     """Rates each row's first token, by the last outputs of the prompt that `forks` names."""
-    return _rated(last.map(lambda x: x[forks, None]), tokens, temperature, entropy)
+    return _rated(last.map(lambda x: x[forks, None]), tokens, temperature, options)
 
 
 @program(static=(5,), donate_argnums=1)
@@ -50,12 +57,12 @@ def rate_chunk(
     tokens: Int[Array, "batch chunk+1"],
     left: Int[Array, " batch"],
     temperature: Temperature,
-    entropy: bool,
+    options: RatingOptions,
 ) -> tuple[PackedCache, Ratings]:
     """Feeds up to `left` of these tokens but not the last, and rates all but the first."""
     outputs, cache = _feed_chunk(runner, packed.cache, tokens, left)
     rate = _rated if sizes.on_accelerator() else _rated_by_column
-    return PackedCache.of(cache), rate(outputs, tokens[:, 1:], temperature, entropy)
+    return PackedCache.of(cache), rate(outputs, tokens[:, 1:], temperature, options)
 
 
 @program(static=(7, 8, 9, 10))
@@ -70,7 +77,7 @@ def rate_differentiably(
     copies: int,
     prompt_chunk: int,
     chunk: int,
-    entropy: bool,
+    options: RatingOptions,
 ) -> Ratings:
     """Prefills the prompts with the first runner, forks them, and rates with the second.
 
@@ -82,14 +89,14 @@ def rate_differentiably(
         cache, last = select_rows(cache, forks[::copies]), last.map(lambda x: x[forks])
     if copies > 1:
         cache = sharing_prompts(cache, copies, tokens.shape[1])
-    first = _rated(last.map(lambda x: x[:, None]), tokens[:, :1], temperature, entropy)
+    first = _rated(last.map(lambda x: x[:, None]), tokens[:, :1], temperature, options)
     if (time := tokens.shape[1]) == 1:
         return first
     offsets = range(0, time - 1, chunk)
     tokens = with_width(tokens, 1 + len(offsets) * chunk)
     chunks = jnp.stack([tokens[:, i : i + chunk + 1] for i in offsets])
     left = jnp.stack([lengths - 1 - i for i in offsets])
-    rate = functools.partial(_rate_chunk, runners[1], temperature, entropy)
+    rate = functools.partial(_rate_chunk, runners[1], temperature, options)
     _, rest = scan_chunks(rate, cache, (chunks, left))
 
     def joined(first: Array, rest: Array) -> Array:
@@ -102,7 +109,7 @@ def rate_differentiably(
 def _rate_chunk(
     runner: Runner,
     temperature: Temperature,
-    entropy: bool,
+    options: RatingOptions,
     cache: Cache,
     chunk: tuple[Int[Array, "batch chunk+1"], Int[Array, " batch"]],
 ) -> tuple[Cache, Ratings]:
@@ -110,7 +117,7 @@ def _rate_chunk(
     outputs, cache = _feed_chunk(runner, cache, tokens, left)
     # Whatever a model gives for padding must not reach a gradient.
     outputs = outputs.map(lambda x: first_columns(x, left))
-    return cache, _rated(outputs, tokens[:, 1:], temperature, entropy)
+    return cache, _rated(outputs, tokens[:, 1:], temperature, options)
 
 
 def _feed_chunk(
@@ -121,7 +128,10 @@ def _feed_chunk(
 
 
 def _rated_by_column(
-    outputs: Outputs, tokens: Int[Array, "batch time"], temperature: Temperature, entropy: bool
+    outputs: Outputs,
+    tokens: Int[Array, "batch time"],
+    temperature: Temperature,
+    options: RatingOptions,
 ) -> Ratings:
     """`_rated`, a position at a time. On a CPU, XLA would otherwise copy all the logits thrice."""
 
@@ -129,25 +139,30 @@ def _rated_by_column(
         logits, token = (
             lax.dynamic_slice_in_dim(x, column, 1, 1) for x in (outputs.logits, tokens)
         )
-        return _rated(Outputs(logits, None), token, temperature, entropy)
+        return _rated(Outputs(logits, None), token, temperature, options)
 
     columns = lax.map(rate, jnp.arange(tokens.shape[1]))
     return jax.tree.map(lambda x: x[..., 0].T, columns)._replace(aux=outputs.aux)
 
 
 def _rated(
-    outputs: Outputs, tokens: Int[Array, "batch time"], temperature: Temperature, entropy: bool
+    outputs: Outputs,
+    tokens: Int[Array, "batch time"],
+    temperature: Temperature,
+    options: RatingOptions,
 ) -> Ratings:
+    peak = Peak(outputs.logits, options.backend)
     # The derivative of `-inf / temperature` is infinite, and would make the whole gradient NaN.
     is_forbidden = outputs.logits == -jnp.inf
-    logits = jnp.where(is_forbidden, 0, outputs.logits) / temperature
+    # Measured from the peak, so that neither large logits nor a tiny temperature lose precision.
+    logits = jnp.where(is_forbidden, 0, outputs.logits - peak.logit[..., None]) / temperature
     logits = jnp.where(is_forbidden, -jnp.inf, logits)
-    normalizer = logsumexp(logits)
+    log_mass = Peak(logits, options.backend).log_mass
     # A traced id that is out of range gives NaN.
     ids = jnp.where(tokens < 0, logits.shape[-1], tokens)[..., None]
     chosen = jnp.take_along_axis(logits, ids, axis=-1, mode="fill")[..., 0]
-    spread = None
-    if entropy:
-        logprobs = jnp.where(logits == -jnp.inf, 0, logits - normalizer[..., None])
-        spread = -(jnp.exp(logprobs) * logprobs).sum(-1)
-    return Ratings(chosen - normalizer, greedy(outputs.logits) == tokens, spread, outputs.aux)
+    entropy = None
+    if options.entropy:
+        chances = jnp.exp(logits - log_mass[..., None])
+        entropy = log_mass - (chances * jnp.where(logits == -jnp.inf, 0, logits)).sum(-1)
+    return Ratings(chosen - log_mass, peak.token == tokens, entropy, outputs.aux)

@@ -13,7 +13,6 @@ from flax_cached_attn.core.columns import read_columns, write_columns
 from flax_cached_attn.decoding.proposals import Proposal, propose
 from flax_cached_attn.decoding.state import LoopInputs, LoopState, emit
 from flax_cached_attn.sampling.draws import draw
-from flax_cached_attn.sampling.reductions import greedy
 from flax_cached_attn.sampling.sampler import Sampler
 
 
@@ -56,7 +55,7 @@ def verify(
     processed = process(outputs.logits, tokens, known, known - state.start[:, None], allowed)
 
     def compare() -> tuple[Array, Array]:
-        chosen = greedy(processed)
+        chosen = sampler.peak(processed).token
         return _leading(chosen[:, :-1] == drafts, counts), chosen
 
     accepted, chosen = sampler.either(
@@ -117,5 +116,6 @@ def _accept_or_redraw(
     following = target[rows, accepted]
     excess = jnp.maximum(following - proposed[rows, jnp.minimum(accepted, drafts.shape[1] - 1)], 0)
     rejected = (accepted < counts) & (excess.sum(-1) > 0)
-    last = draw(sampler.keys(steps), jnp.log(jnp.where(rejected[:, None], excess, following)))
+    remaining = jnp.where(rejected[:, None], excess, following)
+    last = draw(sampler.keys(steps), jnp.log(remaining), sampler.backend)
     return accepted, write_columns(jnp.pad(drafts, ((0, 0), (0, 1))), accepted, last[:, None])

@@ -21,7 +21,6 @@ from flax_cached_attn.decoding.inspection import ModelInfo
 from flax_cached_attn.decoding.result import FinishReason
 from flax_cached_attn.decoding.runner import Outputs, Runner
 from flax_cached_attn.model.programs import program
-from flax_cached_attn.sampling.reductions import is_usable, logsumexp
 from flax_cached_attn.sampling.sampler import Sampler
 
 RUNNING = -1
@@ -219,11 +218,12 @@ def emit(
 ) -> LoopState:
     """Appends each row's first `counts` tokens, or those up to whatever ends the row."""
     reported = sampler.reported(outputs.logits, processed)
-    normalizer = logsumexp(reported)
-    logprobs = jnp.take_along_axis(reported, tokens[..., None], axis=-1)[..., 0] - normalizer
-    broken = ~jnp.isfinite(normalizer)
+    peak = sampler.peak(reported)
+    greatest, log_mass = peak.logit[..., None], peak.log_mass[..., None]
+    chosen = jnp.take_along_axis(reported, tokens[..., None], axis=-1)
+    logprobs, broken = (chosen - greatest - log_mass)[..., 0], jnp.isnan(log_mass[..., 0])
     for logits in (x for x in (outputs.logits, processed) if x is not reported):
-        broken |= ~is_usable(logits)
+        broken |= ~sampler.peak(logits).is_usable
     is_eos = (tokens[..., None] == sampler.rows.eos_ids[:, None]).any(-1)
 
     def first(flags: Array) -> Array:
@@ -241,7 +241,7 @@ def emit(
     new = {"tokens": tokens, "logprobs": logprobs, "aux": outputs.aux}
     if state.top_tokens is not None:
         best, ids = lax.top_k(reported, state.top_tokens.shape[-1])
-        new |= {"top_tokens": ids, "top_logprobs": best - normalizer[..., None]}
+        new |= {"top_tokens": ids, "top_logprobs": best - greatest - log_mass}
     new = {name: new[name] for name in state.columns}
     return state.replace(
         **jax.tree.map(lambda old, x: write_columns(old, state.total, x), state.columns, new),

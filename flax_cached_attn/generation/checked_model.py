@@ -188,8 +188,9 @@ def check_length(
     if limit is not None and needed > limit:
         most, verb = limit - before + is_scored, "Score" if is_scored else "Ask for"
         fewer = f"{verb} at most {most} new tokens, or use" if most > 0 else "Use"
+        unfed = ", the last of which is not fed," if is_scored and new else ""
         raise CacheOverflowError(
-            f"{before} tokens of input and {new} new ones need {needed} {what}, but "
+            f"{before} tokens of input and {new} new ones{unfed} need {needed} {what}, but "
             f"{owner} has {limit}. {fewer} a shorter input.",
             needed=needed,
         )

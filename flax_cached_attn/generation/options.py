@@ -180,11 +180,13 @@ def with_options(kind: Any) -> Callable[[Function], Function]:
         @functools.wraps(function)
         def call(*args: Any, **options: Any) -> Any:
             for name in options.keys() - known:
-                hint = ". The model's own go in `model_kwargs`." if "model_kwargs" in known else ""
-                if similar := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
-                    hint = f". Did you mean `{similar[0]}`?"
+                hint = f"`help({function.__qualname__})` lists its options."
+                if similar := difflib.get_close_matches(name, known, n=1, cutoff=0.65):
+                    hint = f"Did you mean `{similar[0]}`? {hint}"
+                if "model_kwargs" in known:
+                    hint += " A keyword that is meant for the model goes in `model_kwargs`."
                 raise TypeError(
-                    f"{function.__name__}() got an unexpected keyword argument {name!r}{hint}"
+                    f"{function.__name__}() got an unexpected keyword argument {name!r}. {hint}"
                 )
             if "variables" in known and "variables" not in options:
                 args, options = _with_no_variables(args, options, "inputs" in known)

@@ -110,6 +110,7 @@ class Rows:
             shared: What other rows hold of these prompts.
             **pacing: The `chunk` and the `sizer` of the prefill.
         """
+        batch = batch.replace(sampler=batch.sampler.replace(backend=self.target.info.backend))
         width, prompts, sampler = self.widths[0], batch.prompts, batch.sampler
         parents = np.arange(self.size if rows is None else len(rows), dtype=np.int32)
         parents = np.minimum(parents // batch.copies, len(prompts) - 1)

@@ -12,7 +12,6 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from flax_cached_attn.core.checks import is_key, is_traced, to_host
 from flax_cached_attn.core.sharding import under_automatic_axes
 from flax_cached_attn.sampling.options import Integers, Numbers, SamplingOptions
-from flax_cached_attn.sampling.reductions import is_usable
 from flax_cached_attn.sampling.sampler import Sampler
 
 _PLAIN = frozenset({int, float, type(None)})
@@ -101,7 +100,7 @@ def _drawn(sampler: Sampler, logits: Float[Array, "*batch vocab"]) -> Int[Array,
         flat = logits.reshape(-1, logits.shape[-1]).astype(jnp.float32)
         zeros = jnp.zeros(len(flat), jnp.int32)
         processed = sampler.process(flat, zeros[:, None], zeros, zeros)
-        usable = is_usable(flat)
+        usable = sampler.peak(flat).is_usable
         if sampler.rows.is_valid is not None:
             usable &= sampler.rows.is_valid[:, 0]
         return jnp.where(usable, sampler.choose(processed, zeros), -1).reshape(logits.shape[:-1])

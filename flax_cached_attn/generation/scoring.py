@@ -20,7 +20,7 @@ from flax_cached_attn.core.columns import first_columns, with_width
 from flax_cached_attn.core.sharding import keeping_layout
 from flax_cached_attn.decoding import ratings, sizes
 from flax_cached_attn.decoding.prompts import Prompts
-from flax_cached_attn.decoding.ratings import Ratings
+from flax_cached_attn.decoding.ratings import RatingOptions, Ratings
 from flax_cached_attn.decoding.result import Scores
 from flax_cached_attn.generation import stems
 from flax_cached_attn.generation.batch import Batch, with_batch
@@ -107,8 +107,9 @@ def _score(
     is_free = model.info.takes_any_batch and not batch.runner.explicit
     parents = _first_equal_prompts(batch)[parents] if is_free else parents
     pairs = _Pairs(parents, following, _temperatures(temperature, len(batch), copies))
+    options = RatingOptions(bool(entropy), model.info.backend)
     if batch.traced:
-        rated = _rate_differentiably(model, batch, pairs, bool(entropy))
+        rated = _rate_differentiably(model, batch, pairs, options)
     else:
         # Many pairs go in slices, in each of which the prompts start alike and are about as long.
         lengths = batch.prompts.lengths[parents]
@@ -125,7 +126,7 @@ def _score(
             model.keep_stems(
                 _KEPT_STEMS * model.info.bytes_of_a_row(sizes.bucket(int(lengths.max())))
             )
-        parts = [_rate(model, batch, pairs.select(rows), bool(entropy)) for rows in slices]
+        parts = [_rate(model, batch, pairs.select(rows), options) for rows in slices]
         rated = jax.tree.map(lambda *x: np.concatenate(x)[order.argsort()], *parts)
     scores = _scores(rated, following.lengths)
     if model.info.finds_blocks and not batch.traced:
@@ -178,7 +179,7 @@ class _Rows(NamedTuple):
         return cls(batch.of_prompts(numbers, prompts), pairs, places, copies)
 
 
-def _rate(model: Prefiller, batch: Batch, given: _Pairs, entropy: bool) -> Ratings:
+def _rate(model: Prefiller, batch: Batch, given: _Pairs, options: RatingOptions) -> Ratings:
     """On the host, a chunk at a time."""
     batch, (forks, following, temperature), places, copies = _Rows.of(model, batch, given, True)
     before, rest = batch.prompts.longest, max(following.longest - 1, 0)
@@ -193,14 +194,14 @@ def _rate(model: Prefiller, batch: Batch, given: _Pairs, entropy: bool) -> Ratin
     )
     chunk = model.chunk_width(rest, len(forks), all_logits=True)
     tokens = with_width(following.tokens, rest + chunk + 1)
-    parts = [ratings.rate_first(last, forks, tokens[:, :1], temperature, entropy)]
+    parts = [ratings.rate_first(last, forks, tokens[:, :1], temperature, options)]
     if rest and is_forked:
         width = sizes.own_slots(rest) if copies > 1 else width
         cache = model.forked(cache, forks[::copies], width, copies)
     runner, as_before = model.prepared(batch.runner.select(forks)), keeping_layout(cache)
     for i in range(0, rest, chunk):
         some = tokens[:, i : i + chunk + 1], following.lengths - 1 - i
-        cache, part = ratings.rate_chunk(runner, as_before(cache), *some, temperature, entropy)
+        cache, part = ratings.rate_chunk(runner, as_before(cache), *some, temperature, options)
         parts.append(jax.tree.map(to_host, part))
 
     def joined(*columns: Any) -> np.ndarray:
@@ -210,7 +211,9 @@ def _rate(model: Prefiller, batch: Batch, given: _Pairs, entropy: bool) -> Ratin
     return jax.tree.map(joined, *parts)
 
 
-def _rate_differentiably(model: Prefiller, batch: Batch, given: _Pairs, entropy: bool) -> Ratings:
+def _rate_differentiably(
+    model: Prefiller, batch: Batch, given: _Pairs, options: RatingOptions
+) -> Ratings:
     """In one program. Outside `jit`, its shapes come from the ladder, so that it is reused."""
     pads, time = not under_jit(), given.following.tokens.shape[1]
     batch, (forks, following, temperature), places, copies = _Rows.of(model, batch, given, pads)
@@ -235,7 +238,7 @@ def _rate_differentiably(model: Prefiller, batch: Batch, given: _Pairs, entropy:
         copies,
         prompt_chunk,
         chunk,
-        entropy,
+        options,
     )
     is_in_order = np.array_equal(places, np.arange(len(places)))
     rows = slice(len(places)) if is_in_order else places
@@ -255,7 +258,10 @@ def _scores(rated: Ratings, lengths: Any) -> Scores:
 def _temperatures(given: Any, prompts: int, copies: int) -> Float[Any, "n 1 1"]:
     values = as_array(given).astype(np.float32)
     values = values.repeat(copies) if values.shape == (prompts,) else values
-    if not is_traced(values) and not ((values > 0) & (values < np.inf)).all():
+    is_valid = (values > 0) & (values < np.inf)
+    if is_traced(values):  # Traced code cannot raise, so the row's scores become NaN.
+        values = jax.numpy.where(is_valid, values, np.float32("nan"))
+    elif not is_valid.all():
         raise ValueError(f"The `temperature` of `score` must be above 0, got {values.tolist()}.")
     return per_row("temperature", values, (prompts * copies,))[:, None, None]
 

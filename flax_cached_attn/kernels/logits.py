@@ -22,9 +22,11 @@ class OnLogits:
     natively: Callable[..., Array]
     in_xla: Callable[..., Array]
 
-    def run(self, logits: Float[Array, "*batch vocab"], *others: Array) -> Array:
+    def run(self, backend: str, logits: Float[Array, "*batch vocab"], *others: Array) -> Array:
+        """The `backend` is that of the model's attention layers."""
         # The kernel's result would lose the axes of a mesh that the logits' type names.
-        if logits.dtype != jnp.float32 or jax.typeof(logits).sharding.mesh.explicit_axes:
+        is_split = jax.typeof(logits).sharding.mesh.explicit_axes
+        if backend in ("xla", "reference") or logits.dtype != jnp.float32 or is_split:
             return self.in_xla(logits, *others)
         return by_target(self, logits, *others)
 

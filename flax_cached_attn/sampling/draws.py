@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from flax_cached_attn.sampling.reductions import greatest
+from flax_cached_attn.sampling.peaks import Peak
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,13 +45,13 @@ class Keys:
         return jnp.argmax(logits - jnp.log(-jnp.log(uniform)), axis=-1)
 
 
-def draw(keys: Keys, logits: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
+def draw(keys: Keys, logits: Float[Array, "batch vocab"], backend: str) -> Int[Array, " batch"]:
     """Draws a block of ids and then an id in it, which takes far fewer random numbers."""
     batch, vocabulary = logits.shape
     size = min(vocabulary, 256)
     padded = jnp.pad(logits, ((0, 0), (0, -vocabulary % size)), constant_values=-jnp.inf)
     blocks = padded.reshape(batch, -1, size)
-    masses = jnp.exp(blocks - greatest(logits)[:, None, None]).sum(-1)
+    masses = jnp.exp(blocks - Peak(logits, backend).logit[:, None, None]).sum(-1)
     outer, inner = keys.split()
     block = outer.categorical(jnp.log(masses))
     within = inner.categorical(blocks[jnp.arange(batch), block])

@@ -14,14 +14,14 @@ from flax_cached_attn.kernels.native.logits import keep_likeliest
 Logits = Float[Array, "batch vocab"]
 
 
-def top_k(logits: Logits, k: Int[Array, "batch 1"]) -> Logits:
+def top_k(logits: Logits, k: Int[Array, "batch 1"], backend: str) -> Logits:
     """Keeps the `k` likeliest tokens and any that tie with the last of them; 0 keeps all."""
-    return _TOP_K.run(logits, k)
+    return _TOP_K.run(backend, logits, k)
 
 
-def top_p(logits: Logits, top_p: Float[Array, "batch 1"]) -> Logits:
+def top_p(logits: Logits, top_p: Float[Array, "batch 1"], backend: str) -> Logits:
     """Keeps the likeliest tokens until their mass reaches `top_p`. The peak of `logits` is 0."""
-    return _TOP_P.run(logits, top_p)
+    return _TOP_P.run(backend, logits, top_p)
 
 
 def _top_k(logits: Logits, k: Int[Array, "batch 1"]) -> Logits:

@@ -16,8 +16,8 @@ from flax_cached_attn.core.trees import PackedTree
 from flax_cached_attn.sampling import filters, penalties, processors, row_options
 from flax_cached_attn.sampling.draws import Keys, draw
 from flax_cached_attn.sampling.options import SamplingOptions
+from flax_cached_attn.sampling.peaks import Peak
 from flax_cached_attn.sampling.processors import Processor
-from flax_cached_attn.sampling.reductions import greatest, greedy, is_usable
 from flax_cached_attn.sampling.row_options import ALL_ALLOWED, NUMBERS, RowOptions
 
 Logits = Float[Array, "batch vocab"]
@@ -36,6 +36,7 @@ class Sampler:
         top_logprobs: How many of the likeliest tokens to record.
         skips_unused: Whether to branch around an option that no row is using, as a program
             that holds every option does. A GPU pays a little for each branch.
+        backend: That of the model's attention layers, which may rule out the native kernels.
     """
 
     rows: RowOptions
@@ -44,6 +45,7 @@ class Sampler:
     key: PRNGKeyArray | None = None
     top_logprobs: int = dataclasses.field(default=0, metadata={"static": True})
     skips_unused: bool = dataclasses.field(default=False, metadata={"static": True})
+    backend: str = dataclasses.field(default="auto", metadata={"static": True})
 
     @classmethod
     def of(
@@ -127,7 +129,13 @@ class Sampler:
 
     def choose(self, logits: Logits, steps: Int[Array, " batch"], purpose: Any = 0) -> Array:
         """A token for each row, from processed logits."""
-        return self.either(lambda: draw(self.keys(steps, purpose), logits), lambda: greedy(logits))
+        return self.either(
+            lambda: draw(self.keys(steps, purpose), logits, self.backend),
+            lambda: self.peak(logits).token,
+        )
+
+    def peak(self, logits: Float[Array, "*batch vocab"]) -> Peak:
+        return Peak(logits, self.backend)
 
     def either(self, sampled: Callable[[], Result], greedy: Callable[[], Result]) -> Result:
         """`sampled()` if any row samples, and `greedy()` if none does."""
@@ -157,7 +165,7 @@ class Sampler:
         def chosen(raw: Array) -> Array:
             ids = lax.broadcasted_iota(jnp.int32, raw.shape, 2)
             is_greedy = self.rows.numbers.get("temperature", np.zeros((1, 1)))[..., None] == 0
-            never = is_greedy & (ids != greedy(processed)[..., None])
+            never = is_greedy & (ids != self.peak(processed).token[..., None])
             return jnp.where(wanted[..., None], jnp.where(never, -jnp.inf, processed), raw)
 
         return self._if(wanted, chosen, raw)
@@ -186,20 +194,19 @@ class Sampler:
         return logits
 
     def _filter(self, logits: Logits, temperature: Float[Array, "batch 1"]) -> Logits:
-        best = greedy(logits)[:, None]
+        peak = self.peak(logits)
         ids = jnp.arange(logits.shape[1])[None]
-        usable = is_usable(logits)[:, None]
         # Measured from the peak, so that a tiny temperature cannot overflow.
-        logits = logits - greatest(logits)[:, None]
+        logits = logits - peak.logit[:, None]
         cold = temperature < np.finfo(np.float32).tiny
         logits = logits / jnp.where(cold, 1, temperature)
-        logits = jnp.where(cold & (ids != best), -jnp.inf, logits)
-        logits = self._apply("top_k", filters.top_k, logits)
-        logits = self._apply("top_p", filters.top_p, logits)
+        logits = jnp.where(cold & (ids != peak.token[:, None]), -jnp.inf, logits)
+        for name, keep in (("top_k", filters.top_k), ("top_p", filters.top_p)):
+            logits = self._apply(name, functools.partial(keep, backend=self.backend), logits)
         if (min_p := self.rows.numbers.get("min_p")) is not None:
             logits = jnp.where(logits < jnp.log(min_p), -jnp.inf, logits)
         # A filter must not hide a NaN by dropping it.
-        return jnp.where(usable, logits, jnp.nan)
+        return jnp.where(peak.is_usable[:, None], logits, jnp.nan)
 
     def _apply(
         self, name: str, change: Callable[[Logits, Array], Logits], logits: Logits

@@ -161,7 +161,16 @@ print(sum(float(matmul(x[:4], x)[0, 0]) for _ in range(50)))
 
 
 @pytest.mark.parametrize("backend", ["auto", "xla", "reference"])
-@pytest.mark.parametrize("function", [fca.generate, fca.beam_search])
+@pytest.mark.parametrize(
+    "function",
+    [
+        fca.generate,
+        fca.beam_search,
+        lambda *args: fca.generate(*args, top_k=5, top_p=0.9, key=jax.random.key(0)),
+        lambda model, variables, prompts, _: fca.score(model, variables, prompts, [[3, 4]]),
+    ],
+    ids=["generate", "beam_search", "sampled", "score"],
+)
 def test_a_loaded_model_makes_native_calls_only_if_its_backend_allows(backend, function):
     model, variables = fca.models.load(CHECKPOINTS / "opt-350m", backend=backend)
     text = jax.jit(lambda: function(model, variables, [[1, 2]], 3)).lower().as_text()

@@ -1,5 +1,7 @@
 """The native top-k and top-p filters, beside those in XLA, on rows of every size."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -27,5 +29,6 @@ def test_native_filters_keep_the_tokens_that_xla_keeps(size, step):
         (filters.top_k, filters._top_k, k),
         (filters.top_p, filters._top_p, p),
     ):
-        assert "fca_filter" in jax.jit(chosen).lower(logits, limits).as_text()
-        np.testing.assert_array_equal(jax.jit(chosen)(logits, limits), in_xla(logits, limits))
+        run = jax.jit(functools.partial(chosen, backend="auto"))
+        assert "fca_filter" in run.lower(logits, limits).as_text()
+        np.testing.assert_array_equal(run(logits, limits), in_xla(logits, limits))

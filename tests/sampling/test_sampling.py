@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flax_cached_attn as fca
-from flax_cached_attn.sampling import filters
 from flax_cached_attn.sampling.draws import Keys, draw
 from flax_cached_attn.sampling.options import SamplingOptions
 from flax_cached_attn.sampling.sampler import Sampler
@@ -31,9 +30,8 @@ def by_sorting(logits, seen, temperature, top_k, top_p, min_p, repetition_penalt
     return weights / weights.sum()
 
 
-def process_in_xla(*args):
-    with mock.patch.multiple(filters, top_k=filters._top_k, top_p=filters._top_p):
-        return Sampler.process(*args)
+def process_in_xla(sampler, *args):
+    return sampler.replace(backend="xla").process(*args)
 
 
 @jax.jit
@@ -68,7 +66,7 @@ def test_filters_equal_their_definitions(process, seed, tied, **options):
 def test_draws_follow_the_distribution_across_blocks():
     chances, logits = {3: 0.2, 255: 0.1, 256: 0.3, 599: 0.4}, np.full(600, -np.inf, np.float32)
     logits[list(chances)] = np.log(list(chances.values()))
-    counts = np.bincount(draw(Keys(KEY), np.tile(logits, (10_000, 1))), minlength=600)
+    counts = np.bincount(draw(Keys(KEY), np.tile(logits, (10_000, 1)), "auto"), minlength=600)
     assert counts[list(chances)].sum() == 10_000
     close(counts[list(chances)] / 10_000, list(chances.values()), 0.015)
 
@@ -203,10 +201,44 @@ def test_a_traced_option_that_is_out_of_range_fails_a_greedy_row_too(name, good,
     assert out.finish_reason.tolist() == [fca.FinishReason.LENGTH, fca.FinishReason.NON_FINITE]
 
 
+def test_a_traced_option_of_score_or_of_beams_that_is_out_of_range_fails():
+    model, tokens = constant(np.arange(3.0)), np.array([[1, 2]] * 4)
+    score = jax.jit(lambda x: fca.score(*model, tokens, tokens, temperature=x).logprobs)
+    assert np.isnan(score(np.array([1, -1, 0, np.inf]))).all(1).tolist() == [False, *[True] * 3]
+    search = jax.jit(lambda x: fca.beam_search(*model, [[1]], 3, num_beams=2, length_penalty=x))
+    for penalty in (1.0, np.nan, np.inf, -np.inf):
+        failed = search(penalty).finish_reason == fca.FinishReason.NON_FINITE
+        assert failed.tolist() == [[penalty != 1] * 2]
+
+
+@pytest.mark.parametrize("offset", [0, 1e4, 1e6, -1e9])
+def test_log_probabilities_do_not_depend_on_an_offset_of_all_logits(offset):
+    model, each = constant(np.full(17, offset, np.float32)), -np.log(17)
+    out = fca.generate(*model, [[1]], 2, top_logprobs=3)
+    scores = fca.score(*model, [[1]], [[2, 3]], entropy=True)
+    for found in (out.logprobs, out.top_logprobs, scores.logprobs, -scores.entropy):
+        close(found, np.full(found.shape, each), 1e-6)
+
+
+def test_scores_at_a_tiny_temperature_are_those_of_sampling():
+    model = constant(np.array([20.0, 20, 0]))
+    out = fca.generate(*model, [[1]], 2, temperature=1e-6, key=KEY, logprobs_mode="processed")
+    for found in (out, fca.score(*model, [[1]], out.tokens, temperature=1e-6)):
+        close(found.logprobs, np.log([[0.5, 0.5]]), 1e-6)
+
+
+@pytest.mark.parametrize("logits", [[-np.inf] * 3, [0, 0, np.inf], [0, 0, np.nan]])
+def test_logits_that_are_no_distribution_score_nan_for_every_token(logits):
+    scores = fca.score(*constant(np.array(logits)), [[1]], [[0, 2]], entropy=True)
+    assert np.isnan(scores.logprobs).all() and np.isnan(scores.entropy).all()
+
+
 def test_a_misspelled_option_is_told_its_name():
     with pytest.raises(TypeError, match="Did you mean `temperature`"):
         fca.generate(*toy(), [[1]], 3, temprature=0.5)
-    with pytest.raises(TypeError, match="own go in `model_kwargs`"):
+    with pytest.raises(TypeError, match="Did you mean `eos_id`"):
+        fca.generate(*toy(), [[1]], 3, eos_token_id=2)
+    with pytest.raises(TypeError, match="the model goes in `model_kwargs`"):
         fca.generate(*toy(), [[1]], 3, deterministic=True)
 
 

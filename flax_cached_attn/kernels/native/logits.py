@@ -8,21 +8,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 
-class Peak(NamedTuple):
-    """Each row's first likeliest token, its logit, and the `logsumexp` of all the logits."""
+class FoundPeak(NamedTuple):
+    """The properties of these names in `sampling/peaks.py`."""
 
     token: Int[Array, "*batch"]
     logit: Float[Array, "*batch"]
-    logsumexp: Float[Array, "*batch"]
+    log_mass: Float[Array, "*batch"]
 
 
-def find_peak(logits: Float[Array, "*batch vocab"]) -> Peak:
+def find_peak(logits: Float[Array, "*batch vocab"]) -> FoundPeak:
     """The logits must be in float32."""
     *batch, vocabulary = logits.shape
     rows = math.prod(batch)
     outputs = [jax.ShapeDtypeStruct((rows,), t) for t in (jnp.int32, jnp.float32, jnp.float32)]
     found = jax.ffi.ffi_call("fca_peaks", outputs)(logits.reshape(rows, vocabulary))
-    return Peak(*(result.reshape(batch) for result in found))
+    return FoundPeak(*(result.reshape(batch) for result in found))
 
 
 def keep_likeliest(

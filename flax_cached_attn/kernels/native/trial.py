@@ -67,7 +67,8 @@ def _filters() -> Pair:
 
 
 def _peaks(x: Float[Array, "rows size"]) -> Pair:
-    return tuple(logits.find_peak(x)), (x.argmax(1), x.max(1), jax.nn.logsumexp(x, 1))
+    expected = x.argmax(1), x.max(1), jax.nn.logsumexp(x, 1) - x.max(1)
+    return tuple(logits.find_peak(x)), expected
 
 
 def _elementwise(x: Float[Array, "size size"]) -> Pair:

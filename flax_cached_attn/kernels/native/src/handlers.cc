@@ -204,17 +204,17 @@ ffi::Error Filter(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> logits, Floats l
 }
 
 ffi::Error Peaks(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> logits, ffi::Result<Counts> tokens,
-                 ffi::Result<Floats> greatest, ffi::Result<Floats> logsumexps) {
+                 ffi::Result<Floats> greatest, ffi::Result<Floats> log_masses) {
   const Index rows = logits.dimensions()[0], size = logits.dimensions()[1];
   if (size < 1 || !HasShape(*tokens, {rows}) || !HasShape(*greatest, {rows}) ||
-      !HasShape(*logsumexps, {rows})) {
+      !HasShape(*log_masses, {rows})) {
     return ffi::Error::InvalidArgument("the logits and the results do not fit together");
   }
   Workers(pool).EachRow(rows, size, [&](Index r) {
     const Peak peak = Peak::Of(logits.typed_data() + r * size, size);
     tokens->typed_data()[r] = peak.token;
     greatest->typed_data()[r] = peak.logit;
-    logsumexps->typed_data()[r] = peak.logsumexp;
+    log_masses->typed_data()[r] = peak.log_mass;
   });
   return ffi::Error::Success();
 }

@@ -1,4 +1,4 @@
-// The reductions of sampling/reductions.py, for a row of logits that stays in one core's cache.
+// The reductions of sampling/peaks.py, for a row of logits that stays in one core's cache.
 #pragma once
 
 #include <cmath>
@@ -9,7 +9,7 @@ namespace fca {
 
 struct Peak {
   int32_t token;  // the first that has the greatest logit
-  float logit, logsumexp;
+  float logit, log_mass;
 
   // One NaN makes both numbers NaN.
   static Peak Of(const float* logits, Index size) {
@@ -25,7 +25,7 @@ struct Peak {
       while (first + kLanes < size && !AnyAbove(Load(logits + first), below)) first += kLanes;
     }
     const int32_t token = std::find(logits + first, logits + size - 1, logit) - logits;
-    if (std::isinf(logit)) return {token, logit, logit};
+    if (std::isinf(logit)) return {token, logit, NAN};
 
     double total = 0;  // of the blocks' sums, so that a large vocabulary loses no precision
     for (Index start = 0; start < size; start += kBlock) {
@@ -33,7 +33,7 @@ struct Peak {
       EachVector(logits + start, std::min(kBlock, size - start), [&](Vec v) { sum += Exp(v - logit); });
       total += Sum(sum);
     }
-    return {token, logit, logit + float(std::log(total))};
+    return {token, logit, float(std::log(total))};
   }
 
  private:
