@@ -32,6 +32,8 @@ def extensions() -> list[Extension]:
     sanitizer = ["-fsanitize=address"] if BUILD == "asan" else []
     flags = ["-std=c++17", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", *sanitizer]
     flags += ["-O1" if sanitizer else "-O3"]
+    # Otherwise a change to one kernel moves the loops of the others, which costs up to 5%.
+    flags += ["-falign-functions=64"]
     flags += ["-isystem", str(Path(jaxlib.origin).parent / "include")]
     return [
         Extension(
