@@ -45,7 +45,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def answer(self):
         hub, is_api = self.server, self.path.startswith("/api/")
-        hub.requests += is_api or self.command == "HEAD"
+        # On its first use, the client also asks for something that concerns no model.
+        hub.requests += NAME in self.path and (is_api or self.command == "HEAD")
         if status := hub.refusals.pop(hub.requests, None):
             return status, {}, b""
         if (status := hub.api_status if is_api else hub.file_status) != 200:
