@@ -24,6 +24,8 @@ _PUBLIC_NAMES = {
 }
 _DEVICES = {"cpu": "a CPU", "cuda": "an NVIDIA GPU", "accelerator": "a TPU"}
 EVERY_PLATFORM = tuple(_DEVICES)
+# A model whose attention layers name these backends is also multiplied and sampled in XLA.
+XLA_ONLY = frozenset({"xla", "reference"})
 
 # Groups of the names that `Call.features` gives. They are written out, not read from the class, so
 # that a new field of `Call` is refused by every backend until that backend lists it.

@@ -1,7 +1,7 @@
 """Chooses between XLA and a native kernel for work on rows of logits.
 
 On a CPU, XLA makes each pass over all the rows in turn, and writes out what lies between them. A
-native kernel makes all its passes over one row while that is in the core's cache.
+native kernel makes all its passes over one row while the row is in the core's cache.
 """
 
 import dataclasses
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from flax_cached_attn.kernels import native
+from flax_cached_attn.kernels.backend import XLA_ONLY
 from flax_cached_attn.kernels.lowering import Target, by_target
 
 
@@ -26,7 +27,7 @@ class OnLogits:
         """The `backend` is that of the model's attention layers."""
         # The kernel's result would lose the axes of a mesh that the logits' type names.
         is_split = jax.typeof(logits).sharding.mesh.explicit_axes
-        if backend in ("xla", "reference") or logits.dtype != jnp.float32 or is_split:
+        if backend in XLA_ONLY or logits.dtype != jnp.float32 or is_split:
             return self.in_xla(logits, *others)
         return by_target(self, logits, *others)
 

@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from flax_cached_attn.core.jaxprs import equations
 from flax_cached_attn.core.quantized import DEQUANTIZE, dequantized
 from flax_cached_attn.fusion.stages import fused
+from flax_cached_attn.kernels.backend import XLA_ONLY
 from flax_cached_attn.kernels.copies import Write
 from flax_cached_attn.kernels.lowering import chooser_of
 from flax_cached_attn.kernels.matmul import FLOATS
@@ -88,7 +89,7 @@ def _backend_for(closed: Any) -> str | None:
     if not all(_is_ordinary(v.aval) for equation in closed.eqns for v in equation.outvars):
         return None
     backends = {write.backend for write in map(chooser_of, found) if isinstance(write, Write)}
-    if not backends or not backends <= {"xla", "reference"}:
+    if not backends or not backends <= XLA_ONLY:
         return "auto"
     # Without the rewriter, 8-bit weights would be expanded.
     return "xla" if any(equation.primitive is DEQUANTIZE for equation in found) else None

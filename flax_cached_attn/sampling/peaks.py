@@ -14,13 +14,13 @@ Logits = Float[Array, "*batch vocab"]
 
 @dataclasses.dataclass(frozen=True)
 class Peak:
-    """The greatest logit of each row, and what is measured from it.
+    """The greatest logit of each row, and the quantities that are measured from that logit.
 
     On a CPU one kernel gives every property, and XLA merges the calls that read the same logits.
     `token` and `logit` mean nothing for a row that holds NaN, which XLA's maximum may drop.
 
     Attributes:
-        backend: That of the model's attention layers, which may rule out the native kernel.
+        backend: The backend of the model's attention, which may rule out the native kernel.
     """
 
     logits: Logits

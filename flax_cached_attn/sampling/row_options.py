@@ -48,7 +48,7 @@ class RowOptions:
         reports_processed: Whether its `logprobs_mode` is `"processed"`.
         allowed: A bit for each token that a constraint allows next.
         is_valid: Whether its traced numbers are in range. Traced code cannot raise, so if they are
-            not, the row's logits become NaN, which ends it.
+            not, the row's logits become NaN, which ends the row.
     """
 
     max_new_tokens: Int[Array, " batch"]

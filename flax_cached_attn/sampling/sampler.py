@@ -36,7 +36,7 @@ class Sampler:
         top_logprobs: How many of the likeliest tokens to record.
         skips_unused: Whether to branch around an option that no row is using, as a program
             that holds every option does. A GPU pays a little for each branch.
-        backend: That of the model's attention layers, which may rule out the native kernels.
+        backend: The backend of the model's attention, which may rule out the native kernels.
     """
 
     rows: RowOptions

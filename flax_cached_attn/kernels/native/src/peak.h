@@ -21,6 +21,7 @@ struct Peak {
 
     const float logit = Max(greatest), below = std::nextafter(logit, -INFINITY);
     Index first = 0;
+    // Just below zero lies a subnormal number, which the processor may take for zero.
     if (std::isnormal(logit)) {
       while (first + kLanes < size && !AnyAbove(Load(logits + first), below)) first += kLanes;
     }
