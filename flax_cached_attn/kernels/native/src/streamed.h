@@ -6,13 +6,17 @@
 
 namespace fca {
 
+// Thread i of a matmul starts to read at `start + i * stride`.
+struct Reads { uintptr_t start, stride; };
+
 // Remembers which weights followed which. A model runs the same matmuls at every step, so each can
 // end by fetching the start of the next. A wrong guess costs only a useless prefetch.
+//
+// Helpers have a record of their own, without the matmuls that are too small to share, such as an
+// adapter's. While the caller does one of those, they fetch their part of the next large one.
+template <bool OfHelpers>
 class Successors {
  public:
-  // Thread i of a matmul starts to read at `start + i * stride`.
-  struct Reads { uintptr_t start, stride; };
-
   // Notes that these reads begin now, and returns those that followed them last time, or else them.
   static Reads After(Reads now) {
     constexpr auto kRelaxed = std::memory_order_relaxed;
@@ -47,12 +51,15 @@ struct Streamed {
     const Index runs = CeilDiv(depth, run), size = rows * Width();
     static thread_local Scratch scratch;
     float* const sums = scratch.Take(runs * size);
-    const auto next = Successors::After({Address(0), Address(run) - Address(0)});
+    const Reads now{Address(0), Address(run) - Address(0)};
+    const Reads next = Successors<false>::After(now);
+    const Reads shared = runs > 1 ? Successors<true>::After(now) : next;
 
     workers.Run(runs, [&](Index i) {
       const Index stop = std::min(depth, (i + 1) * run);
       const uintptr_t in_turn = stop < depth ? Address(stop) : next.start;
-      Accumulate(i * run, stop, sums + i * size, workers.IsAlone() ? in_turn : next.start + i * next.stride);
+      const uintptr_t side_by_side = i ? shared.start + i * shared.stride : next.start;
+      Accumulate(i * run, stop, sums + i * size, workers.IsAlone() ? in_turn : side_by_side);
     });
     const Index shares = workers.For(runs * size, 1 << 14), pairs = CeilDiv(columns, kPair);
     workers.Run(shares, [&](Index i) {
@@ -88,12 +95,16 @@ struct Streamed {
     const Index tile = EvenTile(rows, kMostRows), tiles = CeilDiv(rows, tile);
     const Index whole = columns / kWidest * kWidest;
     float inputs[kMostBlock * kMostRows];
-    T last[kMostBlock * kWidest];  // the columns that do not fill a tile, padded with zeros
+    T last[kMostBlock * kWidest];  // the last rows' columns that do not fill a tile, and zeros
 
     for (Index k = first; k < stop; k += block) {
       const Index count = std::min(block, stop - k);
       const Rows<const T> rows_of_block{weights + k * kTerms * columns, columns};
-      if (whole < columns) {
+      // The sums past the last column are dropped, so a tile may run on into the next rows. Only
+      // at the end of the matrix must it read a copy.
+      Rows<const T> remainder = rows_of_block.From(0, whole);
+      if (whole < columns && (depth - k - count + 1) * columns < Width()) {
+        remainder = {last, kWidest};
         std::memset(last, 0, count * kWidest * sizeof(T));
         for (Index i = 0; i < count; ++i) {
           std::memcpy(last + i * kWidest, rows_of_block[i] + whole, (columns - whole) * sizeof(T));
@@ -112,7 +123,7 @@ struct Streamed {
           constexpr int M = decltype(constant)::value;
           Sweep<M>(inputs, rows_of_block, count, whole, to, k > first, ahead);
           if (whole < columns) {
-            Sweep<M>(inputs, {last, kWidest}, count, kWidest, to + whole * M, k > first, ahead);
+            Sweep<M>(inputs, remainder, count, kWidest, to + whole * M, k > first, ahead);
           }
         });
       }
