@@ -17,9 +17,9 @@ if _typing.TYPE_CHECKING:
 def __getattr__(name: str) -> _typing.Any:
     """JAX takes a second to import, and the command must answer Ctrl-C before then.
 
-    `import *` leaves out what needs the `text` extra, and what would hide Flax's `nnx`.
+    `import *` leaves out what needs an extra, and what would hide Flax's `nnx`.
     """
-    if name in ("models", "nnx", "testing"):
+    if name in ("evaluation", "models", "nnx", "testing"):
         return _importlib.import_module(f"{__name__}.{name}")
     if name == "TextModel":
         return _importlib.import_module(f"{__name__}.text.model").TextModel

@@ -28,7 +28,7 @@ LEVELS = [
     "sampling",
 ]
 LEVELS += ["proof", "decoding", "prefix", "generation", "testing", "quantization", "_public"]
-LEVELS += ["models", "text", "cli"]
+LEVELS += ["models", "text", "evaluation", "cli"]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -63,7 +63,7 @@ def test_imports_go_downward_only():
 def test_importing_needs_no_extra_and_starts_no_backend():
     program = """
 import sys
-sys.modules.update(dict.fromkeys("huggingface_hub tokenizers jinja2 torch".split()))
+sys.modules.update(dict.fromkeys("huggingface_hub tokenizers jinja2 torch lm_eval qwix".split()))
 from flax_cached_attn import *
 import jax, flax_cached_attn as fca
 assert not jax._src.xla_bridge.backends_are_initialized()
@@ -79,7 +79,7 @@ fca.TextModel.load("some/model")
 
 def test_the_reference_lists_exactly_the_public_names():
     listed = set(re.findall(r"`fca\.(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8")))
-    assert listed == {*fca.__all__, "models", "nnx", "TextModel"}
+    assert listed == {*fca.__all__, "evaluation", "models", "nnx", "TextModel"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -111,6 +111,8 @@ def examples():
 @pytest.mark.parametrize("code", list(examples()))
 def test_the_examples_of_this_manual_and_of_the_released_one_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if "import lm_eval" in code:
+        pytest.importorskip("lm_eval")
     if code.startswith("# needs four devices"):
         environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
         subprocess.run([sys.executable, "-c", code], env=environment, check=True)

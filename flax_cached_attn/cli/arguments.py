@@ -16,6 +16,8 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     args = parser.parse_args(argv)
+    if args.model is None and args.adapter is None:
+        args.model = DEFAULT_MODEL
     if args.jsonl and (args.chat or args.file or args.prompt is not None):
         parser.error("--jsonl holds the prompts, so it takes no prompt, --file or --chat")
     if args.max_rows and not args.jsonl:
@@ -30,7 +32,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("prompt", nargs="?", help="the prompt; text that is piped to stdin comes before it")
     add("--file", type=Path, help="put this file before the prompt; '-' is stdin")
-    add("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+    add("--model", help=f"a hub name or a folder (default: the adapter's base, or {DEFAULT_MODEL})")
+    add("--adapter", help="a LoRA that PEFT saved, to merge into the model")
     add("--revision", help="a branch, tag or commit of the model")
     style = parser.add_mutually_exclusive_group().add_argument
     style("--chat", action="store_true", help="converse, a line at a time, until end of input")

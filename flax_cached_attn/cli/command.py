@@ -70,6 +70,7 @@ def _run(args: argparse.Namespace) -> int:
     model = TextModel.load(
         args.model,
         args.dtype,
+        adapter=args.adapter,
         revision=args.revision,
         cache_dtype=args.cache_dtype,
         weights=args.weights,
@@ -79,7 +80,7 @@ def _run(args: argparse.Namespace) -> int:
         model._source.require_known(TEMPLATE_FILE)
     converses = model.chat_template is not None and not args.raw
     if (args.chat or args.system) and not converses:
-        cause = "--raw leaves it out" if args.raw else f"'{args.model}' has none"
+        cause = "--raw leaves it out" if args.raw else f"'{args.model or args.adapter}' has none"
         raise ValueError(f"--chat and --system need a chat template, and {cause}.")
     if args.ignore_generation_config:
         model.generation_config.clear()

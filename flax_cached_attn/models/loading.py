@@ -13,6 +13,7 @@ from jaxtyping import Array
 from flax_cached_attn.core.quantized import Quantized
 from flax_cached_attn.kernels import native
 from flax_cached_attn.models import decoder
+from flax_cached_attn.models.adapter import Adapter, open_model
 from flax_cached_attn.models.checkpoint import Checkpoint
 from flax_cached_attn.models.encoder_decoder import EncoderDecoder
 from flax_cached_attn.models.source import Source
@@ -21,9 +22,10 @@ from flax_cached_attn.quantization import check_format, is_large, quantized
 
 
 def load(
-    name_or_folder: str | os.PathLike[str],
+    name_or_folder: str | os.PathLike[str] | None = None,
     dtype: Any = None,
     *,
+    adapter: str | os.PathLike[str] | None = None,
     param_dtype: Any = None,
     revision: str | None = None,
     mesh: Mesh | None = None,
@@ -36,8 +38,10 @@ def load(
     The model is a `Decoder` or, for T5, an `EncoderDecoder`.
 
     Args:
-        name_or_folder: A hub name, or a folder with `config.json` and the weights.
+        name_or_folder: A hub name, or a folder with `config.json` and the weights. If it is a
+            LoRA adapter, its base model is found and loaded with it.
         dtype: What to compute in. `None`: float32 on a CPU, and elsewhere the weights' own type.
+        adapter: A hub name or a folder with a LoRA that PEFT saved. It is merged into the weights.
         param_dtype: The weights' type. `None`: `dtype` if that is given, or else `"auto"`, which is
             the type computed in, but leaves bfloat16 matrices as they are where that is faster.
         revision: A branch, tag or commit on the hub.
@@ -48,15 +52,17 @@ def load(
         weights: `"int8"` holds large matrices in 8 bits, as `quantize` does. `None`: exactly.
 
     Raises:
-        CheckpointError: It cannot be found, is damaged, or has a setting that is not supported.
+        CheckpointError: It cannot be found, is damaged, or has a setting that is not supported; or
+            the adapter was made for another model.
     """
-    source = Source(name_or_folder, revision)
+    opened = open_model(name_or_folder, adapter, revision)
     fields: dict[str, Any] = {"cache_dtype": cache_dtype, "backend": backend}
-    return load_from(source, dtype, param_dtype=param_dtype, mesh=mesh, weights=weights, **fields)
+    return load_from(*opened, dtype, param_dtype=param_dtype, mesh=mesh, weights=weights, **fields)
 
 
 def load_from(
     source: Source,
+    adapter: Adapter | None,
     dtype: Any = None,
     *,
     param_dtype: Any = None,
@@ -71,21 +77,22 @@ def load_from(
         param_dtype = None
     else:
         param_dtype = dtype if param_dtype is None else _float_type("param_dtype", param_dtype)
-    checkpoint = Checkpoint(source)
+    checkpoint = Checkpoint(source, adapter)
     is_decoder = isinstance(checkpoint.config, decoder.Config)
 
     on_cpu = jax.default_backend() == "cpu"
     if dtype is None:
         dtype = jnp.dtype(jnp.float32) if on_cpu else param_dtype
+    if dtype is None:
+        stored = checkpoint.stored_dtype()
+        dtype = stored if stored.itemsize == 2 else jnp.dtype(jnp.float32)
     # XLA on a CPU would convert bfloat16 weights at every step; the native matmul reads them.
     reads_bfloat16 = on_cpu and mesh is None and native.is_allowed(fields.get("backend", "auto"))
     keeps_bfloat16 = reads_bfloat16 and param_dtype is None and dtype == jnp.float32
     params: dict[tuple[str, ...], Array | Quantized] = {}
     arena = _Arena()
     for weight in checkpoint.weights:
-        array = weight.read(checkpoint.tensors)
-        if dtype is None:
-            dtype = array.dtype if array.itemsize == 2 else jnp.dtype(jnp.float32)
+        array = weight.read(checkpoint.merged)
         held = dtype if param_dtype is None else param_dtype
         if weights is not None and array.ndim == 2 and is_large(array):
             params[weight.path] = _quantized(weight, array, held, mesh, arena)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.kernels.copies import take
-from flax_cached_attn.kernels.matmul import stored_dot_general
+from flax_cached_attn.kernels.matmul import is_dot_general_replaced, stored_dot_general
 from flax_cached_attn.linen.dense import QuickParams, promote_all_but_kernel
 
 # By the names that configs use.
@@ -30,7 +30,16 @@ class RMSNorm(QuickParams, nn.RMSNorm):
 
 
 class _Dense(QuickParams, nn.Dense):
-    pass
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # Flax's layer would leave such an adapter out, and say nothing.
+        has_adapter = self.scope is not None and self.has_variable("params", "kernel_lora_a")
+        if has_adapter and not is_dot_general_replaced():
+            raise ValueError(
+                f"The variables hold a LoRA adapter for '{'/'.join(self.path)}', but the model "
+                "does not apply it. Use the model that `qwix.apply_lora_to_model` returns. For "
+                "T5, give that function `methods=('__call__', 'encode')`."
+            )
 
 
 def dense_layer(dtype: Any, backend: str) -> Callable[..., nn.Dense]:

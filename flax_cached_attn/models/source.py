@@ -10,7 +10,7 @@ from typing import Any
 from flax_cached_attn.core.extras import require
 from flax_cached_attn.errors import CheckpointError
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 
 class Source:
@@ -45,6 +45,15 @@ class Source:
         else:
             self._folder = None
             self._ask_hub()
+
+    @property
+    def is_folder(self) -> bool:
+        return self._folder is not None
+
+    def is_same_as(self, other: "Source") -> bool:
+        if self._folder is not None and other._folder is not None:
+            return self._folder.samefile(other._folder)
+        return (self.name, self._revision) == (other.name, other._revision)
 
     def has(self, file: str) -> bool:
         """Whether the file can be read. It is not downloaded yet."""
@@ -163,8 +172,8 @@ class Source:
             # cache lacks. A hub that answers, even that it is busy, is left to the client.
             self._failure = None if _status(error) == 404 else error
             self._offline = _status(error) is None and self._is_in_cache()
-        if self.has(CONFIG):
-            self._revision = self.path(CONFIG).parent.name
+        if config := next(filter(self.has, (CONFIG, ADAPTER_CONFIG)), None):
+            self._revision = self.path(config).parent.name
         if not self._cached_listing() and not self._offline:
             # This caches the list of files. It comes from the hub's API, which may turn us away
             # while files are still served: each is then asked for by name.
@@ -178,7 +187,8 @@ class Source:
     def _is_in_cache(self) -> bool:
         """Whether the config is cached, or known to be absent, as beside a lone tokenizer."""
         listing = self._cached_listing()
-        return bool(self._cached(CONFIG) or (listing and CONFIG not in listing))
+        is_adapter = isinstance(self._cached(ADAPTER_CONFIG), str)
+        return bool(self._cached(CONFIG) or is_adapter or (listing and CONFIG not in listing))
 
     def _cached_listing(self) -> set[str]:
         hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")

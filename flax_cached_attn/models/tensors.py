@@ -11,27 +11,27 @@ import numpy as np
 import safetensors
 
 from flax_cached_attn.errors import CheckpointError
-from flax_cached_attn.models.formats import NAMED_WEIGHTS, WEIGHTS, adapter_refusal
-from flax_cached_attn.models.settings import Settings
 from flax_cached_attn.models.source import Source
 
-_PREFIXES = re.compile(r"^((model|language_model|transformer)\.)+")
+_PREFIXES = re.compile(r"^((base_model|model|language_model|transformer)\.)+")
 
 
 class Tensors:
-    """The tensors by name, less any prefix such as `model.`."""
+    """The tensors by name, less any prefix such as `model.`.
 
-    def __init__(self, source: Source, settings: Settings) -> None:
-        self._source = source
+    Args:
+        source: The checkpoint.
+        chosen: Its file of tensors, or the index of several.
+    """
+
+    def __init__(self, source: Source, chosen: str) -> None:
+        self.source = source
         self._places: dict[str, tuple[str, str]] = {}
         self._unpickled: dict[tuple[str, str], Any] = {}
         self._index: dict[str, str] = {}
-        chosen = _choose_file(source, settings)
         for file in self._shards(chosen) if chosen.endswith(".json") else [chosen]:
             is_safe = ".safetensors" in chosen
             for name in self._list_safetensors(file) if is_safe else self._unpickle(file):
-                if ".lora_" in name:
-                    raise adapter_refusal(source, f"the tensor '{name}' in {file}")
                 short = _PREFIXES.sub("", name)
                 # A shard may keep an old copy of a tensor that the index places in another.
                 if short not in self._places or self._index.get(name, file) == file:
@@ -57,28 +57,33 @@ class Tensors:
         except (AttributeError, TypeError, safetensors.SafetensorError):  # a type that NumPy lacks
             raise self._quantized(name) from None
 
-    def take(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Reads a tensor for the last time. It must hold floats, in this shape."""
+    def read_floats(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        """A tensor that must hold floats, and have this shape if one is given."""
         array, (file, stored_name) = self.read(name), self._places[name]
-        self._unpickled.pop((file, stored_name), None)
         if not jnp.issubdtype(array.dtype, jnp.floating) or array.itemsize == 1:
             raise self._quantized(name)
-        if array.shape != shape:
+        if shape is not None and array.shape != shape:
             raise CheckpointError(
                 f"'{stored_name}' in {file} has shape {array.shape}; the config implies {shape}."
             )
         return array
 
+    def take(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """`read_floats`, for the last time."""
+        array = self.read_floats(name, shape)
+        self._unpickled.pop(self._places[name], None)
+        return array
+
     def _shards(self, index: str) -> list[str]:
-        places = self._source.json(index).get("weight_map")
+        places = self.source.json(index).get("weight_map")
         if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):
-            raise CheckpointError(f"{index} of '{self._source.name}' has no valid `weight_map`.")
+            raise CheckpointError(f"{index} of '{self.source.name}' has no valid `weight_map`.")
         self._index = places
         return sorted(set(places.values()))
 
     def _open(self, file: str) -> Any:
         try:
-            return safetensors.safe_open(self._source.path(file), framework="numpy")
+            return safetensors.safe_open(self.source.path(file), framework="numpy")
         except safetensors.SafetensorError as error:
             raise self._damaged(file, error) from None
 
@@ -89,10 +94,10 @@ class Tensors:
     def _unpickle(self, file: str) -> list[str]:
         if importlib.util.find_spec("torch") is None:
             raise CheckpointError(
-                f"'{self._source.name}' has its weights only in torch's format ({file}). Run "
+                f"'{self.source.name}' has its weights only in torch's format ({file}). Run "
                 "`pip install torch` to read it, or convert it to safetensors."
             )
-        torch, path = importlib.import_module("torch"), self._source.path(file)
+        torch, path = importlib.import_module("torch"), self.source.path(file)
         if torch.__version__ < "2.6":  # earlier weights-only loaders can be made to run code
             raise CheckpointError(f"Reading {file} safely needs torch 2.6 or later. Upgrade it.")
         try:
@@ -106,26 +111,12 @@ class Tensors:
 
     def _damaged(self, file: str, cause: object) -> CheckpointError:
         return CheckpointError(
-            f"{file} of '{self._source.name}' is cut short or damaged ({cause}). Download it again."
+            f"{file} of '{self.source.name}' is cut short or damaged ({cause}). Download it again."
         )
 
     def _quantized(self, name: str) -> CheckpointError:
         file, stored_name = self._places[name]
         return CheckpointError(f"'{stored_name}' in {file} is quantised, which is not supported.")
-
-
-def _choose_file(source: Source, settings: Settings) -> str:
-    """The file of weights, or the index of their shards, that transformers would read."""
-    if (named := settings.values.get(NAMED_WEIGHTS)) is not None:
-        if not str(named).endswith((".safetensors", ".safetensors.index.json")):
-            raise settings.refusal(NAMED_WEIGHTS, "it must name a safetensors file or index")
-        return named
-    if found := next(filter(source.has, WEIGHTS), None):
-        return found
-    source.require_known("model.safetensors")
-    raise CheckpointError(
-        f"'{source.name}' has no weights: neither model.safetensors nor pytorch_model.bin."
-    )
 
 
 def _from_torch(tensor: Any) -> np.ndarray:

@@ -2,14 +2,22 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
 from flax_cached_attn.models.decoder import Config
 from flax_cached_attn.models.tensors import Tensors
 
-_HEAD = "lm_head.weight"
+HEAD = "lm_head.weight"
+
+
+class Readable(Protocol):
+    """A checkpoint's `Tensors`, or those with an adapter merged into them."""
+
+    def __contains__(self, name: str) -> bool: ...
+    def read(self, name: str) -> np.ndarray: ...
+    def take(self, name: str, shape: tuple[int, ...]) -> np.ndarray: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Weight:
     unused_rows: int = 0
     copies: tuple[str, ...] = ()
 
-    def read(self, tensors: Tensors) -> np.ndarray:
+    def read(self, tensors: Readable) -> np.ndarray:
         """The parameter, from its tensors."""
         parts = [tensors.take(name, shape) for name, shape in self.stored_shapes().items()]
         parts = [part.T if self.transposed else part[self.unused_rows :] for part in parts]
@@ -75,17 +83,17 @@ class Weight:
 
 
 def token_tables(
-    tensors: Tensors, names: tuple[str, ...], shape: tuple[int, int], tied: bool
+    tensors: Readable, names: tuple[str, ...], shape: tuple[int, int], tied: bool
 ) -> Iterator[Weight]:
     """The head unless it is tied, and the embedding, which may have any of these names."""
     found = [name for name in names if name in tensors]
-    if tied and _HEAD in tensors:
+    if tied and HEAD in tensors:
         # As in transformers 5, a stored head that differs is used even if the config ties it.
-        tied = not found or np.array_equal(tensors.read(_HEAD), tensors.read(found[0]))
+        tied = not found or np.array_equal(tensors.read(HEAD), tensors.read(found[0]))
         if tied:
-            found.append(_HEAD)
+            found.append(HEAD)
     if not tied:
-        yield Weight(("head",), shape, (_HEAD,), split=0, groups=shape[0])
+        yield Weight(("head",), shape, (HEAD,), split=0, groups=shape[0])
     first, *copies = found or names
     yield Weight(("embedding",), shape, (first,), split=0, groups=shape[0], copies=tuple(copies))
 
@@ -122,7 +130,7 @@ class Names:
     fused_order: Literal["by_role", "by_head"] = "by_role"
     inputs_first: bool = False
 
-    def weights(self, config: Config, tensors: Tensors) -> Iterator[Weight]:
+    def weights(self, config: Config, tensors: Readable) -> Iterator[Weight]:
         """Every parameter of a decoder."""
         narrow, wide = config.embedding_features, config.features
         embedding = (f"{self.embedding}.weight",)

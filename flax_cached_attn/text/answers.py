@@ -1,10 +1,12 @@
 """`Answer`, the string that the text methods return, and `Completion`, an answer as it grows."""
 
+import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from flax_cached_attn.decoding.result import FinishReason
+from flax_cached_attn.errors import UnfinishedAnswerError
 from flax_cached_attn.sampling.sampler import Sampler
 from flax_cached_attn.text.dead_ends import DeadEnd
 from flax_cached_attn.text.grammars.matcher import Matcher
@@ -135,3 +137,36 @@ class Completion:
                 settings=self.settings,
             ).error()
         self.finish_reason = reason
+
+
+def finished(completions: Sequence[Completion]) -> list[Answer]:
+    """Their answers. Raises if one has failed, or falls short of its grammar."""
+    for number, completion in enumerate(completions):
+        if completion.error:
+            if len(completions) > 1:
+                completion.error.add_note(f"This is answer {number} of the list, counting from 0.")
+            raise completion.error
+    answers = [completion.answer() for completion in completions]
+    if cut := [i for i, completion in enumerate(completions) if completion.unfinished_grammar]:
+        first, which = completions[cut[0]], "The answer"
+        if len(answers) > 1:
+            which = f"Answer {cut[0]} of the list, counting from 0,"
+        raise UnfinishedAnswerError(
+            f"{which} reached the limit of {first.max_new_tokens} tokens before satisfying "
+            f"`{first.unfinished_grammar}`. Raise `max_new_tokens`, shorten a prompt that fills "
+            "the model's context, or bound the length in the grammar. This error's `answers` holds "
+            "every answer, and its `unfinished` holds the index of each that was cut short.",
+            answers,
+            cut,
+        )
+    return answers
+
+
+@contextlib.contextmanager
+def naming_prompt(number: int, prompts: int) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        if prompts > 1:
+            error.add_note(f"This is prompt {number} of the list, counting from 0.")
+        raise

@@ -24,12 +24,12 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 _TOOL_ROLES = ("tool", "ipython")
 
 
-def find_templates(source: Source, tokenizer: Tokenizer) -> dict[str, str]:
+def find_templates(source: Source, tokenizer: Tokenizer | None) -> dict[str, str]:
     """The checkpoint's templates by name. Those in files replace those in the config."""
     files = template_files(source)
     if found := {name: source.text(file) for name, file in files.items() if source.has(file)}:
         return found
-    given = tokenizer.settings.get("chat_template")
+    given = tokenizer.settings.get("chat_template") if tokenizer else None
     if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
         given = {str(entry.get("name")): entry.get("template") for entry in given}
     templates = given if isinstance(given, dict) else {} if given is None else {"default": given}

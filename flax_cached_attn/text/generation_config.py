@@ -9,7 +9,7 @@ from flax_cached_attn.errors import CheckpointError
 from flax_cached_attn.models.settings import Settings
 from flax_cached_attn.models.source import Source
 
-_FILE = "generation_config.json"
+FILE = "generation_config.json"
 _NUMBERS = ("repetition_penalty", "no_repeat_ngram_size", "min_new_tokens")
 _BIASES = ("sequence_bias", "bad_words_ids", "suppress_tokens")
 # The settings that change a greedy answer, each with the values at which it has no effect.
@@ -27,9 +27,9 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
 
 def read(source: Source, config: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
     """`config.json` overlaid by `generation_config.json`, and the settings that have an effect."""
-    source.require_known(_FILE)
-    given = {k: v for k, v in source.json(_FILE, optional=True).items() if v is not None}
-    values = given if source.has(_FILE) else config
+    source.require_known(FILE)
+    given = {k: v for k, v in source.json(FILE, optional=True).items() if v is not None}
+    values = given if source.has(FILE) else config
     found = {
         name: values[name]
         for name, neutral in _SETTINGS.items()

@@ -3,29 +3,30 @@
 import contextlib
 import functools
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from flax_cached_attn.core.checks import is_list
+from flax_cached_attn.decoding.result import Scores
 from flax_cached_attn.decoding.sizes import copies_of_each
-from flax_cached_attn.errors import UnfinishedAnswerError
 from flax_cached_attn.generation.drafts import Draft
 from flax_cached_attn.generation.options import with_options
 from flax_cached_attn.model.protocol import Variables, adapt
+from flax_cached_attn.models.adapter import open_model
 from flax_cached_attn.models.encoder_decoder import EncoderDecoder
 from flax_cached_attn.models.formats import read_config
 from flax_cached_attn.models.loading import load_from
 from flax_cached_attn.models.source import Source
 from flax_cached_attn.prefix.store import PrefixCache
-from flax_cached_attn.text import generation_config, grammars, limits, scheduling
+from flax_cached_attn.text import generation_config, grammars, limits, scheduling, scoring
 from flax_cached_attn.text import options as text_options
-from flax_cached_attn.text.answers import Answer, Completion
+from flax_cached_attn.text.answers import Answer, Completion, finished, naming_prompt
 from flax_cached_attn.text.chat import TEMPLATE_FILE, Messages, find_templates, render_chat
 from flax_cached_attn.text.grammars.vocabulary import Vocabulary
-from flax_cached_attn.text.options import TextOptions
+from flax_cached_attn.text.options import TextOptions, TextScoreOptions
 from flax_cached_attn.text.pieces import Pieces
-from flax_cached_attn.text.tokenizer import Tokenizer
-from flax_cached_attn.text.tokenizer_files import source_of
+from flax_cached_attn.text.tokenizer import Encoded, Tokenizer
+from flax_cached_attn.text.tokenizer_files import has_tokenizer, source_of
 
 if TYPE_CHECKING:
     import tokenizers
@@ -47,23 +48,31 @@ class TextModel:
     model: Any
     variables: Any
 
-    def __init__(self, source: Source, config: Mapping[str, Any]) -> None:
-        """Reads all but the model, so that a fault here shows before any weights are loaded."""
-        self._source = source
-        self._tokenizer = Tokenizer(source, str(config.get("model_type")))
-        self._templates = find_templates(source, self._tokenizer)
+    def __init__(
+        self, source: Source, config: Mapping[str, Any], adapter: Source | None = None
+    ) -> None:
+        """Reads all but the model, so that a fault here shows before any weights are loaded.
+
+        An adapter's tokenizer, templates and settings for generation replace those of its base.
+        """
+        self._source = adapter if adapter and has_tokenizer(adapter) else source
+        self._tokenizer = Tokenizer(self._source, str(config.get("model_type")))
+        of_adapter = adapter and find_templates(adapter, None)
+        self._templates = of_adapter or find_templates(self._source, self._tokenizer)
         self.chat_template = self._templates.get("default")
         self.prefix_cache: PrefixCache | None = PrefixCache(max_bytes=2**30)
-        self._settings, self.generation_config = generation_config.read(source, config)
+        of_settings = adapter if adapter and adapter.has(generation_config.FILE) else source
+        self._settings, self.generation_config = generation_config.read(of_settings, config)
         self._bos_ids = self._ids_of("bos_token")
         self.eos_ids = tuple(sorted(set(self._ids_of("eos_token"))))
 
     @classmethod
     def load(
         cls,
-        name_or_folder: str | os.PathLike[str],
+        name_or_folder: str | os.PathLike[str] | None = None,
         dtype: Any = None,
         *,
+        adapter: str | os.PathLike[str] | None = None,
         revision: str | None = None,
         mesh: Any = None,
         cache_dtype: Any = None,
@@ -71,10 +80,12 @@ class TextModel:
         weights: str | None = None,
     ) -> "TextModel":
         """Takes the arguments of `models.load`."""
-        source = Source(name_or_folder, revision)
-        text = cls(source, read_config(source))
+        source, lora = open_model(name_or_folder, adapter, revision)
+        of_adapter = lora.source if lora else None
+        text = cls(source, read_config(source, of_adapter), of_adapter)
+        fields: dict[str, Any] = {"cache_dtype": cache_dtype, "backend": backend}
         text.model, text.variables = load_from(
-            source, dtype, mesh=mesh, cache_dtype=cache_dtype, backend=backend, weights=weights
+            source, lora, dtype, mesh=mesh, weights=weights, **fields
         )
         size = text.model.config.vocabulary
         text._bos_ids = [i for i in text._bos_ids if i < size]
@@ -176,9 +187,26 @@ class TextModel:
         def pieces() -> Generator[str, None, Answer]:
             with contextlib.closing(steps):
                 yield from (piece for _, piece in steps if piece)
-            return _finished(completions)[0]
+            return finished(completions)[0]
 
         return pieces()
+
+    @with_options(TextScoreOptions)
+    def score(
+        self, contexts: str | Sequence[str], continuations: str | Sequence[str], **options: Any
+    ) -> Scores:
+        """How likely the model finds each continuation after its context.
+
+        Each pair is joined and then split into tokens, as lm-evaluation-harness does. So a space
+        at the end of a context is scored with the continuation.
+
+        Args:
+            contexts: A text for each continuation, or one for all. An empty one stands for the BOS.
+            continuations: A text for each context, or one for all.
+        """
+        pairs = scoring.encoded_pairs(self, contexts, continuations)
+        with scheduling.progress_bar(len(pairs), len(pairs) > 1, unit="text") as bar:
+            return scoring.score_pairs(self, pairs, options, bar.update)
 
     def _answers(
         self, prompts: Sequence[str | Messages], options: Mapping[str, Any]
@@ -191,7 +219,7 @@ class TextModel:
                     break
                 if completion.finish_reason is not None:
                     bar.update()
-        return _finished(completions)
+        return finished(completions)
 
     def _start(
         self, prompts: Sequence[str | Messages], options: Mapping[str, Any], streamed: bool = True
@@ -245,7 +273,7 @@ class TextModel:
 
         completions = []
         for number, (prompt, before) in enumerate(zip(prompts, held, strict=True)):
-            with _naming_prompt(number, len(prompts)):
+            with naming_prompt(number, len(prompts)):
                 most = limits.MAX_SOURCE_TOKENS if has_encoder else context_length
                 ids = self._encode(prompt, variables, most, framed=not before)
                 if not (ids := ids or ([] if before else self._bos_ids[:1])):
@@ -294,6 +322,8 @@ class TextModel:
     ) -> list[int]:
         """With `positions`, a text that is far longer is refused before it is tokenized whole."""
         tokenizer, chat = self._tokenizer, None
+        if isinstance(prompt, Encoded):
+            return prompt.ids
         if isinstance(prompt, str):
             limits.check_size(len(text := prompt))
         else:
@@ -349,36 +379,3 @@ def _check_encoder_options(options: Mapping[str, Any]) -> None:
             f"The text methods encode the source of an encoder-decoder themselves, so they take no "
             f"such `{given[0]}`. Use `model.prepare` and `fca.generate`."
         )
-
-
-def _finished(completions: Sequence[Completion]) -> list[Answer]:
-    """Their answers. Raises if one has failed, or falls short of its grammar."""
-    for number, completion in enumerate(completions):
-        if completion.error:
-            if len(completions) > 1:
-                completion.error.add_note(f"This is answer {number} of the list, counting from 0.")
-            raise completion.error
-    answers = [completion.answer() for completion in completions]
-    if cut := [i for i, completion in enumerate(completions) if completion.unfinished_grammar]:
-        first, which = completions[cut[0]], "The answer"
-        if len(answers) > 1:
-            which = f"Answer {cut[0]} of the list, counting from 0,"
-        raise UnfinishedAnswerError(
-            f"{which} reached the limit of {first.max_new_tokens} tokens before satisfying "
-            f"`{first.unfinished_grammar}`. Raise `max_new_tokens`, shorten a prompt that fills "
-            "the model's context, or bound the length in the grammar. This error's `answers` holds "
-            "every answer, and its `unfinished` holds the index of each that was cut short.",
-            answers,
-            cut,
-        )
-    return answers
-
-
-@contextlib.contextmanager
-def _naming_prompt(number: int, prompts: int) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        if prompts > 1:
-            error.add_note(f"This is prompt {number} of the list, counting from 0.")
-        raise

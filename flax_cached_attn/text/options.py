@@ -11,7 +11,8 @@ from flax_cached_attn.cache.operations import cache_lengths
 from flax_cached_attn.core.checks import to_host
 from flax_cached_attn.errors import CacheError
 from flax_cached_attn.generation.drafts import Draft, PromptLookup
-from flax_cached_attn.generation.options import GenerateOptions, Keywords
+from flax_cached_attn.generation.options import GenerateOptions, Keywords, ModelOptions
+from flax_cached_attn.prefix.store import PrefixCache
 from flax_cached_attn.sampling import row_options
 from flax_cached_attn.sampling.options import Integers, SamplingOptions
 from flax_cached_attn.text import grammars
@@ -71,6 +72,15 @@ class TextOptions(GenerateOptions):
         Draft | PromptLookup | TextDraft | None,
         "Decodes speculatively. The distribution does not change.",
     ] = None  # type: ignore[assignment]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TextScoreOptions(ModelOptions):
+    """The options of `TextModel.score`: those of `fca.score` that hold for all pairs alike."""
+
+    temperature: Annotated[float, "Divides the logits."] = 1.0
+    entropy: Annotated[bool, "Whether to give the entropy at each token too."] = False
+    prefix_cache: Annotated[PrefixCache | None, "Keeps contexts from call to call."] = None
 
 
 def check_only_text(options: Mapping[str, Any]) -> None:

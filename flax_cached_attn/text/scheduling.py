@@ -172,11 +172,11 @@ def run_as_batch(
     return steps()
 
 
-def progress_bar(total: int | None, shown: bool) -> Any:
-    """A bar on stderr that counts answers. It appears only on a terminal."""
+def progress_bar(total: int | None, shown: bool, unit: str = "answer") -> Any:
+    """A bar on stderr, which appears only on a terminal."""
     shown = shown and sys.stderr is not None and sys.stderr.isatty()
     hidden = {} if shown else {"disable": True}  # otherwise `TQDM_DISABLE` decides
-    return require("tqdm").tqdm(total=total, unit="answer", leave=False, **hidden)
+    return require("tqdm").tqdm(total=total, unit=unit, leave=False, **hidden)
 
 
 def _arguments(

@@ -13,6 +13,12 @@ from flax_cached_attn.models.source import Source
 from flax_cached_attn.text.tokenizer_files import Spec, TokenizerFiles
 
 
+class Encoded(str):
+    """A prompt that brings its own ids, such as the last so many of its text."""
+
+    ids: list[int]
+
+
 class Tokenizer:
     """The little that we need of the `tokenizers` package, before and after its release 1.0.
 

@@ -168,6 +168,11 @@ class _InMemory(Source):
         return self._json
 
 
+def has_tokenizer(source: Source) -> bool:
+    source.require_known("tokenizer_config.json")
+    return source.has("tokenizer_config.json") or source.has("tokenizer.json")
+
+
 def source_of(tokenizer: Any) -> Source:
     """The files of the tokenizer that `TextModel.wrap` was given."""
     if isinstance(tokenizer, str | os.PathLike):

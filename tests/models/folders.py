@@ -53,3 +53,21 @@ def copy(name, folder, tensors=None, **settings):
     if tensors := tensors_of(name) if tensors is None else tensors:
         safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def write_adapter(folder, edit=None, **settings):
+    """A LoRA for "llama", as PEFT saves it. Returns what it adds to each of the base's tensors."""
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "target_modules": ["v_proj", "up_proj"]}
+    tensors, changes, draw = {}, {}, np.random.default_rng(0)
+    for name, weight in tensors_of("llama").items():
+        if name.split(".")[-2] in config["target_modules"]:
+            up = 0.2 * draw.standard_normal((len(weight), 2), np.float32)
+            down = 0.2 * draw.standard_normal((2, weight.shape[1]), np.float32)
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+            changes[name] = 3 * up @ down
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config | settings, indent=1))
+    tensors = edit(tensors) if edit else tensors
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+    return changes

@@ -103,9 +103,9 @@ def test_the_index_says_which_shard_holds_a_tensor(tmp_path):
 @pytest.mark.parametrize(
     ("base", "file", "message"),
     [
-        ("whole", "adapter_config.json", r"LoRA .*adapter_config\.json.*merge_and_unload"),
+        ("whole", "adapter_config.json", r"LoRA .*adapter_config\.json.*as `adapter` too"),
         ("whole", "adapter_model.safetensors", r"LoRA .*adapter_model\.safetensors"),
-        ("none", "adapter_config.json", r"LoRA .*adapter_config\.json"),
+        ("none", "adapter_config.json", "`peft_type` is missing"),
         ("none", "model-Q4_K_M.gguf", r"GGUF \(model-Q4_K_M\.gguf\)"),
         ("config", "model-Q4_K_M.gguf", r"GGUF \(model-Q4_K_M\.gguf\)"),
         ("config", "flax_model.msgpack", r"flax_model\.msgpack"),

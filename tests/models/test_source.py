@@ -7,11 +7,12 @@ import threading
 import time
 
 import huggingface_hub.constants
+import numpy as np
 import pytest
 
 import flax_cached_attn as fca
 from flax_cached_attn.models.source import Source
-from tests.models.folders import copy
+from tests.models.folders import copy, tensors_of, write_adapter
 from tests.text import tokenizer_kinds
 
 NAME, TEMPLATE = "some/model", "chat_template.jinja"
@@ -311,3 +312,28 @@ def test_paths_that_are_no_checkpoint(tmp_path):
 def test_text_as_editors_save_it(tmp_path, encoding):
     (tmp_path / TEMPLATE).write_bytes("été\r\n日本\rx\n".encode(encoding))
     assert Source(tmp_path, None).text(TEMPLATE) == "été\n日本\nx\n"
+
+
+@pytest.mark.parametrize("api_status", [200, 429])
+def test_an_adapter_on_the_hub_finds_its_base_at_its_revision(hub, folder, tmp_path, api_status):
+    hub.api_status, hub.folders["base"] = api_status, folder
+    hub.folders["main"] = adapter = tmp_path / "adapter"
+    change = write_adapter(adapter, base_model_name_or_path=NAME, revision="base")
+    name = "model.layers.0.mlp.up_proj.weight"
+    for _ in ("online", "offline"):
+        text = fca.TextModel.load(NAME)
+        merged = text.variables["params"]["layer_0"]["up"]["kernel"].T
+        np.testing.assert_allclose(merged, tensors_of("llama")[name] + change[name], atol=1e-6)
+        assert 7 in text.eos_ids
+        if api_status != 200:  # Offline, it is then not known which files the adapter lacks.
+            break
+        disconnect()
+
+
+def test_an_adapter_is_checked_against_the_name_of_a_base_on_the_hub(hub, tmp_path):
+    for recorded in ("other/Model", "model", "unsloth/model-bnb-4bit", "/gone/folder", None):
+        write_adapter(tmp_path / "adapter", base_model_name_or_path=recorded)
+        fca.models.load(NAME, adapter=tmp_path / "adapter")
+    write_adapter(tmp_path / "adapter", base_model_name_or_path="some/model-instruct")
+    with pytest.raises(fca.CheckpointError, match="another base, 'some/model-instruct'"):
+        fca.models.load(NAME, adapter=tmp_path / "adapter")

@@ -16,10 +16,12 @@ from pathlib import Path
 import pytest
 
 import flax_cached_attn as fca
+from flax_cached_attn.cli import command as cli
 from flax_cached_attn.cli import console, conversation, prompts
 from flax_cached_attn.generation.scheduler import Scheduler
 from flax_cached_attn.models.source import Source
 from flax_cached_attn.text.answers import Completion
+from tests.models.folders import write_adapter
 from tests.toys import compilations
 
 
@@ -349,3 +351,13 @@ def test_it_ends_cleanly(folder, ending):
         process.send_signal(signal.SIGINT) if ending == "interrupt" else process.stdout.close()
         assert process.wait(timeout=120) == (130 if ending == "interrupt" else 141)
         assert process.stderr.read().strip() == b""
+
+
+def test_an_adapter_is_merged_and_finds_its_base(command, folder, tmp_path_factory, capsys):
+    adapter = tmp_path_factory.mktemp("adapter")
+    write_adapter(adapter, base_model_name_or_path=str(folder), lora_alpha=60)
+    expected = fca.TextModel.load(adapter).generate("abc", max_new_tokens=9)
+    assert command("--raw", "abc")[1].strip() != expected.strip()
+    assert command("--raw", "--adapter", adapter, "abc")[1].strip() == expected.strip()
+    assert cli.main(["--raw", "--adapter", str(adapter), "--max-new-tokens", "9", "abc"]) == 0
+    assert capsys.readouterr().out.strip() == expected.strip()

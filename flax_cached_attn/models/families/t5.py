@@ -6,8 +6,7 @@ from typing import Any
 from flax_cached_attn.models.encoder_decoder import Config
 from flax_cached_attn.models.parts import ACTIVATIONS
 from flax_cached_attn.models.settings import Settings
-from flax_cached_attn.models.tensors import Tensors
-from flax_cached_attn.models.weights import Weight, token_tables
+from flax_cached_attn.models.weights import Readable, Weight, token_tables
 
 _MOST_DISTANCE = 2**20
 
@@ -45,7 +44,7 @@ def describe(settings: Settings) -> Config:
     )
 
 
-def weights(config: Config, tensors: Tensors) -> Iterator[Weight]:
+def weights(config: Config, tensors: Readable) -> Iterator[Weight]:
     """Every parameter of an encoder-decoder."""
     copies = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
     yield from token_tables(tensors, copies, (config.vocabulary, config.features), config.tied)
