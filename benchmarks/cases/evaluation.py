@@ -1,14 +1,13 @@
 """Multiple-choice tasks of lm-evaluation-harness, through `HarnessModel` and its own `hf` model."""
 
+import contextlib
 import functools
+import io
 import logging
-import os
 import random
 import time
 from pydoc_data.topics import topics
 from typing import Any
-
-os.environ.setdefault("TQDM_DISABLE", "1")  # tqdm reads it when it is imported.
 
 import datasets
 import lm_eval
@@ -72,7 +71,8 @@ def _tasks() -> dict[str, dict[str, Any]]:
 
 def _evaluate(model: Any, task: dict[str, Any]) -> None:
     manager = TaskManager(include_defaults=False)
-    lm_eval.simple_evaluate(model, tasks=[dict(task)], task_manager=manager, bootstrap_iters=0)
+    with contextlib.redirect_stderr(io.StringIO()):  # The progress bars go there.
+        lm_eval.simple_evaluate(model, tasks=[dict(task)], task_manager=manager, bootstrap_iters=0)
 
 
 def _at_its_best_batch_size(model: HFLM, task: dict[str, Any]) -> HFLM:
