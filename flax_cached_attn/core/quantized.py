@@ -39,7 +39,8 @@ class Quantized:
         raise TypeError(
             "A model cannot be called directly on the weights that `fca.quantize` returns. Pass "
             "them to `generate` or another function of this package, or call the model through "
-            "`fca.accelerate`, as in `fca.accelerate(model.apply)(variables, tokens)`."
+            "`fca.accelerate`, as in `fca.accelerate(model.apply)(variables, tokens)`. To compute "
+            "with a weight, as in merging an adapter, use the weights from before quantisation."
         )
 
     __array__ = __jax_array__ = __getitem__ = __matmul__ = __rmatmul__ = _refuse

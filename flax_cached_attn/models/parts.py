@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from flax_cached_attn.kernels.copies import take
-from flax_cached_attn.kernels.matmul import is_dot_general_replaced, stored_dot_general
+from flax_cached_attn.kernels.matmul import stored_dot_general
 from flax_cached_attn.linen.dense import QuickParams, promote_all_but_kernel
 
+# The name of the first factor that Qwix adds beside a kernel.
+_ADAPTER = "kernel_lora_a"
 # By the names that configs use.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -30,16 +32,28 @@ class RMSNorm(QuickParams, nn.RMSNorm):
 
 
 class _Dense(QuickParams, nn.Dense):
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        # Flax's layer would leave such an adapter out, and say nothing.
-        has_adapter = self.scope is not None and self.has_variable("params", "kernel_lora_a")
-        if has_adapter and not is_dot_general_replaced():
+    """Raises if its parameters include an adapter that Qwix does not apply.
+
+    Flax's layer would give the base model's result, and say nothing.
+    """
+
+    def __call__(self, inputs: Float[Array, "*batch depth"]) -> Float[Array, "*batch features"]:
+        object.__setattr__(self, "_has_read_adapter", False)
+        outputs = super().__call__(inputs)
+        if self.has_variable("params", _ADAPTER) and not vars(self)["_has_read_adapter"]:
             raise ValueError(
                 f"The variables hold a LoRA adapter for '{'/'.join(self.path)}', but the model "
-                "does not apply it. Use the model that `qwix.apply_lora_to_model` returns. For "
-                "T5, give that function `methods=('__call__', 'encode')`."
+                "does not apply it. Use the model that `qwix.apply_lora_to_model` returns, with a "
+                "`module_path` that matches this path. For T5, also give that function "
+                "`methods=('__call__', 'encode')`."
             )
+        return outputs
+
+    @nn.nowrap
+    def get_variable(self, col: str, name: str, default: Any = None) -> Any:
+        if name == _ADAPTER:
+            object.__setattr__(self, "_has_read_adapter", True)
+        return super().get_variable(col, name, default)
 
 
 def dense_layer(dtype: Any, backend: str) -> Callable[..., nn.Dense]:

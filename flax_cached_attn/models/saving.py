@@ -36,6 +36,9 @@ _OTHER_FILES = (
     "tokenizer.model",
     "vocab.json",
 )
+_TABLE_OF_AN_ADAPTER = (
+    "If an adapter from PEFT added tokens or a head, save the model with its `merge_and_unload`."
+)
 
 
 def save(
@@ -109,10 +112,14 @@ def _checked_params(variables: Any, checkpoint: Checkpoint) -> dict[tuple[str, .
             )
         found, wanted = getattr(array, "shape", "absent"), shapes.get(path, "absent")
         if found != wanted:
+            is_table = path in (("embedding",), ("head",))
+            remedy = (
+                _TABLE_OF_AN_ADAPTER if is_table else "Merge any adapters into the weights first."
+            )
             raise ValueError(
                 f"'{name}' is {found} in the variables, and {wanted} in "
                 f"'{checkpoint.settings.owner}'. `like` must be the checkpoint that they were "
-                "loaded from. Merge any adapters into the weights first."
+                f"loaded from. {remedy}"
             )
     return params
 

@@ -41,7 +41,10 @@ class Source:
             or not isinstance(name_or_folder, str)
             or self.name.startswith((".", "/", "~"))
         ):
-            raise CheckpointError(f"'{self.name}' is not a folder. Name the one with config.json.")
+            raise CheckpointError(
+                f"'{self.name}' is not a folder. Name the one with {CONFIG} or, for an adapter, "
+                f"{ADAPTER_CONFIG}."
+            )
         else:
             self._folder = None
             self._ask_hub()

@@ -132,8 +132,8 @@ def _texts(name: str, given: Any) -> list[str]:
     texts = [given] if isinstance(given, str) else given
     if not isinstance(texts, Sequence) or not texts or not all(isinstance(x, str) for x in texts):
         raise TypeError(
-            f"`{name}` must be a string or a list of strings, got {given!r:.80}. To score ids, "
-            "call `fca.score`."
+            f"`{name}` must be a string or a non-empty list of strings, got {given!r:.80}. To "
+            "score ids, call `fca.score`; `encode` gives the ids of a conversation."
         )
     return list(texts)
 

@@ -133,8 +133,10 @@ def test_a_bundled_decoder_generates_scores_and_trains_as_with_merged_weights(na
     out = fca.generate(model, beside(variables, adapters), TOKENS[:, :2], 4)
     whole = np.hstack([TOKENS[:, :2], out.tokens])
     close(out.logprobs.sum(), jax.jit(uncached)(adapters, whole), 1e-4)
-    with pytest.raises(ValueError, match="does not apply it"):
-        fca.generate(plain, beside(variables, adapters), TOKENS[:, :2], 4)
+    narrower = qwix.LoraProvider(module_path=".*/qkv", rank=2, alpha=2.0)
+    for other in (plain, qwix.apply_lora_to_model(plain, narrower)):
+        with pytest.raises(ValueError, match="does not apply it"):
+            fca.generate(other, beside(variables, adapters), TOKENS[:, :2], 4)
 
 
 @pytest.mark.slow

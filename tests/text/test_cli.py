@@ -359,5 +359,6 @@ def test_an_adapter_is_merged_and_finds_its_base(command, folder, tmp_path_facto
     expected = fca.TextModel.load(adapter).generate("abc", max_new_tokens=9)
     assert command("--raw", "abc")[1].strip() != expected.strip()
     assert command("--raw", "--adapter", adapter, "abc")[1].strip() == expected.strip()
-    assert cli.main(["--raw", "--adapter", str(adapter), "--max-new-tokens", "9", "abc"]) == 0
+    with open(os.devnull) as sys.stdin:  # The `command` fixture puts the real one back.
+        assert cli.main(["--raw", "--adapter", str(adapter), "--max-new-tokens", "9", "abc"]) == 0
     assert capsys.readouterr().out.strip() == expected.strip()

@@ -52,7 +52,7 @@ def test_spaces_an_empty_text_and_one_string_for_all(text):
     ("arguments", "error", "message"),
     [
         ((["a", "b"], ["c"]), ValueError, "2 contexts and 1 continuations"),
-        (([[1, 2]], [[3]]), TypeError, r"To score ids, call `fca\.score`"),
+        (([[1, 2]], [[3]]), TypeError, r"score ids, call `fca\.score`"),
         (("a", []), TypeError, "`continuations` must be"),
         (("th", "e"), ValueError, "'e' adds no token"),
         ((["a", "é" * 600], " cat"), fca.CacheOverflowError, r"(?s)has 512.*prompt 1 of"),
