@@ -120,8 +120,9 @@ class Adapter:
 
     def _has_other_weights(self, base: Tensors) -> bool:
         """Whether an adapted matrix in its base's folder differs from this one beyond rounding."""
+        name = next((name for name in self.updates if name in base), "")
         try:
-            source, name = self.find_base(), min(self.updates)
+            source = self.find_base()
             own = Tensors(source, weights_file(source, Settings(source.json(CONFIG), source.name)))
             found, wanted = (x.read_floats(name).astype(np.float32) for x in (base, own))
         except (CheckpointError, KeyError):  # That folder may be quantised, or no longer a model.

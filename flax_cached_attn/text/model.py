@@ -55,6 +55,8 @@ class TextModel:
 
         An adapter's tokenizer, templates and settings for generation replace those of its base.
         """
+        if adapter:
+            adapter.require_known("tokenizer_config.json", TEMPLATE_FILE, generation_config.FILE)
         self._source = adapter if adapter and has_tokenizer(adapter) else source
         self._tokenizer = Tokenizer(self._source, str(config.get("model_type")))
         of_adapter = adapter and find_templates(adapter, None)

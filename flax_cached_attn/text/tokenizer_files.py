@@ -169,7 +169,6 @@ class _InMemory(Source):
 
 
 def has_tokenizer(source: Source) -> bool:
-    source.require_known("tokenizer_config.json")
     return source.has("tokenizer_config.json") or source.has("tokenizer.json")
 
 
