@@ -36,7 +36,8 @@ _DEFAULT_LENGTH = 2048
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _LOG = logging.getLogger(__name__)
 
-# The two texts of a request, if it has such, and their ids.
+# A request's context and continuation as texts, and then as ids. A window of a rolling
+# log-likelihood has no texts.
 Request = tuple[tuple[str, str] | None, list[int], list[int]]
 
 
@@ -185,7 +186,7 @@ class HarnessModel(TemplateLM):
     def _generate(
         self, contexts: Sequence[str], settings: Mapping[str, Any]
     ) -> Iterator[tuple[int, str]]:
-        """Yields the number of each context with its answer, as soon as that has ended."""
+        """Yields the number of each context with its answer, as soon as the answer has ended."""
         text, options = self.text_model, _generation_options(settings)
         new = options["max_new_tokens"]
         room = self.max_length - (new if self.backend == "causal" else 0)
@@ -195,9 +196,8 @@ class HarnessModel(TemplateLM):
                 f"within a `max_length` of {self.max_length}. Raise that, or pass a smaller "
                 "`max_gen_toks` in the harness's `gen_kwargs`."
             )
-        whole, prompts = list(map(self.tok_encode, contexts)), list(map(Encoded, contexts))
-        for prompt, ids in zip(prompts, whole, strict=True):
-            prompt.ids = ids[-room:]
+        whole = [self.tok_encode(context) for context in contexts]
+        prompts = [Encoded(x, ids[-room:]) for x, ids in zip(contexts, whole, strict=True)]
         self._report_cuts(whole, [prompt.ids for prompt in prompts])
 
         completions, steps = text._start(prompts, options | self._options, streamed=False)

@@ -52,7 +52,7 @@ class Adapter:
     Attributes:
         updates: The low-rank change to each adapted matrix.
         replacements: The tensors that were trained or saved whole.
-        frozen: The names of the replacements that were only saved, as they lay under an update.
+        frozen: The names of the replacements that PEFT saved untrained, beside an update.
     """
 
     def __init__(self, source: Source) -> None:
@@ -93,9 +93,9 @@ class Adapter:
             ) from error
 
     def check_base(self, base: Tensors) -> None:
-        """Raises if the adapter was trained on another model, as far as that shows offline.
+        """Raises if the adapter was trained on another model, as far as is known offline.
 
-        A model and its fine-tuned versions have the same shapes, so those cannot tell them apart.
+        A model and its fine-tuned versions have the same shapes, so names or weights are compared.
         """
         if os.path.isdir(self.base_name):
             is_other = self._has_other_weights(base)
@@ -119,14 +119,17 @@ class Adapter:
         return any(f".{name}".endswith(f".{target}.weight") for target in targets)
 
     def _has_other_weights(self, base: Tensors) -> bool:
-        """Whether an adapted matrix in its base's folder differs from this one beyond rounding."""
+        """Whether `base` and the folder that the config names differ in an adapted matrix."""
         name = next((name for name in self.updates if name in base), "")
         try:
             source = self.find_base()
+            if source.is_same_as(base.source):
+                return False
             own = Tensors(source, weights_file(source, Settings(source.json(CONFIG), source.name)))
             found, wanted = (x.read_floats(name).astype(np.float32) for x in (base, own))
         except (CheckpointError, KeyError):  # That folder may be quantised, or no longer a model.
             return False
+        # The tolerance allows for a copy that was rounded to 16 bits.
         return found.shape != wanted.shape or not np.allclose(found, wanted, 2**-7, 1e-6)
 
     def _check_settings(self) -> None:
@@ -163,7 +166,7 @@ class Adapter:
             raise self._damaged("it has no tensor named `lora_A` or `lora_B`")
 
     def _update(self, tensors: Tensors, factor: re.Match[str]) -> Update:
-        """The update to which this one of two factors belongs."""
+        """The update of a module, given the name of either of its two factors."""
         before, after = factor.string[: factor.start("side")], factor.string[factor.end("side") :]
         down, up = (self._finite(tensors, before + side + after) for side in "AB")
         # PEFT matches its patterns against the module's name in transformers.

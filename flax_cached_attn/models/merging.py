@@ -1,4 +1,4 @@
-"""Checks an adapter against a checkpoint, and adds it to each tensor as that is read."""
+"""Checks an adapter against a checkpoint, and merges the two a tensor at a time."""
 
 from collections.abc import Sequence
 
@@ -70,7 +70,7 @@ class MergedTensors:
         if self._changed.isdisjoint(twins):
             return
         self._origins[HEAD], self._shapes[HEAD] = twins[0], embedding.shape
-        # What lay under an update was the one matrix of both, perhaps with added rows.
+        # A matrix that PEFT saved untrained is shared by both modules, and may have added rows.
         for frozen in self._adapter.frozen.intersection(twins):
             for name in twins:
                 self._replacements.setdefault(name, self._replacements[frozen])

@@ -21,7 +21,7 @@ class Tensors:
 
     Args:
         source: The checkpoint.
-        chosen: Its file of tensors, or the index of several.
+        chosen: The checkpoint's file of tensors, or the index of its shards.
     """
 
     def __init__(self, source: Source, chosen: str) -> None:

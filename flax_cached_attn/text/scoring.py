@@ -1,4 +1,4 @@
-"""Scores pairs of texts, which it splits into tokens as lm-evaluation-harness does."""
+"""Scores pairs of texts, which are split into tokens as in lm-evaluation-harness."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,7 +10,7 @@ from flax_cached_attn.core.checks import to_host
 from flax_cached_attn.core.columns import with_width
 from flax_cached_attn.decoding.result import Scores
 from flax_cached_attn.decoding.sizes import on_accelerator
-from flax_cached_attn.errors import CacheOverflowError
+from flax_cached_attn.generation.checked_model import check_length
 from flax_cached_attn.generation.scoring import score
 from flax_cached_attn.models.encoder_decoder import EncoderDecoder
 from flax_cached_attn.prefix.index import common_length
@@ -46,7 +46,7 @@ def start_id(text: "TextModel") -> int:
 
 
 def encode(text: "TextModel", string: str) -> list[int]:
-    """With what the tokenizer puts around a text, unless the text begins with its BOS already."""
+    """The ids of a text, with any BOS and EOS that the tokenizer adds, but never a second BOS."""
     named = text._tokenizer.named
     start = named.get("bos_token") or named.get("eos_token")
     return text._tokenizer.encode(string, framed=not (start and string.startswith(start)))
@@ -55,7 +55,7 @@ def encode(text: "TextModel", string: str) -> list[int]:
 def encoded_pairs(
     text: "TextModel", contexts: str | Sequence[str], continuations: str | Sequence[str]
 ) -> list[Pair]:
-    """A pair for each text in the lists. A single string goes with every text of the other."""
+    """A pair for each text in the lists. A single string goes with every text of a list."""
     firsts, seconds = _texts("contexts", contexts), _texts("continuations", continuations)
     if isinstance(contexts, str):
         firsts *= len(seconds)
@@ -112,7 +112,7 @@ def scored_in_groups(
 
 
 def _groups(pairs: Sequence[Pair], shares_contexts: bool) -> Iterator[list[int]]:
-    """Divides the pairs into groups of about equal work. Those that start alike stay together."""
+    """Divides the pairs into groups of about equal work. Similar contexts stay together."""
     budget = _GROUP_ON_ACCELERATOR if on_accelerator() else _GROUP_ON_CPU
     group, tokens, previous = list[int](), 0, np.zeros(0, int)
     for number in sorted(range(len(pairs)), key=lambda number: pairs[number].context):
@@ -163,14 +163,8 @@ def checked_split(pair: Pair, context: str, continuation: str) -> Pair:
 
 
 def _check_length(text: "TextModel", pair: Pair, limit: int | None) -> None:
-    # The last token is never fed to the model.
-    needed = len(pair.context) + max(len(pair.continuation) - 1, 0)
     if isinstance(text.model, EncoderDecoder):
         limits.check_source(len(pair.context))
-    elif limit is not None and needed > limit:
-        raise CacheOverflowError(
-            f"A context of {len(pair.context)} tokens and a continuation of "
-            f"{len(pair.continuation)} need {needed} positions, but the model has {limit}. Use a "
-            "shorter text.",
-            needed=needed,
-        )
+    else:
+        before, new = len(pair.context), len(pair.continuation)
+        check_length(before, new, limit, "positions", "the model", is_scored=True)

@@ -5,7 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Self
 
 from flax_cached_attn.core.extras import require
 from flax_cached_attn.errors import CheckpointError
@@ -14,9 +14,14 @@ from flax_cached_attn.text.tokenizer_files import Spec, TokenizerFiles
 
 
 class Encoded(str):
-    """A prompt that brings its own ids, such as the last so many of its text."""
+    """A prompt that is tokenised already. Its `ids` may be only the end of its text."""
 
     ids: list[int]
+
+    def __new__(cls, text: str, ids: list[int]) -> Self:
+        prompt = super().__new__(cls, text)
+        prompt.ids = ids
+        return prompt
 
 
 class Tokenizer:

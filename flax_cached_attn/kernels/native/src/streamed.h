@@ -13,7 +13,7 @@ struct Reads { uintptr_t start, stride; };
 // end by fetching the start of the next. A wrong guess costs only a useless prefetch.
 //
 // Helpers have a record of their own, without the matmuls that are too small to share, such as an
-// adapter's. While the caller does one of those, they fetch their part of the next large one.
+// adapter's. While the caller does a small matmul, the helpers fetch the next large one's weights.
 template <bool OfHelpers>
 class Successors {
  public:
@@ -101,7 +101,7 @@ struct Streamed {
       const Index count = std::min(block, stop - k);
       const Rows<const T> rows_of_block{weights + k * kTerms * columns, columns};
       // The sums past the last column are dropped, so a tile may run on into the next rows. Only
-      // at the end of the matrix must it read a copy.
+      // at the end of the matrix must a tile read a copy.
       Rows<const T> remainder = rows_of_block.From(0, whole);
       if (whole < columns && (depth - k - count + 1) * columns < Width()) {
         remainder = {last, kWidest};
